@@ -1,0 +1,63 @@
+"""Multiaddresses, as people paste them."""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from peers.libp2p import Multiaddr
+
+Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+_SEPARATORS = re.compile(r"""<Multiaddr|[\s,;'"`\[\]<>\ufeff\u2018\u2019\u201c\u201d]+""")
+
+
+def parse(addresses: Addresses, argument: str) -> list[str]:
+    """Return the addresses in canonical form. Quotes, brackets, commas and white space only separate them."""
+    items = [addresses] if isinstance(addresses, str | Multiaddr) else addresses or []
+    words = [word for item in items for word in _SEPARATORS.split(str(item)) if word]
+    return list(dict.fromkeys(_canonical(word, argument) for word in words))
+
+
+def parse_peers(addresses: Addresses) -> list[str]:
+    parsed = parse(addresses, "initial_peers")
+    for address in parsed:
+        if "/p2p/" not in address:
+            raise ValueError(
+                f"initial_peers: {address!r} has no peer id. Copy the whole address, which ends in /p2p/<peer id>."
+            )
+    return parsed
+
+
+def host_of(address: str) -> str | None:
+    """Return the IP address or DNS name that `address` starts with."""
+    match = re.match(r"/(?:ip[46]|dns[46]?|dnsaddr)/([^/]+)", address)
+    return match[1] if match else None
+
+
+def is_loopback(address: str) -> bool:
+    host = host_of(address) or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def default_hosts(initial_peers: list[str]) -> list[str]:
+    """Listen no wider than it takes for the initial peers to call back."""
+    if all(map(is_loopback, initial_peers)):
+        hosts, ipv6 = [LOOPBACK], "/ip6/::1/tcp/0"
+    else:
+        hosts, ipv6 = ["/ip4/0.0.0.0/tcp/0"], "/ip6/::/tcp/0"
+    if any(address.startswith(("/ip6/", "/dns6/")) for address in initial_peers):
+        hosts.append(ipv6)
+    return hosts
+
+
+def _canonical(word: str, argument: str) -> str:
+    try:
+        return str(Multiaddr(word.rstrip("/.")))
+    except Exception as error:  # the parser raises several unrelated types
+        raise ValueError(
+            f"{argument}: {word!r} is not a multiaddress such as /ip4/127.0.0.1/tcp/31337 ({error})"
+        ) from None

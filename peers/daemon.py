@@ -1,0 +1,100 @@
+"""The libp2p daemon that ships with hivemind: our only child process."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import os
+import secrets
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from peers.errors import NodeError
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+STARTUP_SECONDS = 30
+MAX_SOCKET_FOLDER = 60  # the path of a Unix socket has about 100 bytes
+
+
+@dataclass(frozen=True)
+class Settings:
+    host_maddrs: list[str]
+    announce_maddrs: list[str]
+    identity_path: Path | None
+    client_mode: bool
+    nat_port_map: bool
+    auto_nat: bool
+
+    def flags(self) -> list[str]:
+        flags = [
+            "-dhtClient=1" if self.client_mode else "-dhtServer=1",
+            f"-hostAddrs={','.join(self.host_maddrs)}",
+            f"-natPortMap={int(self.nat_port_map)}",
+            f"-autonat={int(self.auto_nat)}",
+            "-connManager=1",
+            "-b=0",  # we dial the initial peers ourselves, to say which of them failed
+            "-relay=0",  # a relay cuts a transfer short in a way that looks like its end
+            "-relayService=0",
+            # With a timeout, the daemon also exits once its client is gone, so it cannot outlive a killed trainer.
+            f"-idleTimeout={STARTUP_SECONDS}s",
+        ]
+        if self.announce_maddrs:
+            flags.append(f"-announceAddrs={','.join(self.announce_maddrs)}")
+        if self.identity_path:
+            flags.append(f"-id={self.identity_path}")
+        return flags
+
+
+class Daemon(asyncio.Protocol):
+    """Starts the daemon, reads its output and ends it."""
+
+    def __init__(self, program: Path, settings: Settings) -> None:
+        folder = tempfile.gettempdir()
+        self.socket = Path(folder if len(folder) <= MAX_SOCKET_FOLDER else "/tmp", f"peermean-{secrets.token_hex(8)}")
+        self._output: collections.deque[bytes] = collections.deque(maxlen=4)
+        self._listening: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._pipe: asyncio.BaseTransport | None = None
+        try:
+            self._process = subprocess.Popen(
+                [str(program), f"-listen=/unix{self.socket}", *settings.flags()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # With port reuse, a second node binds a busy port in silence and takes half of its connections.
+                env={"LIBP2P_TCP_REUSEPORT": "false", **os.environ},
+                start_new_session=True,  # Ctrl-C is for the trainer, which may catch it and go on
+            )
+        except OSError as error:
+            raise NodeError(f"Cannot run hivemind's libp2p daemon ({error}). Reinstall hivemind.") from error
+
+    async def wait_until_listening(self) -> None:
+        self._pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: self, self._process.stdout)
+        await asyncio.wait([self._listening], timeout=STARTUP_SECONDS)
+        if not (self._listening.done() and self._listening.result()):
+            output = " ".join(b"".join(self._output).decode(errors="replace").split())
+            raise NodeError(f"The libp2p daemon did not start: {printable(output) or 'it printed nothing'}")
+
+    async def stop(self) -> None:
+        self._process.kill()  # it keeps no state, and a frozen daemon would ignore anything gentler
+        for _ in range(1000):
+            if self._process.poll() is not None:
+                break
+            await asyncio.sleep(0.005)
+        if self._pipe:
+            self._pipe.close()
+        with contextlib.suppress(OSError):
+            self.socket.unlink()
+
+    def data_received(self, data: bytes) -> None:
+        logger.debug("p2pd: %r", data)
+        self._output.append(data)
+        if not self._listening.done() and b"Peer ID:" in b"".join(self._output):
+            self._listening.set_result(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self._listening.done():
+            self._listening.set_result(False)

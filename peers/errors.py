@@ -1,0 +1,9 @@
+"""What can go wrong below the averager."""
+
+
+class NodeError(RuntimeError):
+    """This node could not start, or has stopped working."""
+
+
+class LinkError(ConnectionError):
+    """A connection to one peer failed, or the peer broke the rules of the link."""

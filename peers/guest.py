@@ -1,0 +1,63 @@
+"""Keep our dependencies from changing the user's process."""
+
+import contextlib
+import functools
+import logging
+import multiprocessing
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.multiprocessing
+
+FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+
+
+@contextlib.contextmanager
+def process_settings_kept() -> Iterator[None]:
+    """Undo what the first `import hivemind` does to multiprocessing, torch, logging and warnings."""
+    if "hivemind" in sys.modules:
+        yield
+        return
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    sharing_strategy = torch.multiprocessing.get_sharing_strategy()
+    warning_name = logging.getLevelName(logging.WARNING)
+    logger = logging.getLogger("hivemind")
+    handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
+    # The import makes locks, and under any other start method a lock starts a tracker process.
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)
+        torch.multiprocessing.set_sharing_strategy(sharing_strategy)
+        logging.addLevelName(logging.WARNING, warning_name)
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
+@functools.cache
+def disable_grpc_fork_handlers() -> bool:
+    """Switch off the handlers that crash forked DataLoader workers, and return whether that worked.
+
+    gRPC reads the setting when it is first used, not when it is imported.
+    """
+    if FORK_SUPPORT not in os.environ:
+        if _grpc_is_running():
+            return False
+        os.environ[FORK_SUPPORT] = "0"
+    return os.environ[FORK_SUPPORT].lower() in ("0", "f", "false", "n", "no")
+
+
+def _grpc_is_running() -> bool:
+    """gRPC has no call that tells, but on Linux its threads do."""
+    if "grpc" not in sys.modules:
+        return False
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes().startswith((b"event_engine", b"grpc_global")):
+                return True
+    return False

@@ -1,0 +1,165 @@
+"""A persistent connection to one peer: messages arrive in order, or the link closes and says why."""
+
+import asyncio
+import contextlib
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from peers.errors import LinkError
+from peers.packets import MAX_PACKET, Buffer, Packer
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 8.0
+GOODBYE_SECONDS = 2.0
+
+_LENGTH = struct.Struct("!I")
+
+
+class Transport(Protocol):
+    """Carries whole packets. `read` and `write` raise LinkError once it is broken."""
+
+    route: str
+
+    async def read(self) -> bytes: ...
+
+    async def write(self, packet: bytes) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class StreamTransport:
+    """Packets over a libp2p stream, which has no framing of its own."""
+
+    route = "libp2p"
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def read(self, limit: int = MAX_PACKET) -> bytes:
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            if length <= limit:
+                return await self._reader.readexactly(length)
+        except (OSError, EOFError) as error:
+            raise LinkError("its connection closed") from error
+        raise LinkError(f"it sent a packet of {length} bytes, over the limit of {limit}")
+
+    async def write(self, packet: bytes) -> None:
+        try:
+            self._writer.write(_LENGTH.pack(len(packet)) + packet)
+            await self._writer.drain()
+        except OSError as error:
+            raise LinkError("its connection closed") from error
+
+    async def close(self) -> None:
+        self._writer.transport.abort()  # a plain close would wait for a frozen peer to read
+
+
+class Silence:
+    """How long a peer has said nothing, not counting the time that our own process was paused."""
+
+    def __init__(self, now: float) -> None:
+        self._seconds, self._last_check = 0.0, now
+
+    def reset(self, now: float) -> None:
+        self._seconds, self._last_check = 0.0, now
+
+    def is_too_long(self, now: float) -> bool:
+        self._seconds += min(now - self._last_check, 2 * HEARTBEAT_SECONDS)
+        self._last_check = now
+        return self._seconds > SILENCE_SECONDS
+
+
+class Link:
+    def __init__(self, peer: str, transport: Transport) -> None:
+        self.peer = peer
+        self.route = transport.route
+        self._transport = transport
+        self._packer = Packer()
+        self._silence = Silence(time.monotonic())
+        self._wake_writer, self._flushed = asyncio.Event(), asyncio.Event()
+        self._heartbeat_due = self._leaving = False
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def peer_left(self) -> bool:
+        return self._packer.said_goodbye
+
+    def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
+        self._packer.enqueue(parts, bulk_tag)
+        if bulk_tag is None and not self._ended.done():
+            self._flushed.clear()
+        self._wake_writer.set()
+
+    def discard(self, bulk_tag: object) -> None:
+        self._packer.discard(bulk_tag)
+
+    async def flush(self) -> None:
+        """Wait until the transport has taken every control message, or the link has closed."""
+        await self._flushed.wait()
+
+    async def leave(self) -> None:
+        """Say goodbye after the queued control messages. The other side closes once it has read them all."""
+        self._leaving = True
+        self._wake_writer.set()
+        await asyncio.wait([self._ended], timeout=GOODBYE_SECONDS)
+        self._end("we left")
+
+    async def run(self, on_message: Callable[[memoryview], None]) -> str:
+        """Serve the link until it closes, and return the reason. `on_message` may close it by raising LinkError."""
+        tasks = [asyncio.create_task(job) for job in (self._read(on_message), self._write(), self._watch())]
+        for task in tasks:
+            task.add_done_callback(self._on_task_done)
+        try:
+            return await asyncio.shield(self._ended)
+        finally:
+            self._end("we left")
+            for task in tasks:
+                task.cancel()
+            await self._transport.close()
+
+    def _end(self, reason: str) -> None:
+        self._flushed.set()
+        if not self._ended.done():
+            self._ended.set_result(reason)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, LinkError):
+            task.get_loop().call_exception_handler({"message": f"The link to {self.peer} failed", "exception": error})
+        self._end("it left" if self.peer_left else str(error or "its connection closed"))
+
+    async def _read(self, on_message: Callable[[memoryview], None]) -> None:
+        while not self.peer_left:
+            packet = await self._transport.read()
+            now = time.monotonic()
+            self._silence.reset(now)
+            for message in self._packer.unpack(packet, now):
+                on_message(message)
+            self._wake_writer.set()  # to acknowledge, or to use a window that has opened
+
+    async def _write(self) -> None:
+        # After a failed write, the reader still delivers what has arrived, and then ends the link.
+        with contextlib.suppress(LinkError):
+            while self._packer.has_control or not self._leaving:
+                self._wake_writer.clear()
+                packet = self._packer.next_packet(time.monotonic(), heartbeat=self._heartbeat_due)
+                self._heartbeat_due = False
+                if packet is not None:
+                    await self._transport.write(packet)
+                if not self._packer.has_control:
+                    self._flushed.set()
+                if packet is None:
+                    await self._wake_writer.wait()
+            await self._transport.write(self._packer.goodbye())
+        await asyncio.shield(self._ended)
+
+    async def _watch(self) -> None:
+        while not self._silence.is_too_long(time.monotonic()):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._heartbeat_due = True
+            self._wake_writer.set()
+        raise LinkError(f"it was silent for {SILENCE_SECONDS:.0f} s")

@@ -1,0 +1,203 @@
+"""How a link packs messages into packets, and how fast. No I/O and no clock.
+
+A packet is a run of records: a kind, a length and a body. Messages travel in two lanes. Control messages overtake
+bulk ones, and bulk ones are paced, so that a slow link has short queues and still delivers something every second.
+"""
+
+import collections
+import enum
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from peers.errors import LinkError
+
+Buffer = bytes | bytearray | memoryview
+
+MAX_MESSAGE = 32 << 20
+MAX_PACKET = (1 << 20) + 4096  # a chunk of 1 MiB with its headers
+MAX_RECORDS = 256  # in one packet
+
+MIN_WINDOW, FIRST_WINDOW, MAX_WINDOW = 32 << 10, 64 << 10, 8 << 20
+QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
+IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
+ACK_BYTES = 8 << 10
+
+_HEADER = struct.Struct("!BI")
+_COUNT = struct.Struct("!Q")
+
+
+class Kind(enum.IntEnum):
+    CONTROL = 0
+    BULK = 1
+    CONTROL_PART = 2  # more of the same message follows
+    BULK_PART = 3
+    ACK = 4  # the bulk bytes received so far
+    GOODBYE = 5
+
+
+@dataclass
+class _Outgoing:
+    parts: collections.deque[memoryview]
+    remaining: int
+    tag: object
+    begun: bool = False
+
+    def take(self, count: int) -> list[memoryview]:
+        self.remaining -= count
+        self.begun = True
+        taken = []
+        while count:
+            part = self.parts.popleft()
+            if len(part) > count:
+                self.parts.appendleft(part[count:])
+                part = part[:count]
+            taken.append(part)
+            count -= len(part)
+        return taken
+
+
+class Window:
+    """How many bulk bytes may be unacknowledged. It follows the delay that they cause."""
+
+    def __init__(self) -> None:
+        self.size = FIRST_WINDOW
+        self._sent = self._acknowledged = 0
+        self._packets: collections.deque[tuple[int, float]] = collections.deque()
+        self._least_delay = float("inf")
+        self._last_active = float("-inf")
+
+    def is_open(self, now: float) -> bool:
+        in_flight = self._sent - self._acknowledged
+        if in_flight < ACK_BYTES and now - self._last_active > IDLE_SECONDS:
+            self.size = min(self.size, FIRST_WINDOW)
+        return in_flight < self.size
+
+    def on_sent(self, count: int, now: float) -> None:
+        self._sent += count
+        self._packets.append((self._sent, now))
+        self._last_active = now
+
+    def on_acknowledged(self, total: int, now: float) -> None:
+        if total > self._sent:
+            raise LinkError("it acknowledged bytes that were never sent")
+        sent_at = None
+        while self._packets and self._packets[0][0] <= total:
+            _, sent_at = self._packets.popleft()
+        if sent_at is None:
+            return
+        was_filled = 2 * (self._sent - self._acknowledged) >= self.size
+        count, self._acknowledged = total - self._acknowledged, total
+        if count < ACK_BYTES:
+            return  # the other side had no reason to hurry with this one
+        self._last_active = now
+        self._least_delay = min(self._least_delay, now - sent_at)
+        queueing = now - sent_at - self._least_delay
+        if queueing < QUEUE_SECONDS and was_filled:
+            self.size = min(MAX_WINDOW, self.size + count)
+        elif queueing > 2 * QUEUE_SECONDS:
+            self.size = max(MIN_WINDOW, self.size - count // 2)
+
+
+class Packer:
+    """Both directions of one link: messages in, packets out, and the reverse."""
+
+    def __init__(self) -> None:
+        self.said_goodbye = False
+        self._window = Window()
+        self._control: collections.deque[_Outgoing] = collections.deque()
+        self._bulk: collections.deque[_Outgoing] = collections.deque()
+        self._partial = {Kind.CONTROL: bytearray(), Kind.BULK: bytearray()}
+        self._received = self._reported = 0
+
+    @property
+    def has_control(self) -> bool:
+        return bool(self._control)
+
+    def enqueue(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """Queue the message made of `parts`, without copying them. A tag puts it in the bulk lane."""
+        views = collections.deque(map(memoryview, parts))
+        message = _Outgoing(views, sum(map(len, views)), bulk_tag)
+        if message.remaining > MAX_MESSAGE:
+            raise ValueError(f"A message of {message.remaining} bytes is over the limit of {MAX_MESSAGE}")
+        (self._control if bulk_tag is None else self._bulk).append(message)
+
+    def discard(self, bulk_tag: object) -> None:
+        """Drop the bulk messages with this tag that have not begun to leave."""
+        self._bulk = collections.deque(message for message in self._bulk if message.begun or message.tag != bulk_tag)
+
+    def next_packet(self, now: float, *, heartbeat: bool = False) -> bytes | None:
+        """Return the next packet, or None if nothing needs to or may be sent."""
+        may_send_bulk = self._window.is_open(now)
+        room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self._window.size // 4)
+        pieces: list[Buffer] = []
+        room -= self._fill(pieces, self._control, Kind.CONTROL, Kind.CONTROL_PART, room)
+        if may_send_bulk and (count := self._fill(pieces, self._bulk, Kind.BULK, Kind.BULK_PART, room)):
+            self._window.on_sent(count, now)
+        unreported = self._received - self._reported
+        if heartbeat or unreported >= ACK_BYTES or (pieces and unreported):
+            pieces += [_HEADER.pack(Kind.ACK, _COUNT.size), _COUNT.pack(self._received)]
+            self._reported = self._received
+        return b"".join(pieces) if pieces else None
+
+    @staticmethod
+    def goodbye() -> bytes:
+        return _HEADER.pack(Kind.GOODBYE, 0)
+
+    def unpack(self, packet: bytes, now: float) -> list[memoryview]:
+        """Return the messages that `packet` completes. Raises LinkError if it is malformed."""
+        rest, messages = memoryview(packet), []
+        for _ in range(MAX_RECORDS):
+            if len(rest) < _HEADER.size:
+                break
+            kind, length = _HEADER.unpack_from(rest)
+            body, rest = rest[_HEADER.size : _HEADER.size + length], rest[_HEADER.size + length :]
+            if len(body) != length:
+                raise LinkError("it sent a truncated record")
+            if (message := self._read_record(kind, body, now)) is not None:
+                messages.append(message)
+        if rest:
+            raise LinkError("it sent a malformed packet")
+        return messages
+
+    def _read_record(self, kind: int, body: memoryview, now: float) -> memoryview | None:
+        if kind == Kind.ACK and len(body) == _COUNT.size:
+            self._window.on_acknowledged(_COUNT.unpack(body)[0], now)
+        elif kind == Kind.GOODBYE:
+            self.said_goodbye = True
+        elif kind in (Kind.CONTROL, Kind.CONTROL_PART):
+            return self._assemble(Kind.CONTROL, body, complete=kind == Kind.CONTROL)
+        elif kind in (Kind.BULK, Kind.BULK_PART):
+            self._received += len(body)
+            return self._assemble(Kind.BULK, body, complete=kind == Kind.BULK)
+        else:
+            raise LinkError("it sent a record of an unknown kind")
+        return None
+
+    def _assemble(self, lane: Kind, body: memoryview, *, complete: bool) -> memoryview | None:
+        partial = self._partial[lane]
+        if complete and not partial:
+            return body
+        if len(partial) + len(body) > MAX_MESSAGE:
+            raise LinkError(f"it sent a message of more than {MAX_MESSAGE} bytes")
+        partial += body
+        if not complete:
+            return None
+        self._partial[lane] = bytearray()
+        return memoryview(partial)
+
+    @staticmethod
+    def _fill(pieces: list[Buffer], lane: collections.deque[_Outgoing], whole: Kind, part: Kind, room: int) -> int:
+        """Move up to `room` bytes from `lane` to `pieces`, and return how many."""
+        used = 0
+        for _ in range(MAX_RECORDS // 2 - 1):
+            # Only a packet's first message is split, because the other side must copy a split one.
+            if not lane or used == room or (pieces and lane[0].remaining > room - used):
+                break
+            count = min(lane[0].remaining, room - used)
+            complete = count == lane[0].remaining
+            pieces += [_HEADER.pack(whole if complete else part, count), *lane[0].take(count)]
+            used += count
+            if complete:
+                lane.popleft()
+        return used
