@@ -1,0 +1,177 @@
+"""Whether a round counts: single-decree Paxos, with a first ballot that needs no leader.
+
+1. A member with the whole result sends Ready. Before that it may abort alone; after it, never.
+2. A voter with equal Readys from all members accepts "commit" in ballot 0, unless it has promised a higher ballot.
+3. A quorum of accepts in one ballot decides.
+4. When a link closes, voters run ordinary ballots, which propose the highest accepted value or else "abort".
+"""
+
+import collections
+from collections.abc import Callable, Collection
+
+from averaging.protocol.messages import (
+    MAX_REASON,
+    Accepted,
+    CommitMessage,
+    Decided,
+    Plan,
+    Prepare,
+    Promise,
+    Propose,
+    Query,
+    Ready,
+)
+
+TURN_SECONDS = 0.1  # voters start their ballots one after another
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 4.0
+STALL_SECONDS = 600.0  # a member that is alive is waited for this long
+MAX_BALLOT = 1 << 32
+NEVER = float("inf")
+
+
+class Commit:
+    def __init__(self, me: str, plan: Plan, send: Callable[[str, CommitMessage], None]) -> None:
+        self.plan = plan
+        self.decision: Decided | None = None
+        self.digest: bytes | None = None  # set once this member is ready
+        self.trouble = ""  # why ballot 0 may never finish
+        self.troubled_since = self.next_deadline = NEVER
+        self._me, self._send = me, send
+        self._round, self._voters, self._contacts = plan.round_id, plan.voters, plan.contacts(me)
+        self._readies: dict[str, bytes] = {}
+        self._promised = 0
+        self._accepted: tuple[int, bool] | None = None
+        self._latest_accepts: dict[str, tuple[int, bool]] = {}
+        self._promises: dict[str, tuple[int, bool] | None] | None = None  # for our ballot, until we propose
+        self._ballot = 0
+        self._retry_delay = FIRST_RETRY_SECONDS
+        self._inbox: collections.deque[tuple[str, CommitMessage]] = collections.deque()
+
+    def on_reduced(self, digest: bytes, now: float) -> None:
+        if self.decision is None and self.digest is None:
+            self.digest, self.next_deadline = digest, now + STALL_SECONDS
+            self._broadcast(Ready(self._round, digest), self._voters)
+            self._drain(now)
+
+    def on_trouble(self, reason: str, now: float) -> None:
+        """Something may keep the round from finishing by itself."""
+        if self.decision is not None:
+            return
+        if self.digest is None:
+            self._decide(False, reason)
+        elif not self.trouble:
+            self.trouble, self.troubled_since = reason, now
+            self.next_deadline = now + self._turn()
+
+    def on_peer_down(self, peer: str, reason: str, now: float) -> None:
+        if peer in self._contacts:
+            self.on_trouble(f"{self._me} lost {peer}: {reason}", now)
+
+    def on_message(self, peer: str, message: CommitMessage, now: float) -> None:
+        if peer in self._contacts:
+            self._inbox.append((peer, message))
+            self._drain(now)
+
+    def on_tick(self, now: float) -> None:
+        if now < self.next_deadline:
+            return
+        self.on_trouble(f"the other members did not finish within {STALL_SECONDS:.0f} s", now)
+        self._postpone(now)
+        self._retry_delay = min(MAX_RETRY_SECONDS, 2 * self._retry_delay)
+        for seat in self.plan.seats:
+            if seat.peer in self._contacts:
+                self._send(seat.peer, Query(self._round, seat.ticket))
+        if self._me in self._voters:
+            count, rank = len(self._voters), self._voters.index(self._me)
+            self._ballot, self._promises = (self._promised // count + 1) * count + rank, {}
+            self._broadcast(Prepare(self._round, self._ballot), self._voters)
+            self._drain(now)
+
+    def _drain(self, now: float) -> None:
+        while self._inbox and self.decision is None:
+            self._handle(*self._inbox.popleft(), now)
+        self._inbox.clear()
+
+    def _handle(self, peer: str, message: CommitMessage, now: float) -> None:
+        among_voters = peer in self._voters and self._me in self._voters
+        match message:
+            case Ready() if self._me in self._voters:
+                self._on_ready(peer, message.digest, now)
+            case Prepare() if among_voters and message.ballot < MAX_BALLOT:
+                self._on_prepare(peer, message.ballot, now)
+            case Promise() if among_voters:
+                self._on_promise(peer, message)
+            case Propose() if among_voters and 0 < message.ballot < MAX_BALLOT:
+                self._accept(message.ballot, message.commit)
+            case Accepted() if peer in self._voters:
+                self._on_accepted(peer, message.ballot, message.commit)
+            case Decided():
+                self._decide(message.commit, message.reason)
+            case Query():
+                self.on_trouble(f"{peer} lost contact with a member", now)
+
+    def _on_ready(self, peer: str, digest: bytes, now: float) -> None:
+        self._readies.setdefault(peer, digest)
+        if len(set(self._readies.values()) - {b""}) > 1:
+            self.on_trouble("the members received different results", now)
+        elif len(self._readies) == len(self.plan.seats):
+            self._accept(0, True)
+
+    def _on_prepare(self, peer: str, ballot: int, now: float) -> None:
+        self.on_trouble(f"{peer} lost contact with a member", now)
+        if self.decision is None and ballot > self._promised:
+            self._promised = ballot
+            self._broadcast(Promise(self._round, ballot, self._accepted), [peer])
+            if peer != self._me:
+                self._postpone(now)
+
+    def _on_promise(self, peer: str, promise: Promise) -> None:
+        if self._promises is None or promise.ballot != self._ballot:
+            return
+        self._promises[peer] = promise.accepted
+        if self._is_quorum(self._promises):
+            _, commit = max(filter(None, self._promises.values()), default=(0, False))
+            self._promises = None
+            self._broadcast(Propose(self._round, self._ballot, commit), self._voters)
+
+    def _accept(self, ballot: int, commit: bool) -> None:
+        if self._may_accept(ballot) and (self._accepted is None or ballot > self._accepted[0]):
+            self._promised, self._accepted = max(self._promised, ballot), (ballot, commit)
+            self._broadcast(Accepted(self._round, ballot, commit), [self._me, *self._contacts])
+
+    def _may_accept(self, ballot: int) -> bool:
+        return ballot >= self._promised
+
+    def _on_accepted(self, peer: str, ballot: int, commit: bool) -> None:
+        self._latest_accepts[peer] = vote = ballot, commit
+        if ballot == 0 and commit and self._me in self._voters and self.digest is not None:
+            self._accept(0, True)  # that voter saw every Ready, even one whose sender has since left
+        if self._is_quorum([voter for voter, other in self._latest_accepts.items() if other == vote]):
+            # After ballot 0, the accepts that reached us reach everyone whose links are whole.
+            self._decide(commit, self.trouble or "a member lost contact", announce=ballot > 0 or bool(self.trouble))
+
+    def _is_quorum(self, voters: Collection[str]) -> bool:
+        """More than half, or exactly half with the first voter, so that any two quorums overlap."""
+        surplus = 2 * len(voters) - len(self._voters)
+        return surplus > 0 or (surplus == 0 and self._voters[0] in voters)
+
+    def _decide(self, commit: bool, reason: str, *, announce: bool = True) -> None:
+        if commit and self.digest is None:
+            commit, reason = False, "a member claimed a commit before this peer was ready"
+        self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON])
+        self.next_deadline = NEVER
+        if announce:
+            self._broadcast(self.decision, self._contacts)
+
+    def _broadcast(self, message: CommitMessage, peers: list[str]) -> None:
+        for peer in peers:
+            if peer == self._me:
+                self._inbox.append((peer, message))
+            else:
+                self._send(peer, message)
+
+    def _turn(self) -> float:
+        return TURN_SECONDS * (self._voters.index(self._me) if self._me in self._voters else len(self._voters))
+
+    def _postpone(self, now: float) -> None:
+        self.next_deadline = now + self._retry_delay + self._turn()

@@ -1,0 +1,57 @@
+"""Words for a search that has not found a group."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from averaging.errors import NoGroupError, SchemaMismatchError
+from averaging.protocol.attendance import Attendance
+from averaging.protocol.events import Begin
+from averaging.protocol.messages import Schema
+
+MAX_LISTED = 8
+
+
+def first_difference(ours: Schema, theirs: Schema, peer: str) -> str:
+    for position, (own, other) in enumerate(itertools.zip_longest(ours, theirs)):
+        if own != other:
+            name = (own or other)[0]
+            here, there = ("missing" if tensor is None else " ".join(tensor) for tensor in (own, other))
+            return f"{name} (position {position}) differs: here it is {here}, and on peer {peer} it is {there}"
+    return f"peer {peer} has the same tensors but other averaging settings"
+
+
+@dataclass
+class Findings:
+    """What one step has learned about why it has no group."""
+
+    request: Begin
+    attendance: Attendance
+    mismatches: dict[str, str] = field(default_factory=dict)
+    last_abort: str = ""
+
+    def is_outvoted(self) -> bool:
+        """Return whether waiting is hopeless: too few peers may fit, and at least as many are known not to."""
+        may_fit = 1 + len(self.attendance.peers.keys() - self.mismatches.keys())
+        return may_fit < self.request.min_size and may_fit <= len(self.mismatches)
+
+    def summary(self) -> str:
+        peers = self.attendance.peers
+        states = [f"{peer} {self._state(peer)}" for peer in itertools.islice(peers, MAX_LISTED)]
+        seen = f"{len(peers)} other peer(s) in this run: {'; '.join(states)}" if peers else "no other peer in this run"
+        summary = f"A group needs {self.request.min_size} members, and this peer sees {seen}."
+        if not peers:
+            summary += " Check that all peers use the same prefix, and initial peers from one swarm."
+        return f"{summary} The last attempt was aborted: {self.last_abort}." if self.last_abort else summary
+
+    def error(self, seconds: float) -> NoGroupError:
+        if self.mismatches:
+            return SchemaMismatchError(
+                f"{next(iter(self.mismatches.values()))}. "
+                f"All peers must average the same tensors in the same order. {self.summary()}"
+            )
+        return NoGroupError(f"No group formed within {seconds:.3g} s. {self.summary()}")
+
+    def _state(self, peer: str) -> str:
+        if peer in self.mismatches:
+            return "has different tensors"
+        return "is looking for a group too" if self.attendance.peers[peer].announce else "has not called step"

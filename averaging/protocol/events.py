@@ -1,0 +1,109 @@
+"""What goes into a `Participant`, and what comes out."""
+
+from dataclasses import dataclass
+
+from averaging.errors import AveragingError
+from averaging.protocol.messages import MAX_GROUP, CommitMessage, MatchMessage, Offer, Plan, Schema
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The user asks for a step."""
+
+    offer: Offer
+    schema: Schema
+    schema_digest: bytes
+    min_size: int = 2
+    target_size: int | None = None
+    straggler_wait: float = 5.0
+    timeout: float | None = None
+    retry: bool = True
+
+    @property
+    def max_size(self) -> int:
+        return min(self.target_size or MAX_GROUP, MAX_GROUP)
+
+
+@dataclass(frozen=True)
+class Cancel:
+    pass
+
+
+@dataclass(frozen=True)
+class PeerUp:
+    peer: str
+
+
+@dataclass(frozen=True)
+class PeerDown:
+    """The link closed, and whatever was on its way is lost."""
+
+    peer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Received:
+    peer: str
+    message: MatchMessage | CommitMessage
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """This peer holds the whole result."""
+
+    round_id: bytes
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class ReduceFailed:
+    round_id: bytes
+    reason: str
+    excluded: str = ""  # set if this peer's own values turned out to be unusable
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that `next_deadline` gave has come."""
+
+
+Event = Begin | Cancel | PeerUp | PeerDown | Received | Reduced | ReduceFailed | Tick
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: MatchMessage | CommitMessage
+
+
+@dataclass(frozen=True)
+class StartReduce:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Retrying:
+    """The round was aborted, and the step goes on with the same snapshot."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Committed:
+    plan: Plan
+    digest: bytes
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: AveragingError
+
+
+Effect = Send | StartReduce | Retrying | Waiting | Committed | Failed

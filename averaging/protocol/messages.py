@@ -1,0 +1,186 @@
+"""Everything that peers say about a round, with its limits."""
+
+import enum
+import sys
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_GROUP = 64
+MAX_TENSORS = 1 << 16
+MAX_GATHER_BYTES = 128 << 10
+MAX_OUTLINE_BYTES = 256 << 10
+MAX_METRICS = 64
+MAX_NAME = 200
+MAX_REASON = 1000
+MAX_LINKED_PEERS = 512
+
+Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Digest = Annotated[bytes, Meta(max_length=32)]
+Name = Annotated[str, Meta(max_length=MAX_NAME)]
+Reason = Annotated[str, Meta(max_length=MAX_REASON)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out NaN and infinity
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+GroupSize = Annotated[int, Meta(ge=1, le=MAX_GROUP)]
+Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
+Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS)]  # each tensor's name and description
+
+
+class AveragingMode(enum.Enum):
+    """A NODE contributes and reduces. A CLIENT only contributes, and an AUX peer only reduces."""
+
+    NODE = 0
+    CLIENT = 1
+    AUX = 2
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """What one peer brings to a round."""
+
+    mode: AveragingMode = AveragingMode.NODE
+    weight: Amount = 1.0
+    bandwidth: Amount | None = None
+    excluded: Reason = ""  # why its values must not be used
+    active: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that it wants averaged
+    gather: Annotated[bytes, Meta(max_length=MAX_GATHER_BYTES)] = b""
+    metrics: Annotated[tuple[tuple[Name, float], ...], Meta(max_length=MAX_METRICS)] = ()
+    outline: Annotated[bytes, Meta(max_length=MAX_OUTLINE_BYTES)] = b""  # the shape of its optimizer's state
+
+    @property
+    def counted_weight(self) -> float:
+        return 0.0 if self.excluded or self.mode is AveragingMode.AUX else self.weight
+
+
+class Seat(Struct, frozen=True, array_like=True):
+    peer: Name
+    ticket: Id
+    offer: Offer
+    share: Amount  # of the payload, which it reduces
+
+
+# Matchmaking
+
+
+class Announce(Message, frozen=True):
+    """I am looking for a group. The lowest `(tier, ticket)` leads."""
+
+    ticket: Id
+    tier: Annotated[int, Meta(ge=0, le=2)]
+    schema_digest: Digest
+
+
+class Withdraw(Message, frozen=True):
+    ticket: Id
+    group_was_full: bool = False
+
+
+class Describe(Message, frozen=True):
+    """Our digests differ. These are my tensors."""
+
+    schema: Schema
+
+
+class Join(Message, frozen=True):
+    """I follow you until you send a plan or release me."""
+
+    leader_ticket: Id
+    ticket: Id
+    offer: Offer
+    min_size: GroupSize
+    max_size: GroupSize
+    patience: Amount | None  # seconds that I can spare for stragglers
+    linked: Peers
+
+
+class Relink(Message, frozen=True):
+    """The peers that I have a link to have changed since my Join."""
+
+    linked: Peers
+
+
+class Release(Message, frozen=True):
+    leader_ticket: Id
+    ticket: Id
+
+
+# A round
+
+
+class RoundMessage(Message, frozen=True):
+    round_id: Id
+
+
+class Plan(RoundMessage, frozen=True):
+    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_GROUP)]
+
+    @property
+    def peers(self) -> list[str]:
+        return [seat.peer for seat in self.seats]
+
+    @property
+    def voters(self) -> list[str]:
+        """Clients cannot reach each other, so they do not vote, unless one is all there is."""
+        return [seat.peer for seat in self.seats if seat.offer.mode is not AveragingMode.CLIENT] or self.peers
+
+    def contacts(self, peer: str) -> list[str]:
+        """Return the members that `peer` must have a link to."""
+        voters = self.voters
+        return [other for other in (self.peers if peer in voters else voters) if other != peer]
+
+
+class Contribution(RoundMessage, frozen=True):
+    """Followed by the sender's values for one chunk."""
+
+    chunk: Count
+
+
+class Mean(RoundMessage, frozen=True):
+    """Followed by the average of one chunk."""
+
+    chunk: Count
+
+
+class Ready(RoundMessage, frozen=True):
+    digest: Digest  # empty from an auxiliary peer, which sees only its own shard
+
+
+class Prepare(RoundMessage, frozen=True):
+    ballot: Count
+
+
+class Promise(RoundMessage, frozen=True):
+    ballot: Count
+    accepted: tuple[Count, bool] | None
+
+
+class Propose(RoundMessage, frozen=True):
+    ballot: Count
+    commit: bool
+
+
+class Accepted(RoundMessage, frozen=True):
+    ballot: Count
+    commit: bool
+
+
+class Decided(RoundMessage, frozen=True):
+    commit: bool
+    reason: Reason = ""
+
+
+class Query(RoundMessage, frozen=True):
+    """What became of this round? The plan seated you with this ticket."""
+
+    ticket: Id
+
+
+class Unknown(RoundMessage, frozen=True):
+    """I have forgotten that round, which is not to say that it was aborted."""
+
+
+MatchMessage = Announce | Withdraw | Describe | Join | Relink | Release | Plan
+CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

@@ -1,0 +1,294 @@
+"""One peer's side of the protocol: a step searches for a group, runs a round, and tries again if that aborts."""
+
+import random
+from dataclasses import dataclass, field
+
+import msgspec
+
+from averaging.errors import AveragingError, NonFiniteError, RoundInDoubtError
+from averaging.protocol import events, messages
+from averaging.protocol.attendance import Attendance
+from averaging.protocol.commit import NEVER, Commit
+from averaging.protocol.diagnosis import Findings, first_difference
+from averaging.protocol.grouping import flaw_in
+from averaging.protocol.matchmaking import Search
+from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
+
+MAX_ATTEMPTS = 20
+DOUBT_SECONDS = 15.0  # from the first sign of trouble after Ready, until the step gives up
+LINGER_SECONDS = 120.0  # a voter whose step has given up still helps the others to decide
+FIRST_REPORT_SECONDS, MAX_REPORT_SECONDS = 3.0, 60.0
+MAX_REMEMBERED = 1024  # decisions, and unused tickets
+MAX_EARLY_MESSAGES = 16  # from each peer
+
+
+@dataclass
+class _Step:
+    request: events.Begin
+    offer: Offer
+    findings: Findings
+    started: float
+    deadline: float
+    next_report: float
+    attempts: int = 0
+    described_to: dict[str, bytes] = field(default_factory=dict)
+    outvoted_at: float = NEVER
+
+
+class Participant:
+    def __init__(self, me: str, rng: random.Random, now: float) -> None:
+        self._me, self._rng = me, rng
+        self._attendance = Attendance(now)
+        self._step: _Step | None = None
+        self._search: Search | None = None
+        self._round: Commit | None = None
+        self._undecided: dict[bytes, Commit] = {}
+        self._decisions: dict[bytes, Decided] = {}
+        self._unused_tickets: dict[bytes, None] = {}
+        self._early: dict[str, list[CommitMessage]] = {}  # from members that got the plan before us
+        self._effects: list[events.Effect] = []
+
+    @property
+    def awaits_plan(self) -> bool:
+        return self._search is not None and self._search.leader is not None
+
+    def next_deadline(self) -> float:
+        """Return when a Tick is next due."""
+        deadlines = [commit.next_deadline for commit in self._undecided.values()]
+        if self._step:
+            deadlines.append(self._step.deadline)
+        if self._step and self._search:
+            deadlines += [self._search.next_deadline, self._step.next_report, self._step.outvoted_at]
+        if self._round:
+            deadlines.append(self._round.troubled_since + DOUBT_SECONDS)
+        return min(deadlines, default=NEVER)
+
+    def handle(self, event: events.Event, now: float) -> list[events.Effect]:
+        match event:
+            case events.Begin():
+                self._begin(event, now)
+            case events.Cancel():
+                self._end_step(now, f"{self._me} cancelled its step")
+            case events.PeerUp(peer):
+                self._attendance.on_up(peer, now)
+                if self._search:
+                    self._search.on_peer_up(peer)
+            case events.PeerDown(peer, reason):
+                self._on_peer_down(peer, reason, now)
+            case events.Received(peer, message) if isinstance(message, MatchMessage):
+                self._on_match_message(peer, message, now)
+            case events.Received(peer, message) if isinstance(message, CommitMessage):
+                self._on_commit_message(peer, message, now)
+            case events.Reduced(round_id, digest) if round_id in self._undecided:
+                self._undecided[round_id].on_reduced(digest, now)
+            case events.ReduceFailed(round_id, reason, excluded) if round_id in self._undecided:
+                self._undecided[round_id].on_trouble(reason, now)
+                if excluded and self._step:
+                    self._step.offer = msgspec.structs.replace(self._step.offer, excluded=excluded)
+        self._advance(now)
+        effects, self._effects = self._effects, []
+        return effects
+
+    def _begin(self, request: events.Begin, now: float) -> None:
+        timeout = NEVER if request.timeout is None else request.timeout
+        first_report = now + min(FIRST_REPORT_SECONDS, timeout / 2)
+        findings = Findings(request, self._attendance)
+        self._step = _Step(request, request.offer, findings, now, now + timeout, first_report)
+        self._attendance.on_begin()
+
+    def _on_peer_down(self, peer: str, reason: str, now: float) -> None:
+        self._attendance.on_down(peer)
+        if self._search:
+            self._search.on_peer_down(peer)
+        for commit in self._undecided.values():
+            commit.on_peer_down(peer, reason, now)
+
+    def _on_match_message(self, peer: str, message: MatchMessage, now: float) -> None:
+        step, search = self._step, self._search
+        match message:
+            case messages.Announce():
+                self._attendance.on_announce(peer, message)
+                if step and message.schema_digest == step.request.schema_digest:
+                    step.findings.mismatches.pop(peer, None)
+            case messages.Withdraw():
+                self._attendance.on_withdraw(peer, message.ticket, excused=message.group_was_full)
+                if search:
+                    search.on_withdraw(peer, message.ticket)
+            case messages.Describe() if step and message.schema != step.request.schema:
+                if len(step.findings.mismatches) < messages.MAX_LINKED_PEERS:
+                    step.findings.mismatches[peer] = first_difference(step.request.schema, message.schema, peer)
+            case messages.Join() if search:
+                search.on_join(peer, message, now)
+            case messages.Join():
+                self._send(peer, messages.Release(message.leader_ticket, message.ticket))
+            case messages.Relink() if search:
+                search.on_relink(peer, message)
+            case messages.Release() if search:
+                search.on_release(peer, message)
+            case Plan():
+                self._on_plan(peer, message, now)
+
+    def _on_plan(self, peer: str, plan: Plan, now: float) -> None:
+        ticket = next((seat.ticket for seat in plan.seats if seat.peer == self._me), None)
+        if ticket in self._unused_tickets:
+            self._send(peer, self._never_started(plan.round_id))
+        elif self._step and self._search and (peer, ticket) == (self._search.leader, self._search.ticket):
+            flaw = flaw_in(plan, self._me, self._search.own_join(now))
+            if plan.round_id in self._undecided or plan.round_id in self._decisions:
+                flaw = "it reuses a round id"
+            if flaw:
+                self._step.findings.last_abort = f"the plan from {peer} was refused, because {flaw}"
+                self._attendance.on_withdraw(peer, plan.seats[0].ticket)
+                self._send(peer, self._never_started(plan.round_id))
+                self._drop_search()
+            else:
+                self._start_round(self._step, self._search, plan, now)
+
+    def _on_commit_message(self, peer: str, message: CommitMessage, now: float) -> None:
+        round_id = message.round_id
+        if commit := self._undecided.get(round_id):
+            commit.on_message(peer, message, now)
+        elif decision := self._decisions.get(round_id):
+            if isinstance(message, messages.Query):
+                self._send(peer, decision)
+        elif isinstance(message, messages.Query) and not (self._search and self._search.ticket == message.ticket):
+            is_unused = message.ticket in self._unused_tickets
+            self._send(peer, self._never_started(round_id) if is_unused else messages.Unknown(round_id))
+        elif self.awaits_plan:
+            early = self._early.setdefault(peer, [])
+            early[:] = [*early[1 - MAX_EARLY_MESSAGES :], message]
+
+    def _never_started(self, round_id: bytes) -> Decided:
+        """Only a ticket that we know we never used lets us say "abort" about a round that we do not know."""
+        return Decided(round_id, False, f"{self._me} withdrew as the group closed")
+
+    def _advance(self, now: float) -> None:
+        self._advance_rounds(now)
+        if self._step and self._round is None:
+            self._advance_search(self._step, now)
+            self._advance_rounds(now)  # the round may be lost from its start
+            if self._step and self._round is None and self._search is None:
+                self._advance_search(self._step, now)
+
+    def _advance_rounds(self, now: float) -> None:
+        for commit in list(self._undecided.values()):
+            commit.on_tick(now)
+        if self._step and self._round:
+            self._conclude(self._step, self._round, now)
+        for round_id, commit in list(self._undecided.items()):
+            if commit.decision is not None:
+                self._decisions[round_id] = commit.decision
+                _forget_oldest(self._decisions)
+            if commit.decision is not None or now >= commit.troubled_since + LINGER_SECONDS:
+                del self._undecided[round_id]
+
+    def _conclude(self, step: _Step, commit: Commit, now: float) -> None:
+        decision = commit.decision
+        if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
+            self._fail(_gave_up(commit, now - step.started), now)
+        elif decision is not None and decision.commit:
+            self._effects.append(events.Committed(commit.plan, commit.digest or b"", step.attempts))
+            self._step = self._round = None
+        elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
+            self._effects.append(events.Retrying(decision.reason))
+            step.findings.last_abort, self._round = decision.reason, None
+        elif decision is not None:
+            cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."
+            self._fail(AveragingError(f"{cause} Step again."), now)
+
+    def _advance_search(self, step: _Step, now: float) -> None:
+        if not step.findings.is_outvoted():
+            step.outvoted_at = NEVER
+        elif step.outvoted_at == NEVER:
+            step.outvoted_at = max(now, step.started + step.request.straggler_wait)
+        self._describe_schema(step)
+        if now >= min(step.deadline, step.outvoted_at):
+            self._fail(step.findings.error(now - step.started), now)
+            return
+        plan = self._search.advance(now) if self._search and not self._search.wants_new_ticket else None
+        if self._search is None or self._search.wants_new_ticket:
+            self._drop_search()
+            self._search = Search(
+                self._me, step.request, step.offer, step.deadline, self._attendance, self._rng, self._send
+            )
+            plan = self._search.advance(now)
+        if plan is not None:
+            for peer in plan.peers[1:]:
+                self._send(peer, plan)
+            self._start_round(step, self._search, plan, now)
+        elif now >= step.next_report:
+            step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
+            self._effects.append(events.Waiting(step.findings.summary()))
+
+    def _describe_schema(self, step: _Step) -> None:
+        for peer, attendee in self._attendance.peers.items():
+            theirs = attendee.announce
+            differs = theirs is not None and theirs.schema_digest != step.request.schema_digest
+            if theirs and differs and step.described_to.get(peer) != theirs.ticket:
+                step.described_to[peer] = theirs.ticket
+                self._send(peer, messages.Describe(step.request.schema))
+
+    def _start_round(self, step: _Step, search: Search, plan: Plan, now: float) -> None:
+        search.withdraw(plan)
+        self._attendance.on_grouped({seat.peer: seat.ticket for seat in plan.seats})
+        early, self._early, self._search = self._early, {}, None
+        step.attempts += 1
+        commit = self._round = self._undecided[plan.round_id] = Commit(self._me, plan, self._send)
+        if not any(seat.offer.counted_weight for seat in plan.seats):
+            error = _nothing_to_average(plan)
+            self._fail(error, now, str(error))
+            return
+        for peer in plan.contacts(self._me):
+            if peer not in self._attendance.peers:
+                commit.on_peer_down(peer, "there is no link to it", now)
+        for peer, waiting in early.items():
+            for message in waiting:
+                if message.round_id == plan.round_id:
+                    commit.on_message(peer, message, now)
+        if commit.decision is None:
+            self._effects.append(events.StartReduce(plan))
+
+    def _fail(self, error: AveragingError, now: float, reason: str = "") -> None:
+        self._end_step(now, reason or f"{self._me} ran out of time")
+        self._effects.append(events.Failed(error))
+
+    def _end_step(self, now: float, reason: str) -> None:
+        self._drop_search()
+        if self._round and self._round.digest is None:
+            self._round.on_trouble(reason, now)
+        self._step = self._round = None
+
+    def _drop_search(self) -> None:
+        if self._search:
+            self._search.withdraw()
+            self._unused_tickets[self._search.ticket] = None
+            _forget_oldest(self._unused_tickets)
+        self._search, self._early = None, {}
+
+    def _send(self, peer: str, message: MatchMessage | CommitMessage) -> None:
+        if peer in self._attendance.peers:
+            self._effects.append(events.Send(peer, message))
+
+
+def _forget_oldest(memory: dict[bytes, Decided] | dict[bytes, None]) -> None:
+    if len(memory) > MAX_REMEMBERED:
+        del memory[next(iter(memory))]
+
+
+def _gave_up(commit: Commit, seconds: float) -> AveragingError:
+    if commit.digest is None:
+        return AveragingError(
+            f"The round did not finish within the timeout of {seconds:.3g} s, and nobody applied it. "
+            "Allow more time, or check for a slow or frozen member."
+        )
+    return RoundInDoubtError(
+        f"No decision on the round arrived within {seconds:.3g} s ({commit.trouble or 'the timeout ran out'}). "
+        "This peer applied nothing, but the others may have. Step again, or call load_state_from_peers."
+    )
+
+
+def _nothing_to_average(plan: Plan) -> AveragingError:
+    excluded = "; ".join(f"{seat.peer}: {seat.offer.excluded}" for seat in plan.seats if seat.offer.excluded)
+    if excluded:
+        return NonFiniteError(f"No member has both finite values and weight ({excluded}). Restore a checkpoint.")
+    return AveragingError("Every member has weight 0, so there is nothing to average. Give one a positive weight.")

@@ -1,0 +1,49 @@
+"""How much of the payload each member reduces, so that the slowest finishes soonest (as in DeDLOC)."""
+
+from collections.abc import Sequence
+
+from averaging.protocol.messages import AveragingMode, Offer
+
+
+def shares(offers: Sequence[Offer]) -> list[float]:
+    """Return fractions that add up to 1.
+
+    With m trainers, one that reduces a fraction f moves `1 + (m - 2) f` payloads each way, and an auxiliary peer
+    moves `m f`. We find the least time in which the members' bandwidths cover the whole payload.
+    """
+    rates = _rates(offers)
+    trainers = sum(offer.mode is not AveragingMode.AUX for offer in offers)
+    if trainers <= 2:  # a trainer's traffic does not grow with its share
+        return _normalised(rates)
+
+    def affordable(seconds: float) -> list[float]:
+        return [
+            seconds * rate / trainers if offer.mode is AveragingMode.AUX else max(0, seconds * rate - 1) / (trainers - 2)
+            for offer, rate in zip(offers, rates, strict=True)
+        ]
+
+    too_short, enough = 0.0, float(trainers)  # the fastest member, at rate 1, could do it all in that time
+    for _ in range(40):
+        middle = (too_short + enough) / 2
+        too_short, enough = (too_short, middle) if sum(affordable(middle)) >= 1 else (middle, enough)
+    return _normalised(affordable(enough))
+
+
+def _rates(offers: Sequence[Offer]) -> list[float]:
+    """Return bandwidths relative to the fastest reducer. One that is not declared counts as the mean of the rest."""
+    can_reduce = [offer.mode is not AveragingMode.CLIENT for offer in offers]
+    declared = [offer.bandwidth for offer, able in zip(offers, can_reduce, strict=True) if able and offer.bandwidth]
+    fastest = max(declared, default=1.0)
+    usual = sum(rate / fastest for rate in declared) / len(declared) if declared else 1.0
+    rates = [
+        able * (usual if offer.bandwidth is None else offer.bandwidth / fastest if able else 0.0)
+        for offer, able in zip(offers, can_reduce, strict=True)
+    ]
+    if any(rates):
+        return rates
+    return [float(able or not any(can_reduce)) for able in can_reduce]  # somebody has to
+
+
+def _normalised(amounts: list[float]) -> list[float]:
+    total = sum(amounts)
+    return [amount / total for amount in amounts]

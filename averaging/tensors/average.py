@@ -1,0 +1,109 @@
+"""A committed result, and how it joins the training that went on meanwhile."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from averaging.errors import AveragingError
+from averaging.tensors.buffers import Buffer
+from averaging.tensors.slots import Floor, Role, Slot, Source
+from averaging.tensors.snapshot import Snapshot
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Average:
+    snapshot: Snapshot
+    buffer: Buffer
+    offsets: dict[int, int]
+    outlines: Sequence[bytes]
+    heals: bool  # our own values were not finite, so they are replaced outright
+    alpha: float
+
+    @torch.no_grad()
+    def apply(self, source: Source, roles: Sequence[Role]) -> None:
+        """Write the tensors with these roles into `source`. Each role can be applied once."""
+        live = {slot.name: slot for slot in source.slots()}
+        writes, missing = [], {}
+        # All merging happens in our own buffer, so nothing is written until nothing more can fail.
+        for index, slot, average in self._tensors():
+            if slot.role not in roles:
+                continue
+            now = live.get(slot.name)
+            if now is None or (now.shape, now.dtype) != (slot.shape, slot.dtype):
+                raise AveragingError(f"{slot.name} changed its shape or dtype during the round, so none of it applies.")
+            if now.tensor is None:
+                missing[slot.name] = average
+            else:
+                self._merge(index, average, now.tensor, out=average)
+                writes.append((now.tensor, average))
+        try:
+            self._write(source, writes, missing)
+        except KeyboardInterrupt:
+            self._write(source, writes, missing)
+            raise
+
+    @torch.no_grad()
+    def rebase(self, later: Snapshot) -> None:
+        """Bring this result into the snapshot of a queued step, which would otherwise count the change twice."""
+        later.wait_for_devices()
+        positions = {slot.name: index for index, slot in enumerate(later.slots)}
+        for index, slot, average in self._tensors():
+            position = positions.get(slot.name)
+            if position is None or slot.role is Role.GRADIENT or later.slots[position].shape != slot.shape:
+                continue
+            if position in later:
+                self._merge(index, average, later.tensor(position), out=later.tensor(position))
+            else:
+                later.add_copy(position, average)
+
+    def _tensors(self) -> Iterator[tuple[int, Slot, torch.Tensor]]:
+        for index, offset in self.offsets.items():
+            slot = self.snapshot.slots[index]
+            yield index, slot, self.buffer.tensor(offset, slot.dtype, slot.shape)
+
+    def _merge(self, index: int, average: torch.Tensor, local: torch.Tensor, out: torch.Tensor) -> None:
+        slot, merged = self.snapshot.slots[index], average
+        if index in self.snapshot and not self.heals:
+            before = self.snapshot.tensor(index)
+            if self.alpha != 1:
+                merged = torch.lerp(before, average, self.alpha)
+            if slot.role is not Role.GRADIENT and not _same_bits(local := _on_cpu(local), before):
+                merged = _with_progress(merged, local, before, slot.floor)
+        if merged is not out:
+            out.copy_(merged)
+
+    def _write(
+        self, source: Source, writes: list[tuple[torch.Tensor, torch.Tensor]], missing: dict[str, torch.Tensor]
+    ) -> None:
+        for tensor, value in writes:
+            tensor.copy_(value, non_blocking=tensor.is_cuda)
+        source.adopt(missing, self.outlines)
+        if self.heals:
+            source.heal()
+        for device in {tensor.device for tensor, _ in writes if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # the buffer is about to be reused
+
+
+def _with_progress(average: torch.Tensor, local: torch.Tensor, before: torch.Tensor, floor: Floor) -> torch.Tensor:
+    """Return `average + (local - before)`. In that order it is exact wherever nothing moved."""
+    wide = torch.promote_types(average.dtype, torch.float32)
+    merged = (local.to(wide) - before).add_(average)
+    if floor is Floor.ALWAYS:
+        return torch.maximum(merged, torch.minimum(average, local))
+    if floor is Floor.IF_NON_NEGATIVE and merged.min() < 0 <= min(average.min(), local.min(), before.min()):
+        return torch.where(merged < 0, torch.minimum(average, local), merged)
+    return merged
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cuda:
+        return tensor.cpu()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    bits = _BITS[one.dtype.itemsize]
+    return torch.equal(one.view(bits), other.view(bits))

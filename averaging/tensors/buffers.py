@@ -1,0 +1,56 @@
+"""Flat CPU memory, seen both as tensors and as bytes."""
+
+import collections
+from collections.abc import Sequence
+
+import torch
+
+ALIGNMENT = 8  # the widest element
+
+
+def aligned(offset: int, width: int = ALIGNMENT) -> int:
+    return -(-offset // width) * width
+
+
+class Buffer:
+    def __init__(self, nbytes: int, *, pinned: bool = False) -> None:
+        self.nbytes, self.pinned = nbytes, pinned
+        # A buffer outlives the caller's inference mode and default device.
+        with torch.inference_mode(False):
+            raw = torch.empty(aligned(nbytes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self.bytes = memoryview(raw.numpy())
+        self._typed = {torch.uint8: raw}
+
+    def tensor(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        if dtype not in self._typed:
+            with torch.inference_mode(False):
+                self._typed[dtype] = self._typed[torch.uint8].view(dtype)
+        strides, count = [], 1
+        for size in reversed(shape):
+            strides.append(count)
+            count *= size
+        return self._typed[dtype].as_strided(shape, strides[::-1], offset // dtype.itemsize)
+
+
+class BufferPool:
+    """Keeps the buffers of the last round, because touching fresh pages costs more than filling them."""
+
+    def __init__(self) -> None:
+        self._spare: collections.deque[Buffer] = collections.deque(maxlen=2)
+
+    def take(self, nbytes: int, *, pinned: bool) -> Buffer:
+        try:
+            spare = self._spare.popleft()
+        except IndexError:
+            return Buffer(nbytes, pinned=pinned)
+        if (spare.nbytes, spare.pinned) == (nbytes, pinned):
+            return spare
+        del spare  # before its replacement is allocated
+        return Buffer(nbytes, pinned=pinned)
+
+    def give(self, buffer: Buffer) -> None:
+        """Take back a buffer that nothing will read or write again."""
+        self._spare.append(buffer)
+
+    def clear(self) -> None:
+        self._spare.clear()

@@ -1,0 +1,50 @@
+"""The weighted mean of one chunk."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from averaging.tensors.buffers import Buffer
+from averaging.tensors.layout import Chunk
+from averaging.tensors.snapshot import is_finite
+
+
+class NonFiniteContributionError(ArithmeticError):
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+
+class Reducer:
+    """Sums in a wider type and rounds once, so values that are equal on all members come back unchanged."""
+
+    def __init__(self, chunk_bytes: int) -> None:
+        self._incoming = Buffer(chunk_bytes)  # received bytes are read-only and unaligned
+        self._term, self._sum = Buffer(2 * chunk_bytes), Buffer(2 * chunk_bytes)
+
+    def reduce(self, chunk: Chunk, contributions: Mapping[int, Sequence[memoryview]], out: torch.Tensor) -> None:
+        wide = torch.float32 if chunk.dtype.itemsize == 2 else torch.float64
+        total, term = self._sum.tensor(0, wide, out.shape).zero_(), self._term.tensor(0, wide, out.shape)
+        bounds: tuple[torch.Tensor, torch.Tensor] | None = None
+        for rank, scale in chunk.scales.items():
+            values = self._stage(chunk, contributions[rank])
+            if not is_finite(values):
+                raise NonFiniteContributionError(rank)
+            total.add_(term.copy_(values), alpha=scale)
+            if chunk.dtype is wide:
+                low, high = bounds or (values, values)
+                bounds = torch.minimum(low, values), torch.maximum(high, values)
+        if bounds is not None:
+            # float64 has no wider type, so rounding could carry the mean past every value, even to infinity.
+            low, high = bounds
+            if sum(chunk.scales.values()) < 1 - 1e-12:  # the members that lack this gradient count as zeros
+                low, high = low.clamp(max=0), high.clamp(min=0)
+            total.clamp_(low, high)
+        # Adding zero turns -0.0 into 0.0, as a merge would on some members and not on others.
+        out.copy_(total).add_(0.0)
+
+    def _stage(self, chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:
+        position = 0
+        for part in parts:
+            self._incoming.bytes[position : position + len(part)] = part
+            position += len(part)
+        return self._incoming.tensor(0, chunk.dtype, [position // chunk.dtype.itemsize])

@@ -1,0 +1,97 @@
+"""The tensors that a peer averages, and how peers compare them."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import blake3
+import msgspec
+import numpy as np
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Role(enum.Enum):
+    VALUE = enum.auto()  # every trainer has it
+    GRADIENT = enum.auto()  # zero on a peer that lacks it, and replaced by the average instead of merged
+    STATISTIC = enum.auto()  # averaged among the peers that have it
+
+
+class Floor(enum.Enum):
+    """Merging local progress into an average can overshoot below zero, which is fatal under a square root."""
+
+    NONE = enum.auto()
+    ALWAYS = enum.auto()
+    IF_NON_NEGATIVE = enum.auto()
+
+
+@dataclass(slots=True)
+class Slot:
+    """One tensor's place in a round. It is looked up anew each time, because training replaces tensors."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    tensor: torch.Tensor | None
+    active: bool  # whether this peer wants it averaged
+    role: Role = Role.VALUE
+    floor: Floor = Floor.NONE
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+class Source(Protocol):
+    """Where an averager's live tensors are."""
+
+    def slots(self) -> list[Slot]: ...
+
+    def outline(self) -> bytes:
+        """Return what a peer that lacks one of our tensors needs to know to adopt it."""
+
+    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+        """Install copies of averages that this peer has no tensor for."""
+
+    def heal(self) -> None:
+        """Clear whatever would make this peer's tensors non-finite again."""
+
+
+def slot_for(
+    name: str,
+    tensor: torch.Tensor,
+    *,
+    active: bool = True,
+    role: Role = Role.VALUE,
+    floor: Floor = Floor.NONE,
+) -> Slot:
+    """Describe a tensor that exists. Raises TypeError if it is of a kind that we cannot average."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, and only tensors can be averaged")
+    dtype = tensor.dtype
+    active = active and (dtype.is_floating_point or dtype.is_complex)
+    if active and tensor.layout != torch.strided:
+        raise TypeError(f"{name} is sparse, and only dense tensors can be averaged")
+    if active and dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {dtype}, and only float16, bfloat16, float32 and float64 can be averaged")
+    if active and tensor.is_meta:
+        raise TypeError(f"{name} is on the meta device, so it has no values to average")
+    return Slot(name, tensor.shape, dtype, tensor, active, role, floor)
+
+
+def describe(slots: Sequence[Slot]) -> tuple[tuple[str, str], ...]:
+    return tuple((slot.name, f"{str(slot.dtype).removeprefix('torch.')} {tuple(slot.shape)}") for slot in slots)
+
+
+def digest_of(schema: tuple[tuple[str, str], ...]) -> bytes:
+    return blake3.blake3(msgspec.msgpack.encode(schema)).digest(16)
+
+
+def pack_active(slots: Sequence[Slot]) -> bytes:
+    return np.packbits(np.array([slot.active for slot in slots], dtype=bool)).tobytes()
+
+
+def unpack_active(packed: bytes, count: int) -> list[int]:
+    return list(np.unpackbits(np.frombuffer(packed, np.uint8), count=count).tolist())
