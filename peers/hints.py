@@ -11,7 +11,9 @@ FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 30.0
 TRIES_FOR_A_STRANGER, TRIES_FOR_AN_OLD_PEER = 4, 120
 
 PeerName = Annotated[str, msgspec.Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
-AddressList = Annotated[tuple[Annotated[str, msgspec.Meta(max_length=300)], ...], msgspec.Meta(max_length=MAX_ADDRESSES)]
+AddressList = Annotated[
+    tuple[Annotated[str, msgspec.Meta(max_length=300)], ...], msgspec.Meta(max_length=MAX_ADDRESSES)
+]
 
 
 @dataclass

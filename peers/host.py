@@ -134,7 +134,9 @@ class Host:
 
 
 def _hosts_in(maddrs: list[str]) -> list[str]:
-    return list(dict.fromkeys(host for address in maddrs if address[:3] == "/ip" and (host := addresses.host_of(address))))
+    return list(
+        dict.fromkeys(host for address in maddrs if address[:3] == "/ip" and (host := addresses.host_of(address)))
+    )
 
 
 @atexit.register

@@ -47,6 +47,11 @@ class Commit:
         self._retry_delay = FIRST_RETRY_SECONDS
         self._inbox: collections.deque[tuple[str, CommitMessage]] = collections.deque()
 
+    @property
+    def result_digest(self) -> bytes:
+        """Our own digest or, on an auxiliary peer, the one that the others reported."""
+        return self.digest or max(self._readies.values(), default=b"")
+
     def on_reduced(self, digest: bytes, now: float) -> None:
         if self.decision is None and self.digest is None:
             self.digest, self.next_deadline = digest, now + STALL_SECONDS

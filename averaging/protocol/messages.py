@@ -56,7 +56,7 @@ class Offer(Struct, frozen=True, array_like=True):
 
 
 class Seat(Struct, frozen=True, array_like=True):
-    peer: Name
+    peer: Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
     ticket: Id
     offer: Offer
     share: Amount  # of the payload, which it reduces

@@ -138,7 +138,7 @@ class Participant:
                 flaw = "it reuses a round id"
             if flaw:
                 self._step.findings.last_abort = f"the plan from {peer} was refused, because {flaw}"
-                self._attendance.on_withdraw(peer, plan.seats[0].ticket)
+                self._attendance.peers[peer].announce = None
                 self._send(peer, self._never_started(plan.round_id))
                 self._drop_search()
             else:
@@ -187,7 +187,7 @@ class Participant:
         if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
             self._fail(_gave_up(commit, now - step.started), now)
         elif decision is not None and decision.commit:
-            self._effects.append(events.Committed(commit.plan, commit.digest or b"", step.attempts))
+            self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
             self._step = self._round = None
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
             self._effects.append(events.Retrying(decision.reason))

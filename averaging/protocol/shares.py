@@ -18,7 +18,9 @@ def shares(offers: Sequence[Offer]) -> list[float]:
 
     def affordable(seconds: float) -> list[float]:
         return [
-            seconds * rate / trainers if offer.mode is AveragingMode.AUX else max(0, seconds * rate - 1) / (trainers - 2)
+            seconds * rate / trainers
+            if offer.mode is AveragingMode.AUX
+            else max(0, seconds * rate - 1) / (trainers - 2)
             for offer, rate in zip(offers, rates, strict=True)
         ]
 
@@ -36,7 +38,7 @@ def _rates(offers: Sequence[Offer]) -> list[float]:
     fastest = max(declared, default=1.0)
     usual = sum(rate / fastest for rate in declared) / len(declared) if declared else 1.0
     rates = [
-        able * (usual if offer.bandwidth is None else offer.bandwidth / fastest if able else 0.0)
+        0.0 if not able else usual if offer.bandwidth is None else offer.bandwidth / fastest
         for offer, able in zip(offers, can_reduce, strict=True)
     ]
     if any(rates):

@@ -22,10 +22,17 @@ class Average:
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
 
+    @property
+    def has_gradients(self) -> bool:
+        return any(self.snapshot.slots[index].role is Role.GRADIENT for index in self.offsets)
+
     @torch.no_grad()
     def apply(self, source: Source, roles: Sequence[Role]) -> None:
         """Write the tensors with these roles into `source`. Each role can be applied once."""
-        live = {slot.name: slot for slot in source.slots()}
+        try:
+            live = {slot.name: slot for slot in source.slots()}
+        except (TypeError, ValueError) as error:
+            raise AveragingError(f"The round cannot be applied: {error}") from error
         writes, missing = [], {}
         # All merging happens in our own buffer, so nothing is written until nothing more can fail.
         for index, slot, average in self._tensors():

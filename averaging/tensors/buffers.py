@@ -28,7 +28,7 @@ class Buffer:
         strides, count = [], 1
         for size in reversed(shape):
             strides.append(count)
-            count *= size
+            count *= max(size, 1)
         return self._typed[dtype].as_strided(shape, strides[::-1], offset // dtype.itemsize)
 
 

@@ -28,6 +28,10 @@ class Chunk:
     def nbytes(self) -> int:
         return self.stop - self.start
 
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.nbytes // self.dtype.itemsize,)
+
 
 class Layout:
     """Tensors with the same dtype and contributors lie together, so one chunk can span many of them."""

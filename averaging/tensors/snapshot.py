@@ -12,7 +12,7 @@ from averaging.tensors.slots import Role, Slot
 class Snapshot:
     def __init__(self, slots: list[Slot], pool: BufferPool, *, has_values: bool = True) -> None:
         """Copy the active tensors. An auxiliary peer has no values, and keeps only their shapes."""
-        self.slots = slots
+        self.slots, self.has_values = slots, has_values
         self.pinned = has_values and any(slot.tensor is not None and slot.tensor.is_cuda for slot in slots)
         self._places: dict[int, tuple[Buffer, int]] = {}
         self._copies_done: list[torch.cuda.Event] = []

@@ -1,0 +1,52 @@
+"""Average tensors with other peers, in rounds that apply whole or not at all."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from averaging.errors import (
+    AllreduceException,
+    AveragingError,
+    NoGroupError,
+    NonFiniteError,
+    RoundInDoubtError,
+    SchemaMismatchError,
+)
+
+if TYPE_CHECKING:
+    from averaging.averager import DecentralizedAverager
+    from averaging.protocol.messages import AveragingMode
+    from averaging.rounds.result import RoundResult
+    from averaging.training import TrainingAverager
+
+__all__ = [
+    "AllreduceException",
+    "AveragingError",
+    "AveragingMode",
+    "DecentralizedAverager",
+    "NoGroupError",
+    "NonFiniteError",
+    "RoundInDoubtError",
+    "RoundResult",
+    "SchemaMismatchError",
+    "TrainingAverager",
+]
+
+# Imported on first use, so that `peermean --help` does not wait for torch.
+_HOMES = {
+    "AveragingMode": "averaging.protocol.messages",
+    "DecentralizedAverager": "averaging.averager",
+    "RoundResult": "averaging.rounds.result",
+    "TrainingAverager": "averaging.training",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        return importlib.import_module("averaging.testing")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'averaging' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

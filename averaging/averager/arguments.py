@@ -1,0 +1,100 @@
+"""Checks on what users pass in, with errors that name the argument."""
+
+import logging
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from averaging.protocol import messages
+from averaging.protocol.messages import AveragingMode
+from averaging.tensors import trees
+
+logger = logging.getLogger(__name__)
+
+
+def number(value: Any, name: str) -> float:
+    """Accept a Python, NumPy or torch number."""
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise TypeError(f"{name} must be a single number, not {value!r}") from None
+
+
+def amount(value: Any, name: str) -> float:
+    checked = number(value, name)
+    if not 0 <= checked < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, but it is {checked}")
+    return checked
+
+
+def seconds(value: Any, name: str) -> float | None:
+    """None and infinity both mean no limit."""
+    return None if value is None or number(value, name) == math.inf else amount(value, name)
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    try:
+        checked = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if checked < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {checked}")
+    return checked
+
+
+def group_sizes(least: Any, target: Any) -> tuple[int, int | None]:
+    least = count(least, "min_group_size")
+    if least > messages.MAX_GROUP:
+        raise ValueError(f"min_group_size is {least}, and a group has at most {messages.MAX_GROUP} members")
+    if target is not None and count(target, "target_group_size") < least:
+        raise ValueError(f"target_group_size ({target}) is below min_group_size ({least}), so no group could form")
+    return least, None if target is None else int(target)
+
+
+def run_name(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    if not 0 < len(value.strip()) <= messages.MAX_NAME:
+        raise ValueError(f"{name} must have 1 to {messages.MAX_NAME} characters")
+    return value.strip()
+
+
+def mode_of(client_mode: bool, auxiliary: bool, node_is_client: bool) -> AveragingMode:
+    if node_is_client and not client_mode:
+        raise ValueError("client_mode=False needs a node that accepts connections, and this one is in client mode")
+    if client_mode and auxiliary:
+        raise ValueError("An auxiliary peer must accept connections, so it cannot be in client mode")
+    return AveragingMode.CLIENT if client_mode else AveragingMode.AUX if auxiliary else AveragingMode.NODE
+
+
+def check_compression(codec: object) -> None:
+    if isinstance(codec, str):
+        raise ValueError(f"compression={codec!r} is not supported. Leave it out, or average float16 tensors.")
+    if codec is not None and type(codec).__name__ != "NoCompression":
+        logger.warning("%s is not applied: tensors travel whole, at their own width", type(codec).__name__)
+
+
+def packed_gather(gather: object) -> bytes:
+    try:
+        packed = trees.pack(gather)
+        trees.unpack(packed)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise TypeError(f"gather: {error}") from None
+    if len(packed) > messages.MAX_GATHER_BYTES:
+        raise ValueError(f"gather takes {len(packed)} bytes, and the limit is {messages.MAX_GATHER_BYTES}")
+    return packed
+
+
+def metric_pairs(metrics: Mapping[str, Any] | None) -> tuple[tuple[str, float], ...]:
+    if metrics is None:
+        return ()
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must map names to numbers, such as {{'loss': 0.3}}, not {metrics!r}")
+    if len(metrics) > messages.MAX_METRICS:
+        raise ValueError(f"There are {len(metrics)} metrics, and the limit is {messages.MAX_METRICS}")
+    return tuple(
+        (run_name(name, "A metric's name"), number(value, f"metrics[{name!r}]")) for name, value in metrics.items()
+    )

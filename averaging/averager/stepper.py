@@ -1,0 +1,202 @@
+"""A step's way from the user's thread, through the event loop, and back."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from averaging.averager.futures import LoopFuture, StepFuture
+from averaging.averager.ledger import Entry, Ledger
+from averaging.background import compute, finished_before_exit
+from averaging.errors import AveragingError, NoGroupError
+from averaging.protocol.events import Begin
+from averaging.protocol.messages import AveragingMode
+from averaging.rounds.driver import Driver
+from averaging.rounds.result import RoundResult
+from averaging.tensors.average import Average
+from averaging.tensors.slots import describe, digest_of, pack_active
+from averaging.tensors.snapshot import Snapshot
+from peers import loop
+
+logger = logging.getLogger(__name__)
+
+LOCK_POLL_SECONDS = 0.05
+LOCK_WARNING_SECONDS = 10.0
+
+
+class DataLock(Protocol):
+    def acquire(self, blocking: bool = ..., timeout: float = ..., /) -> bool: ...
+
+    def __enter__(self) -> Any: ...
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
+
+    def release(self) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    future: StepFuture
+    request: Begin  # without the parts that depend on the tensors
+    deadline: float | None
+    data_lock: DataLock | None
+    blocking: bool
+
+
+class Stepper:
+    def __init__(self, ledger: Ledger, driver: Driver) -> None:
+        self._ledger, self._driver = ledger, driver
+        self._turn = asyncio.Lock()
+        self._open: dict[LoopFuture[Any], None] = {}
+        self._failure: AveragingError | None = None
+
+    def submit(
+        self, request: Begin, data_lock: DataLock | None, *, blocking: bool, require_trigger: bool
+    ) -> StepFuture:
+        future = StepFuture(request.offer.weight)
+        deadline = None if request.timeout is None else time.monotonic() + request.timeout
+        order = _Order(future, request, deadline, data_lock, blocking)
+        self.track(future)
+        if require_trigger:
+            future.trigger = functools.partial(self._start, order)
+            self._expire(order, "allow_allreduce() was not called")
+        else:
+            self._start(order)
+        return future
+
+    def track(self, future: LoopFuture[Any]) -> None:
+        """Have `future` fail when the averager or its node stops."""
+        self._open[future] = None
+        future.add_done_callback(lambda _: self._open.pop(future, None))
+        if self._failure:
+            future.cancel()
+            raise AveragingError(*self._failure.args)
+
+    def abandon_steps(self, reason: str) -> None:
+        for future in list(self._open):
+            if isinstance(future, StepFuture) and future.triggered:
+                future.fail(AveragingError(reason))
+
+    def stop(self, reason: str) -> None:
+        self._failure = self._failure or AveragingError(reason)
+        for future in list(self._open):
+            future.fail(AveragingError(reason))
+
+    def _start(self, order: _Order) -> None:
+        lock = order.data_lock
+        try:
+            if lock is None or order.blocking:
+                with lock or contextlib.nullcontext():
+                    self._launch(order)
+            elif lock.acquire(False):
+                with contextlib.ExitStack() as held:
+                    held.callback(lock.release)
+                    self._launch(order)
+            else:  # the caller may be the one who holds it
+                self._expire(order, "data_lock was not released")
+                loop.BackgroundThread(functools.partial(self._launch_when_free, order, lock), "snapshot").start()
+        except BaseException:
+            order.future.cancel()
+            raise
+
+    def _launch_when_free(self, order: _Order, lock: DataLock) -> None:
+        try:
+            self._when_free(lock, functools.partial(self._launch, order), unless=order.future.done)
+        except Exception as error:
+            order.future.fail(error)
+
+    def _expire(self, order: _Order, cause: str) -> None:
+        def check() -> None:
+            if order.future.work is None:
+                order.future.fail(AveragingError(f"The step timed out before it began, because {cause}."))
+
+        if order.deadline is not None:
+            loop.event_loop().call_soon_threadsafe(loop.event_loop().call_at, order.deadline, check)
+
+    def _launch(self, order: _Order) -> None:
+        ledger, offer = self._ledger, order.request.offer
+        has_values = offer.mode is not AveragingMode.AUX
+        with ledger.lock, ledger.books:  # so that steps run in the order of their snapshots
+            snapshot = ledger.capture(has_values=has_values)
+            schema, active = describe(snapshot.slots), pack_active(snapshot.slots)
+            offer = msgspec.structs.replace(
+                offer,
+                weight=order.future.weight,
+                active=active if has_values else bytes(len(active)),
+                outline=ledger.source.outline(),
+            )
+            request = dataclasses.replace(order.request, offer=offer, schema=schema, schema_digest=digest_of(schema))
+            work = order.future.work = loop.submit(self._run(order, request, snapshot, time.monotonic()))
+            work.add_done_callback(lambda _: ledger.withdraw(snapshot))
+        if order.future.done() or self._failure:
+            work.cancel()
+
+    async def _run(self, order: _Order, request: Begin, snapshot: Snapshot, started: float) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as turn:
+                try:
+                    async with asyncio.timeout_at(order.deadline):
+                        await turn.enter_async_context(self._turn)
+                except TimeoutError:
+                    raise NoGroupError("The step timed out behind an earlier step of this averager.") from None
+                result, average = await self._driver.run(
+                    await self._checked(order, request, snapshot), snapshot, started
+                )
+                await compute(functools.partial(self._record, order, result, average))
+        except Exception as error:
+            order.future.fail(error)
+
+    async def _checked(self, order: _Order, request: Begin, snapshot: Snapshot) -> Begin:
+        offer = request.offer
+        if name := await compute(snapshot.first_non_finite, snapshot.buffer.nbytes + snapshot.pinned * (1 << 20)):
+            logger.warning("%s holds NaN or infinity, so this peer contributes nothing and takes the average", name)
+            offer = msgspec.structs.replace(offer, excluded=f"{name} holds NaN or infinity")
+        timeout = None if order.deadline is None else max(0.0, order.deadline - time.monotonic())
+        return dataclasses.replace(request, offer=offer, timeout=timeout)
+
+    def _record(self, order: _Order, result: RoundResult, average: Average | None) -> None:
+        with self._ledger.books:
+            if not order.future.claim():
+                return
+            try:
+                entry = self._ledger.record(average) if average else Entry(None)
+            except Exception as error:  # the future is ours now, so it must not be left waiting
+                entry = Entry(None, error=AveragingError(f"The round committed, but this peer lost it: {error!r}"))
+        order.future.deliver = functools.partial(self._deliver, entry, order.data_lock)
+        loop.BackgroundThread(functools.partial(self._resolve, order, result, entry), "result").start()
+
+    def _resolve(self, order: _Order, result: RoundResult, entry: Entry) -> None:
+        try:
+            if order.data_lock is not None and not order.blocking:
+                apply = functools.partial(self._ledger.apply, entry)
+                self._when_free(order.data_lock, apply, unless=lambda: entry.average is None)
+        except Exception as error:
+            order.future.set_exception(error)
+        else:
+            order.future.set_result(result)
+
+    def _deliver(self, entry: Entry, data_lock: DataLock | None) -> None:
+        if entry.average:
+            with data_lock or contextlib.nullcontext():
+                self._ledger.apply(entry)
+        if entry.error:
+            raise entry.error
+
+    def _when_free(self, lock: DataLock, work: Callable[[], None], unless: Callable[[], bool]) -> None:
+        warn_at = time.monotonic() + LOCK_WARNING_SECONDS
+        while not (unless() or self._failure):
+            if lock.acquire(True, LOCK_POLL_SECONDS):
+                try:
+                    with finished_before_exit():
+                        return work()
+                finally:
+                    lock.release()
+            if time.monotonic() > warn_at:
+                warn_at = float("inf")
+                logger.warning("A step is waiting for data_lock. Do not hold the lock while you wait for its result.")

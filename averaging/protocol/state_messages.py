@@ -1,0 +1,70 @@
+"""Everything that peers say while one downloads another's state, with its limits."""
+
+import sys
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from averaging.protocol.messages import MAX_TENSORS, Count, Id, Message, Name, Reason
+
+STATE_CHUNK_BYTES = 256 << 10
+HASH_BYTES = 32
+MAX_METADATA_BYTES = 8 << 20
+MAX_STATE_TENSORS = 4 * MAX_TENSORS
+MAX_STATE_CHUNKS = 1 << 19  # 128 GiB
+
+Shape = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 40)], ...], Meta(max_length=16)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+class Manifest(Struct, frozen=True, array_like=True):
+    """A snapshot, less its tensors' values. Equal manifests mean equal snapshots."""
+
+    metadata: Annotated[bytes, Meta(max_length=MAX_METADATA_BYTES)]
+    tensors: Annotated[tuple[tuple[Name, Shape], ...], Meta(max_length=MAX_STATE_TENSORS)]  # dtypes and shapes
+    hashes: Annotated[bytes, Meta(max_length=MAX_STATE_CHUNKS * HASH_BYTES)]
+
+
+class StateMessage(Message, frozen=True):
+    download: Id
+
+
+class AskRank(StateMessage, frozen=True):
+    pass
+
+
+class Rank(StateMessage, frozen=True):
+    """Joiners prefer the highest priority, and among equals the most progress."""
+
+    priority: Finite
+    progress: tuple[Count, Count]
+
+
+class AskSnapshot(StateMessage, frozen=True):
+    """Take a snapshot, and keep it until I let go."""
+
+
+class SnapshotTaken(StateMessage, frozen=True):
+    manifest: Manifest
+
+
+class AskPiece(StateMessage, frozen=True):
+    index: Count
+
+
+class Piece(StateMessage, frozen=True):
+    """Followed by one chunk of the snapshot."""
+
+    index: Count
+
+
+class LetGo(StateMessage, frozen=True):
+    pass
+
+
+class Refusal(StateMessage, frozen=True):
+    reason: Reason
+
+
+ToDonor = AskRank | AskSnapshot | AskPiece | LetGo
+ToJoiner = Rank | SnapshotTaken | Piece | Refusal

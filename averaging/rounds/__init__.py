@@ -1,0 +1,1 @@
+"""Runs the protocol on real links, and streams the tensors."""

@@ -1,0 +1,181 @@
+"""Feeds the protocol with what happens on the links and the clock, and carries out what it asks."""
+
+import asyncio
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from averaging.errors import AveragingError, NoGroupError
+from averaging.protocol import events, wire
+from averaging.protocol.commit import STALL_SECONDS
+from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Plan
+from averaging.protocol.participant import Participant
+from averaging.rounds.early import EarlyChunks
+from averaging.rounds.exchange import Exchange, ExchangeError
+from averaging.rounds.result import RoundResult
+from averaging.tensors.average import Average
+from averaging.tensors.buffers import BufferPool
+from averaging.tensors.snapshot import Snapshot
+from peers.loop import Tasks
+from peers.roster import Roster
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 1.0
+MAX_ERROR_TEXT = 4000
+MAX_LISTED_PROBLEMS = 4
+
+
+@dataclass(frozen=True)
+class RoundSettings:
+    alpha: float = 1.0
+    allreduce_timeout: float | None = None
+    next_chunk_timeout: float | None = None
+
+
+@dataclass
+class _Step:
+    snapshot: Snapshot
+    outcome: asyncio.Future[events.Committed] = field(default_factory=asyncio.Future)
+    exchange: Exchange | None = None
+    task: asyncio.Task[None] | None = None
+    bytes_sent: int = 0
+
+
+class Driver:
+    """Every method runs on the event loop, and one step runs at a time."""
+
+    def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings) -> None:
+        self._roster, self._pool, self._settings = roster, pool, settings
+        self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
+        self._step: _Step | None = None
+        self._early = EarlyChunks()
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks = Tasks()
+
+    async def run(
+        self, request: events.Begin, snapshot: Snapshot, started: float
+    ) -> tuple[RoundResult, Average | None]:
+        """Return a committed round. An auxiliary peer gets no average."""
+        step = self._step = _Step(snapshot)
+        try:
+            self.handle(request)
+            committed = await step.outcome
+        finally:
+            self.handle(events.Cancel())
+            self._stop_exchange(step)
+            self._step = None
+        plan, exchange = committed.plan, step.exchange
+        # The caller may exit as soon as we return, and the others still need our vote.
+        await self._roster.flush(plan.peers, FLUSH_SECONDS)
+        result = RoundResult(plan, committed.digest, committed.attempts, time.monotonic() - started, step.bytes_sent)
+        if exchange is None or not snapshot.has_values:
+            return result, None
+        outlines = [seat.offer.outline for seat in plan.seats if seat.offer.counted_weight]
+        heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
+        return result, Average(
+            snapshot, exchange.result, exchange.layout.offsets, outlines, heals, self._settings.alpha
+        )
+
+    def on_message(
+        self, peer: str, message: MatchMessage | CommitMessage | Contribution | Mean, data: memoryview
+    ) -> None:
+        step = self._step
+        if not isinstance(message, Contribution | Mean):
+            self.handle(events.Received(peer, message))
+        elif step and step.exchange and step.exchange.plan.round_id == message.round_id:
+            if step.task and not step.task.done():
+                step.exchange.on_chunk(peer, message, data)
+        elif self._participant.awaits_plan:
+            self._early.add(peer, message, data)
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.PeerDown):
+            self._early.forget(event.peer)
+        for effect in self._participant.handle(event, time.monotonic()):
+            if isinstance(effect, events.Send):
+                self._send(effect.peer, effect.message)
+            elif self._step and not self._step.outcome.done():
+                self._carry_out(effect, self._step)
+        if not self._participant.awaits_plan:
+            self._early.clear()
+        self._set_timer(math.inf if self._roster.closed else self._participant.next_deadline())
+
+    def _carry_out(self, effect: events.Effect, step: _Step) -> None:
+        match effect:
+            case events.StartReduce(plan):
+                self._start_exchange(step, plan)
+            case events.Retrying(reason):
+                logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
+                self._stop_exchange(step)
+            case events.Waiting(reason):
+                logger.warning("Waiting for a group. %s", self._with_link_problems(reason))
+            case events.Committed():
+                step.outcome.set_result(effect)
+            case events.Failed(error):
+                text = self._with_link_problems if isinstance(error, NoGroupError) else _safe
+                step.outcome.set_exception(type(error)(text(str(error))))
+
+    def _start_exchange(self, step: _Step, plan: Plan) -> None:
+        logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
+        exchange = step.exchange = Exchange(self._roster.me, plan, step.snapshot, self._pool, self._send)
+        early = self._early.take(plan.round_id)
+        for arrival in early or ():
+            exchange.on_chunk(*arrival)
+        step.task = self._tasks.spawn(self._exchange(step, exchange, lost_chunks=early is None))
+
+    async def _exchange(self, step: _Step, exchange: Exchange, *, lost_chunks: bool) -> None:
+        round_id, me = exchange.plan.round_id, self._roster.me
+        try:
+            if lost_chunks:
+                raise ExchangeError(f"the plan reached {me} too long after the data")
+            async with asyncio.timeout(self._settings.allreduce_timeout):
+                digest = await exchange.run(self._settings.next_chunk_timeout or STALL_SECONDS)
+        except ExchangeError as error:
+            self.handle(events.ReduceFailed(round_id, str(error), error.excluded))
+        except TimeoutError:
+            self.handle(events.ReduceFailed(round_id, f"the allreduce_timeout of {me} ran out"))
+        except Exception as error:  # such as running out of memory, which a retry would not mend
+            if not step.outcome.done():
+                failure = AveragingError(
+                    f"This peer could not reduce its part, and nobody applied the round: {error!r}"
+                )
+                failure.__cause__ = error
+                step.outcome.set_exception(failure)
+        else:
+            self.handle(events.Reduced(round_id, digest))
+
+    def _stop_exchange(self, step: _Step) -> None:
+        if step.task and step.exchange:
+            step.task.cancel()
+            self._roster.discard(step.exchange.plan.round_id)
+
+    def _send(self, peer: str, message: Message, data: Sequence[memoryview] = ()) -> None:
+        header = wire.encode(message)
+        self._roster.send(peer, [header, *data], message.round_id if isinstance(message, Contribution | Mean) else None)
+        if self._step:
+            self._step.bytes_sent += len(header) + sum(map(len, data))
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer and self._timer.when() <= deadline < math.inf:
+            return  # an early tick does no harm
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if deadline == math.inf else asyncio.get_running_loop().call_at(deadline, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.handle(events.Tick())
+
+    def _with_link_problems(self, text: str) -> str:
+        latest = list(self._roster.problems.items())[-MAX_LISTED_PROBLEMS:]
+        return _safe(" ".join([text, *(f"There is no link to {peer}: {problem}." for peer, problem in latest)]))
+
+
+def _safe(text: str) -> str:
+    return printable(text, MAX_ERROR_TEXT)

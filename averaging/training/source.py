@@ -1,0 +1,142 @@
+"""An optimizer's parameters, gradients and statistics as slots."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from averaging.protocol.messages import MAX_NAME
+from averaging.tensors.slots import FLOATS, Floor, Role, Slot, slot_for
+from averaging.tensors.snapshot import is_finite
+from averaging.training.outline import Outlines, outline_of
+
+logger = logging.getLogger(__name__)
+
+# The names that torch's optimizers give to sums of squares and to other statistics that are never negative.
+_NON_NEGATIVE = re.compile(r"(^|_)(sq|square|squared|var|variance)(_|$)|^(sum|acc_delta|exp_inf)$")
+
+
+@dataclass
+class Selection:
+    parameters: bool
+    gradients: bool
+    statistics: tuple[str, ...]
+    extras: bool = True
+
+
+class OptimizerSource:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        selection: Selection,
+        extras: dict[str, torch.Tensor],
+        names: Iterable[object] | None = None,
+    ) -> None:
+        self.optimizer, self.selection, self.extras = optimizer, selection, extras
+        self.has_trained = False  # so an empty state means that the optimizer keeps none
+        self._names = [] if names is None else [str(name) for name in names]
+        if names is not None and len(self._names) != len(self.parameters()):
+            raise ValueError(
+                f"parameter_names has {len(self._names)} names for the optimizer's {len(self.parameters())} parameters"
+            )
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def named_parameters(self) -> dict[str, torch.Tensor]:
+        named: dict[str, torch.Tensor] = {}
+        for group in self.optimizer.param_groups:
+            for position, parameter in enumerate(group["params"]):
+                index = len(named)
+                if index < len(self._names):
+                    name = self._names[index]
+                else:
+                    name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
+                name = name[-MAX_NAME // 2 :]
+                named[f"{name} ({index})" if name in named else name] = parameter
+        return named
+
+    def slots(self) -> list[Slot]:
+        named, selection, slots = self.named_parameters(), self.selection, []
+        if selection.parameters:
+            slots += [slot_for(name, each, active=each.requires_grad) for name, each in named.items()]
+        if selection.gradients:
+            slots += [_slot_of(each, f"{name}.grad", each.grad, Role.GRADIENT) for name, each in named.items()]
+        for statistic in selection.statistics:
+            slots += self._statistic_slots(statistic, named)
+        if selection.extras:
+            slots += [slot_for(name, tensor, floor=Floor.IF_NON_NEGATIVE) for name, tensor in self.extras.items()]
+        return slots
+
+    def outline(self) -> bytes:
+        return outline_of(self.parameters(), self.optimizer.state) if self.selection.statistics else b""
+
+    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+        if not values:
+            return
+        donors = Outlines(outlines)
+        groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
+        with torch.inference_mode(False), torch.no_grad():
+            for index, (name, parameter) in enumerate(self.named_parameters().items()):
+                if (gradient := values.get(f"{name}.grad")) is not None:
+                    parameter.grad = _copy_for(parameter, gradient)
+                adopted = {
+                    key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values
+                }
+                if adopted and self._ensure_state(index, parameter, groups[index], donors):
+                    for key, value in adopted.items():
+                        home = _scalar_device(parameter, groups[index])
+                        copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
+                        self.optimizer.state[parameter][key] = copy
+                elif adopted:
+                    logger.warning("%s gets no statistics yet: the other peers' optimizer state is too unusual", name)
+
+    def heal(self) -> None:
+        for state in self.optimizer.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor) and value.dtype in FLOATS and not is_finite(value):
+                    value.zero_()
+
+    def _statistic_slots(self, statistic: str, named: dict[str, torch.Tensor]) -> list[Slot]:
+        states = {name: self.optimizer.state.get(each, {}) for name, each in named.items()}
+        known = sorted({str(key) for state in states.values() for key in state})
+        if statistic not in known and (known or self.has_trained):
+            raise ValueError(
+                f"average_opt_statistics names {statistic!r}, which {type(self.optimizer).__name__} does not keep. "
+                f"Its state has: {', '.join(known) or 'nothing'}."
+            )
+        slots = []
+        for name, parameter in named.items():
+            slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Role.STATISTIC)
+            if slot.tensor is None and statistic == "step":
+                slot.shape, slot.dtype = torch.Size(), torch.float32
+            slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
+            slots.append(slot)
+        return slots
+
+    def _ensure_state(self, index: int, parameter: torch.Tensor, group: dict[str, Any], donors: Outlines) -> bool:
+        if not self.optimizer.state.get(parameter):
+            blank = donors.blank_state(index, parameter, _scalar_device(parameter, group))
+            if blank is None:
+                return False
+            self.optimizer.state[parameter] = blank
+        return True
+
+
+def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, role: Role) -> Slot:
+    """Describe a tensor that belongs to `parameter` and may not exist yet."""
+    if tensor is None:
+        return Slot(name, parameter.shape, parameter.dtype, None, active=False, role=role)
+    return slot_for(name, tensor, active=parameter.requires_grad, role=role)
+
+
+def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers need the parameter's memory format."""
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:
+    return parameter.device if group.get("capturable") or group.get("fused") else torch.device("cpu")
