@@ -29,6 +29,15 @@ def parse_peers(addresses: Addresses) -> list[str]:
     return parsed
 
 
+def listen_address(host: str, port: int) -> str:
+    name = host.strip().strip("[]")
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if name.lower() == "localhost" else name)
+    except ValueError:
+        raise ValueError(f"{host!r} is not an IP address of this machine, such as 0.0.0.0 or 192.168.1.5") from None
+    return f"/ip{address.version}/{address}/tcp/{port}"
+
+
 def host_of(address: str) -> str | None:
     """Return the IP address or DNS name that `address` starts with."""
     match = re.match(r"/(?:ip[46]|dns[46]?|dnsaddr)/([^/]+)", address)

@@ -46,6 +46,8 @@ class GrpcTransport:
     def __init__(self, call: Any, channel: Any = None) -> None:
         self.closed = asyncio.Event()
         self._call, self._channel = call, channel
+        # gRPC fails a write that overlaps another, and the dialer can act on our greeting before we see it finish.
+        self._writing = asyncio.Lock()
 
     async def read(self) -> bytes:
         try:
@@ -58,7 +60,8 @@ class GrpcTransport:
 
     async def write(self, packet: bytes) -> None:
         try:
-            await self._call.write(packet)
+            async with self._writing:
+                await self._call.write(packet)
         except _BROKEN as error:
             raise LinkError("its connection closed") from error
 

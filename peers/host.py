@@ -56,7 +56,7 @@ class Host:
             raise
 
     def stop(self) -> None:
-        if self.is_running and _running.pop(self, None):
+        if self.is_running and _running.pop(self, None) is not None:
             loop.run(self._stop(), STOP_SECONDS)
 
     def roster(self, run: str, *, listens: bool) -> Roster:

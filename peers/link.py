@@ -142,7 +142,7 @@ class Link:
             self._wake_writer.set()  # to acknowledge, or to use a window that has opened
 
     async def _write(self) -> None:
-        # After a failed write, the reader still delivers what has arrived, and then ends the link.
+        # After a failed write, the reader gets a moment to deliver what has already arrived.
         with contextlib.suppress(LinkError):
             while self._packer.has_control or not self._leaving:
                 self._wake_writer.clear()
@@ -155,7 +155,7 @@ class Link:
                 if packet is None:
                     await self._wake_writer.wait()
             await self._transport.write(self._packer.goodbye())
-        await asyncio.shield(self._ended)
+        await asyncio.sleep(GOODBYE_SECONDS)
 
     async def _watch(self) -> None:
         while not self._silence.is_too_long(time.monotonic()):

@@ -116,7 +116,7 @@ class Packer:
 
     def enqueue(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue the message made of `parts`, without copying them. A tag puts it in the bulk lane."""
-        views = collections.deque(map(memoryview, parts))
+        views = collections.deque(memoryview(part) for part in parts)
         message = _Outgoing(views, sum(map(len, views)), bulk_tag)
         if message.remaining > MAX_MESSAGE:
             raise ValueError(f"A message of {message.remaining} bytes is over the limit of {MAX_MESSAGE}")

@@ -18,7 +18,7 @@ class Buffer:
         # A buffer outlives the caller's inference mode and default device.
         with torch.inference_mode(False):
             raw = torch.empty(aligned(nbytes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self.bytes = memoryview(raw.numpy())
+        self.bytes = raw.numpy().data
         self._typed = {torch.uint8: raw}
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

@@ -26,6 +26,7 @@ def pack(value: object, tensors: list[torch.Tensor] | None = None) -> bytes:
             return msgpack.ExtType(_TUPLE, pack(list(item), tensors))
         if isinstance(item, Mapping):
             return dict(item)
+        plain: Any
         for plain in (list, str, bytes, float):
             if isinstance(item, plain):
                 return plain(item)

@@ -1,0 +1,7 @@
+"""A swarm on one machine, for tests and experiments."""
+
+from averaging.testing.peer import Peer
+from averaging.testing.runners import PeerFailedError, PeerProcess
+from averaging.testing.swarm import LocalSwarm
+
+__all__ = ["LocalSwarm", "Peer", "PeerFailedError", "PeerProcess"]
