@@ -1,0 +1,62 @@
+import uuid
+
+import hypothesis
+import pytest
+import torch
+
+from averaging import DecentralizedAverager, TrainingAverager
+from averaging.testing import LocalSwarm
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def shared_swarm():
+    with LocalSwarm(5) as swarm:
+        yield swarm
+
+
+@pytest.fixture
+def swarm():
+    """A swarm that the test may damage."""
+    with LocalSwarm(0) as own:
+        yield own
+
+
+class Run:
+    """Makes the averagers of one run, each on the next node."""
+
+    def __init__(self, nodes):
+        self.prefix, self.averagers = uuid.uuid4().hex, []
+        self._nodes = iter(nodes)
+
+    def averager(self, tensors, kind=DecentralizedAverager, **options):
+        options = {"prefix": self.prefix, "dht": options.get("dht") or next(self._nodes), **options}
+        self.averagers.append(kind(tensors, **options))
+        return self.averagers[-1]
+
+    def trainer(self, optimizer, **options):
+        options = {"average_parameters": True, "average_gradients": False, **options}
+        return self.averager(optimizer, options.pop("kind", TrainingAverager), **options)
+
+    def group(self, tensor_lists, **options):
+        return [self.averager(tensors, **exactly(len(tensor_lists)), **options) for tensors in tensor_lists]
+
+    def trainers(self, optimizers, **options):
+        return [self.trainer(optimizer, **exactly(len(optimizers)), **options) for optimizer in optimizers]
+
+
+def exactly(size):
+    return {"min_group_size": size, "target_group_size": size}
+
+
+@pytest.fixture
+def run(shared_swarm):
+    current = Run(shared_swarm.nodes)
+    yield current
+    for averager in current.averagers:
+        averager.shutdown()

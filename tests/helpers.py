@@ -1,0 +1,110 @@
+import concurrent.futures
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import torch
+from torch import nn
+
+PATIENCE = 60  # seconds; only a hang takes this long
+
+
+def start_steps(averagers, weights=None, **options):
+    weights = weights or [None] * len(averagers)
+    options = {"timeout": PATIENCE, **options}
+    return [each.step(wait=False, weight=weight, **options) for each, weight in zip(averagers, weights, strict=True)]
+
+
+def step_all(averagers, weights=None, **options):
+    return [future.result() for future in start_steps(averagers, weights, **options)]
+
+
+def finished(futures):
+    """Wait for the rounds without applying them."""
+    assert not concurrent.futures.wait(futures, PATIENCE).not_done
+    return futures
+
+
+def weighted_mean(tensors, weights=None):
+    weights = weights or [1] * len(tensors)
+    return (sum(each.detach().double() * (w / sum(weights)) for each, w in zip(tensors, weights, strict=True))).to(
+        tensors[0].dtype
+    )
+
+
+def same_bits(one, other):
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and _bytes(one) == _bytes(other)
+
+
+def _bytes(tensor):
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def all_same(tensor_lists):
+    first, *rest = [list(tensors) for tensors in tensor_lists]
+    return all(same_bits(one, other) for tensors in rest for one, other in zip(first, tensors, strict=True))
+
+
+def copies(tensors):
+    return [tensor.detach().clone() for tensor in tensors]
+
+
+def random(*shape, seed, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def small_model(seed):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+    for index, parameter in enumerate(model.parameters()):
+        parameter.data = random(*parameter.shape, seed=100 * seed + index) / 2
+    return model
+
+
+def loss_of(model, seed):
+    return (model(random(5, 6, seed=seed)) - 1).square().mean()
+
+
+def train_step(model, optimizer, seed):
+    optimizer.zero_grad()
+    loss_of(model, seed).backward()
+    optimizer.step()
+
+
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def roster_of(averager):
+    return averager._parts()[0].roster
+
+
+def wait_for_links(averagers, count=None):
+    count = len(averagers) - 1 if count is None else count
+    eventually(lambda: all(len(roster_of(averager).links) == count for averager in averagers))
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start_script(source, *arguments, **options):
+    command = [sys.executable, "-u", "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def output_of(process, seconds=120):
+    try:
+        out, err = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out

@@ -1,0 +1,156 @@
+import asyncio
+import concurrent.futures
+import random
+import socket
+import stat
+
+import psutil
+import pytest
+import torch
+
+from averaging import AveragingError
+from peers import Node, NodeError, addresses, loop
+from peers.libp2p import _LiveCalls
+from peers.node import running_host
+from tests.conftest import exactly
+from tests.helpers import PATIENCE, eventually, is_gone, step_all
+
+
+def daemon_of(node):
+    return psutil.Process(running_host(node).overlay._daemon._process.pid)
+
+
+@pytest.fixture
+def dead_address():
+    with Node() as node:
+        return str(node.get_visible_maddrs()[0])
+
+
+def test_by_default_a_node_listens_on_loopback_and_leaves_the_router_alone(swarm):
+    node = swarm.add_node()
+    assert all(str(address).startswith("/ip4/127.0.0.1/") for address in node.get_visible_maddrs())
+    assert {"-natPortMap=0", "-autonat=0", "-relay=0"} <= set(daemon_of(node).cmdline())
+    sockets = [*daemon_of(node).net_connections(), *psutil.Process().net_connections()]
+    assert all(each.laddr.ip.endswith("127.0.0.1") for each in sockets if each.status == psutil.CONN_LISTEN)
+
+
+def test_a_remote_initial_peer_widens_where_a_node_listens():
+    assert addresses.default_hosts(["/dns4/localhost/tcp/1/p2p/x"]) == ["/ip4/127.0.0.1/tcp/0"]
+    assert addresses.default_hosts(["/ip4/192.0.2.1/tcp/1/p2p/x"]) == ["/ip4/0.0.0.0/tcp/0"]
+
+
+def test_shutdown_ends_the_daemon_and_may_be_repeated():
+    with Node(start=False) as node:
+        assert not node.is_alive()
+        node.run_in_background()
+        daemon, peer_id = daemon_of(node), node.peer_id
+    node.shutdown()
+    assert is_gone(daemon) and not node.is_alive() and node.peer_id == peer_id
+
+
+@pytest.mark.parametrize("paste", ["{}", " '{}'\r\n", '["{}"]', "{0}, {0}", "\ufeff\u201c{}\u201d", "<Multiaddr {}>"])
+def test_addresses_work_as_people_paste_them(shared_swarm, paste):
+    (address,) = shared_swarm.initial_peers
+    assert addresses.parse_peers(paste.format(address)) == addresses.parse_peers([paste.format(address)]) == [address]
+
+
+@pytest.mark.parametrize(
+    ("address", "words"), [("/ip4/127.0.0.1/tcp/1", "no peer id"), ("localhost:80", "not a multiaddress")]
+)
+def test_a_bad_address_is_explained(address, words):
+    with pytest.raises(ValueError, match=words):
+        Node([address])
+
+
+def test_an_identity_file_keeps_the_id_and_starts_only_one_daemon(swarm, tmp_path, monkeypatch):
+    async def refuse(*command, **_):
+        raise AssertionError(f"hivemind started a daemon of its own: {command}")
+
+    monkeypatch.setattr(asyncio.subprocess, "create_subprocess_exec", refuse)
+    path = tmp_path / "new folder" / "node.key"
+    with swarm.add_node(identity_path=path) as first:
+        key = path.read_bytes()
+    assert swarm.add_node(identity_path=str(path)).peer_id == first.peer_id
+    assert path.read_bytes() == key and not stat.S_IMODE(path.stat().st_mode) & 0o077
+
+
+@pytest.mark.parametrize("content", [b"", b"my notes\n"])
+def test_a_file_that_is_no_identity_is_refused_and_kept(tmp_path, content):
+    (path := tmp_path / "notes").write_bytes(content)
+    with pytest.raises(NodeError, match="not an identity file"):
+        Node(identity_path=path)
+    assert path.read_bytes() == content
+
+
+def test_a_duplicate_identity_is_refused(swarm, tmp_path):
+    first = swarm.add_node(identity_path=tmp_path / "key")
+    for initial_peers in (swarm.initial_peers, first.get_visible_maddrs()):
+        with pytest.raises(NodeError, match="Duplicate identity"):
+            Node(initial_peers, identity_path=tmp_path / "key")
+
+
+def test_a_busy_port_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(NodeError, match="address already in use"):
+        Node(host_maddrs=f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}")
+
+
+def test_one_dead_initial_peer_does_not_matter(run, swarm, dead_address):
+    nodes = [swarm.add_node(initial_peers=[dead_address, *swarm.initial_peers]), swarm.add_node()]
+    assert len(step_all([run.averager([], dht=node, **exactly(2)) for node in nodes])[0]) == 2
+
+
+def test_all_initial_peers_dead_is_an_error_that_names_them(dead_address):
+    with pytest.raises(NodeError, match=f"None of the initial peers answered.*{dead_address}"):
+        Node([dead_address])
+
+
+def test_peers_that_seed_alike_still_meet(run, swarm):
+    nodes = []
+    for _ in range(3):
+        random.seed(0)
+        nodes.append(swarm.add_node())
+    assert len({running_host(node).overlay._dht.node_id for node in nodes}) == 3
+    assert len(step_all([run.averager([], dht=node, **exactly(3)) for node in nodes])[0]) == 3
+
+
+def test_peers_that_start_at_the_same_instant_form_one_swarm(run, swarm):
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        averagers = list(pool.map(lambda _: run.averager([], dht=swarm.add_node(), **exactly(6)), range(6)))
+    assert [len(result) for result in step_all(averagers)] == [6] * 6
+
+
+def test_a_dead_daemon_fails_the_step_with_the_cause(run, swarm):
+    node = swarm.add_node()
+    averager = run.averager([torch.zeros(1)], dht=node)
+    future = averager.step(wait=False)
+    daemon_of(node).kill()
+    with pytest.raises(AveragingError, match="daemon has died"):
+        future.result(PATIENCE)
+    with pytest.raises(AveragingError, match="daemon has died"):
+        averager.step()
+    eventually(lambda: not node.is_alive())
+
+
+def test_a_lookup_sees_records_that_came_after_an_earlier_lookup(swarm):
+    reader, *writers = [running_host(swarm.add_node()).overlay for _ in range(8)]
+    for count, writer in enumerate(writers, 1):
+        loop.run(writer.publish("key", b"here"))
+        eventually(lambda count=count: len(loop.run(reader.fetch("key"))) == count)
+
+
+def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
+    overlay = running_host(swarm.add_node()).overlay
+    control = overlay._p2p._client.control
+
+    async def cancel_calls_at_every_stage():
+        for turns in range(200):
+            call = asyncio.create_task(overlay._dht.protocol.call_ping(swarm.bootstrap.peer_id))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            for pending in list(control._pending_calls.values()):
+                pending.cancel()
+            await asyncio.wait([call])
+        return await overlay._dht.protocol.call_ping(swarm.bootstrap.peer_id)
+
+    assert isinstance(control._pending_calls, _LiveCalls)
+    assert loop.run(cancel_calls_at_every_stage(), PATIENCE) is not None
