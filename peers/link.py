@@ -79,7 +79,7 @@ class Link:
         self._transport = transport
         self._packer = Packer()
         self._silence = Silence(time.monotonic())
-        self._wake_writer, self._flushed = asyncio.Event(), asyncio.Event()
+        self._wake_writer = asyncio.Event()
         self._heartbeat_due = self._leaving = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -90,16 +90,12 @@ class Link:
     def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
         self._packer.enqueue(parts, bulk_tag)
-        if bulk_tag is None and not self._ended.done():
-            self._flushed.clear()
+        if self._packer.is_backed_up:
+            self._end("it does not read what it asks for")
         self._wake_writer.set()
 
     def discard(self, bulk_tag: object) -> None:
         self._packer.discard(bulk_tag)
-
-    async def flush(self) -> None:
-        """Wait until the transport has taken every control message, or the link has closed."""
-        await self._flushed.wait()
 
     async def leave(self) -> None:
         """Say goodbye after the queued control messages. The other side closes once it has read them all."""
@@ -122,7 +118,6 @@ class Link:
             await self._transport.close()
 
     def _end(self, reason: str) -> None:
-        self._flushed.set()
         if not self._ended.done():
             self._ended.set_result(reason)
 
@@ -150,9 +145,7 @@ class Link:
                 self._heartbeat_due = False
                 if packet is not None:
                     await self._transport.write(packet)
-                if not self._packer.has_control:
-                    self._flushed.set()
-                if packet is None:
+                else:
                     await self._wake_writer.wait()
             await self._transport.write(self._packer.goodbye())
         await asyncio.sleep(GOODBYE_SECONDS)

@@ -17,6 +17,7 @@ Buffer = bytes | bytearray | memoryview
 MAX_MESSAGE = 32 << 20
 MAX_PACKET = (1 << 20) + 4096  # a chunk of 1 MiB with its headers
 MAX_RECORDS = 256  # in one packet
+MAX_BACKLOG_BYTES, BYTES_PER_MESSAGE = 4 * MAX_MESSAGE, 2048  # of control messages that wait for a peer to read
 
 MIN_WINDOW, FIRST_WINDOW, MAX_WINDOW = 32 << 10, 64 << 10, 8 << 20
 QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
@@ -108,11 +109,15 @@ class Packer:
         self._control: collections.deque[_Outgoing] = collections.deque()
         self._bulk: collections.deque[_Outgoing] = collections.deque()
         self._partial = {Kind.CONTROL: bytearray(), Kind.BULK: bytearray()}
-        self._received = self._reported = 0
+        self._received = self._reported = self._control_bytes = 0
 
     @property
     def has_control(self) -> bool:
         return bool(self._control)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._control_bytes + BYTES_PER_MESSAGE * len(self._control) > MAX_BACKLOG_BYTES
 
     def enqueue(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue the message made of `parts`, without copying them. A tag puts it in the bulk lane."""
@@ -121,6 +126,7 @@ class Packer:
         if message.remaining > MAX_MESSAGE:
             raise ValueError(f"A message of {message.remaining} bytes is over the limit of {MAX_MESSAGE}")
         (self._control if bulk_tag is None else self._bulk).append(message)
+        self._control_bytes += message.remaining if bulk_tag is None else 0
 
     def discard(self, bulk_tag: object) -> None:
         """Drop the bulk messages with this tag that have not begun to leave."""
@@ -131,7 +137,8 @@ class Packer:
         may_send_bulk = self._window.is_open(now)
         room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self._window.size // 4)
         pieces: list[Buffer] = []
-        room -= self._fill(pieces, self._control, Kind.CONTROL, Kind.CONTROL_PART, room)
+        control_bytes = self._fill(pieces, self._control, Kind.CONTROL, Kind.CONTROL_PART, room)
+        room, self._control_bytes = room - control_bytes, self._control_bytes - control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Kind.BULK, Kind.BULK_PART, room)):
             self._window.on_sent(count, now)
         unreported = self._received - self._reported

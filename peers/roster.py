@@ -61,6 +61,7 @@ class Roster:
         self._hints = Hints()
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
+        self._other_versions: dict[str, float] = {}  # among `problems`
         self._handshakes = 0
         self._tasks = Tasks()
 
@@ -98,13 +99,9 @@ class Roster:
         for link in self.links.values():
             link.discard(bulk_tag)
 
-    async def flush(self, peers: Iterable[str], timeout: float) -> None:
-        """Wait until the control messages for `peers` have left this process."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                for peer in peers:
-                    if link := self.links.get(peer):
-                        await link.flush()
+    def count_other_versions(self) -> int:
+        """Return how many peers have lately been found to speak another protocol version."""
+        return sum(time.monotonic() - seen < 2 * PUBLISH_SECONDS for seen in self._other_versions.values())
 
     async def _publish(self) -> None:
         try:
@@ -193,6 +190,8 @@ class Roster:
 
     def _note_problem(self, peer: str, error: Exception | str) -> None:
         problem = str(error) or "it did not answer in time"
+        if isinstance(error, handshake.VersionError) and peer not in self.links:
+            self._other_versions[peer] = time.monotonic()
         if peer in self.links or self.problems.get(peer) == problem:
             return
         level = logging.WARNING if isinstance(error, handshake.VersionError) else logging.DEBUG
@@ -200,14 +199,18 @@ class Roster:
         self.problems.pop(peer, None)
         self.problems[peer] = problem
         if len(self.problems) > MAX_PROBLEMS:
-            del self.problems[next(iter(self.problems))]
+            self._forget_problem(next(iter(self.problems)))
+
+    def _forget_problem(self, peer: str) -> None:
+        self.problems.pop(peer, None)
+        self._other_versions.pop(peer, None)
 
     async def _adopt(self, peer: str, transport: Transport) -> None:
         if self.closed or self.member is None or peer in self.links:
             await transport.close()
             return
         link = self.links[peer] = Link(peer, transport)
-        self.problems.pop(peer, None)
+        self._forget_problem(peer)
         self._tasks.spawn(self._serve(link, self.member))
         known = {other: addresses for other in self.links if (addresses := self._hints.addresses(other))}
         self._introduce([link], {**known, self.me: self._addresses} if self._addresses else known)

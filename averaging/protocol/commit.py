@@ -36,6 +36,7 @@ class Commit:
         self.digest: bytes | None = None  # set once this member is ready
         self.trouble = ""  # why ballot 0 may never finish
         self.troubled_since = self.next_deadline = NEVER
+        self.uninformed = set(plan.contacts(me))  # linked, and not yet known to have the decision
         self._me, self._send = me, send
         self._round, self._voters, self._contacts = plan.round_id, plan.voters, plan.contacts(me)
         self._readies: dict[str, bytes] = {}
@@ -69,10 +70,13 @@ class Commit:
             self.next_deadline = now + self._turn()
 
     def on_peer_down(self, peer: str, reason: str, now: float) -> None:
+        self.uninformed.discard(peer)
         if peer in self._contacts:
             self.on_trouble(f"{self._me} lost {peer}: {reason}", now)
 
     def on_message(self, peer: str, message: CommitMessage, now: float) -> None:
+        if isinstance(message, Decided):
+            self.uninformed.discard(peer)
         if peer in self._contacts:
             self._inbox.append((peer, message))
             self._drain(now)
@@ -152,21 +156,19 @@ class Commit:
         if ballot == 0 and commit and self._me in self._voters and self.digest is not None:
             self._accept(0, True)  # that voter saw every Ready, even one whose sender has since left
         if self._is_quorum([voter for voter, other in self._latest_accepts.items() if other == vote]):
-            # After ballot 0, the accepts that reached us reach everyone whose links are whole.
-            self._decide(commit, self.trouble or "a member lost contact", announce=ballot > 0 or bool(self.trouble))
+            self._decide(commit, self.trouble or "a member lost contact")
 
     def _is_quorum(self, voters: Collection[str]) -> bool:
         """More than half, or exactly half with the first voter, so that any two quorums overlap."""
         surplus = 2 * len(voters) - len(self._voters)
         return surplus > 0 or (surplus == 0 and self._voters[0] in voters)
 
-    def _decide(self, commit: bool, reason: str, *, announce: bool = True) -> None:
+    def _decide(self, commit: bool, reason: str) -> None:
         if commit and self.digest is None:
             commit, reason = False, "a member claimed a commit before this peer was ready"
         self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON])
         self.next_deadline = NEVER
-        if announce:
-            self._broadcast(self.decision, self._contacts)
+        self._broadcast(self.decision, self._contacts)
 
     def _broadcast(self, message: CommitMessage, peers: list[str]) -> None:
         for peer in peers:

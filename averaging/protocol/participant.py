@@ -16,6 +16,7 @@ from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Of
 
 MAX_ATTEMPTS = 20
 DOUBT_SECONDS = 15.0  # from the first sign of trouble after Ready, until the step gives up
+PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get this long to confirm that they know
 LINGER_SECONDS = 120.0  # a voter whose step has given up still helps the others to decide
 FIRST_REPORT_SECONDS, MAX_REPORT_SECONDS = 3.0, 60.0
 MAX_REMEMBERED = 1024  # decisions, and unused tickets
@@ -33,6 +34,7 @@ class _Step:
     attempts: int = 0
     described_to: dict[str, bytes] = field(default_factory=dict)
     outvoted_at: float = NEVER
+    parting_at: float = NEVER
 
 
 class Participant:
@@ -56,10 +58,10 @@ class Participant:
         """Return when a Tick is next due."""
         deadlines = [commit.next_deadline for commit in self._undecided.values()]
         if self._step:
-            deadlines.append(self._step.deadline)
+            deadlines += [self._step.deadline, self._step.parting_at]
         if self._step and self._search:
             deadlines += [self._search.next_deadline, self._step.next_report, self._step.outvoted_at]
-        if self._round:
+        if self._round and self._round.decision is None:
             deadlines.append(self._round.troubled_since + DOUBT_SECONDS)
         return min(deadlines, default=NEVER)
 
@@ -102,6 +104,8 @@ class Participant:
             self._search.on_peer_down(peer)
         for commit in self._undecided.values():
             commit.on_peer_down(peer, reason, now)
+        if self._round:
+            self._round.uninformed.discard(peer)
 
     def _on_match_message(self, peer: str, message: MatchMessage, now: float) -> None:
         step, search = self._step, self._search
@@ -151,6 +155,8 @@ class Participant:
         elif decision := self._decisions.get(round_id):
             if isinstance(message, messages.Query):
                 self._send(peer, decision)
+            elif self._round and self._round.plan.round_id == round_id:
+                self._round.on_message(peer, message, now)
         elif isinstance(message, messages.Query) and not (self._search and self._search.ticket == message.ticket):
             is_unused = message.ticket in self._unused_tickets
             self._send(peer, self._never_started(round_id) if is_unused else messages.Unknown(round_id))
@@ -187,8 +193,10 @@ class Participant:
         if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
             self._fail(_gave_up(commit, now - step.started), now)
         elif decision is not None and decision.commit:
-            self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
-            self._step = self._round = None
+            step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
+            if not commit.uninformed or now >= step.parting_at:
+                self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
+                self._step = self._round = None
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
             self._effects.append(events.Retrying(decision.reason))
             step.findings.last_abort, self._round = decision.reason, None

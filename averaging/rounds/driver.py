@@ -26,7 +26,6 @@ from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
-FLUSH_SECONDS = 1.0
 MAX_ERROR_TEXT = 4000
 MAX_LISTED_PROBLEMS = 4
 
@@ -41,6 +40,7 @@ class RoundSettings:
 @dataclass
 class _Step:
     snapshot: Snapshot
+    min_size: int
     outcome: asyncio.Future[events.Committed] = field(default_factory=asyncio.Future)
     exchange: Exchange | None = None
     task: asyncio.Task[None] | None = None
@@ -62,7 +62,7 @@ class Driver:
         self, request: events.Begin, snapshot: Snapshot, started: float
     ) -> tuple[RoundResult, Average | None]:
         """Return a committed round. An auxiliary peer gets no average."""
-        step = self._step = _Step(snapshot)
+        step = self._step = _Step(snapshot, request.min_size)
         try:
             self.handle(request)
             committed = await step.outcome
@@ -71,8 +71,6 @@ class Driver:
             self._stop_exchange(step)
             self._step = None
         plan, exchange = committed.plan, step.exchange
-        # The caller may exit as soon as we return, and the others still need our vote.
-        await self._roster.flush(plan.peers, FLUSH_SECONDS)
         result = RoundResult(plan, committed.digest, committed.attempts, time.monotonic() - started, step.bytes_sent)
         if exchange is None or not snapshot.has_values:
             return result, None
@@ -113,6 +111,8 @@ class Driver:
             case events.Retrying(reason):
                 logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
                 self._stop_exchange(step)
+            case events.Waiting(reason) if self._is_outvoted_by_another_version(step):
+                step.outcome.set_exception(NoGroupError(self._with_link_problems(reason)))
             case events.Waiting(reason):
                 logger.warning("Waiting for a group. %s", self._with_link_problems(reason))
             case events.Committed():
@@ -120,6 +120,10 @@ class Driver:
             case events.Failed(error):
                 text = self._with_link_problems if isinstance(error, NoGroupError) else _safe
                 step.outcome.set_exception(type(error)(text(str(error))))
+
+    def _is_outvoted_by_another_version(self, step: _Step) -> bool:
+        compatible = 1 + len(self._roster.links)
+        return compatible < step.min_size and compatible <= self._roster.count_other_versions()
 
     def _start_exchange(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))

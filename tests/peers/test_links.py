@@ -61,6 +61,14 @@ def test_any_packet_is_read_or_refused(packet_list):
         assert sum(map(len, delivered)) <= sum(map(len, packet_list))
 
 
+def test_answers_pile_up_only_so_far_for_a_peer_that_does_not_read():
+    sender = Packer()
+    for _ in range(packets.MAX_BACKLOG_BYTES // packets.BYTES_PER_MESSAGE):
+        sender.enqueue([b"answer"])
+    assert sender.is_backed_up
+    assert pump(sender, Packer()) and not sender.is_backed_up
+
+
 def test_a_message_that_never_ends_is_refused_at_the_limit():
     receiver, part = Packer(), bytes([packets.Kind.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
     with pytest.raises(LinkError, match="more than"):

@@ -1,0 +1,1 @@
+"""The real protocol code on a simulated network, in virtual time. A seed fixes everything that happens."""

@@ -1,0 +1,60 @@
+import argparse
+import collections
+import concurrent.futures
+import os
+import sys
+import traceback
+
+from tests.simulation.judge import ViolationError
+from tests.simulation.shortcuts import SHORTCUTS, first_violation
+from tests.simulation.world import World
+
+BATCH = 1000
+
+
+def run_batch(seeds):
+    counts = collections.Counter()
+    for seed in seeds:
+        try:
+            world = World(seed).run()
+        except ViolationError as violation:
+            return counts, str(violation)
+        except Exception:
+            return counts, f"{traceback.format_exc()}\nSeed {seed} crashed the protocol."
+        counts.update(world.faults, schedules=1)
+        counts.update("committed" if commit else "aborted" for _, commit in world.judge.verdicts.values())
+    return counts, None
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/simulate", description="Run the protocol through seeded faults.")
+    parser.add_argument("--schedules", type=int, default=100_000)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
+    parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe commit rule is caught")
+    options = parser.parse_args()
+    seeds = range(options.schedules)
+    if options.seed is not None:
+        _, failure = run_batch([options.seed])
+        print(failure or World(options.seed).run().judge.transcript())
+        return bool(failure)
+    if options.shortcuts:
+        found = {rule.__name__: first_violation(rule, seeds) for rule in SHORTCUTS}
+        for name, violation in found.items():
+            print(f"{name}: seed {violation.seed}, {violation.reason}" if violation else f"{name}: NOT CAUGHT")
+        return not all(found.values())
+    total = collections.Counter()
+    with concurrent.futures.ProcessPoolExecutor(options.jobs) as pool:
+        for counts, failure in pool.map(run_batch, [seeds[start : start + BATCH] for start in seeds[::BATCH]]):
+            total.update(counts)
+            if failure:
+                pool.shutdown(cancel_futures=True)
+                print(failure)
+                return True
+            print(f"{total['schedules']} schedules", file=sys.stderr)
+    print("No violation:", ", ".join(f"{count} {name}" for name, count in sorted(total.items())))
+    return False
+
+
+if __name__ == "__main__":
+    sys.exit(main())
