@@ -7,3 +7,10 @@ class NodeError(RuntimeError):
 
 class LinkError(ConnectionError):
     """A connection to one peer failed, or the peer broke the rules of the link."""
+
+
+def duplicate_identity(peer_id: object) -> NodeError:
+    return NodeError(
+        f"Duplicate identity: another running node already has the peer id {peer_id}. "
+        "Give every node its own identity file."
+    )

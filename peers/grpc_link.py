@@ -7,6 +7,7 @@ certificate in it, and proves who it is with the single-use token.
 import asyncio
 import contextlib
 import datetime
+import functools
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -16,11 +17,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from peers import forks
 from peers.errors import LinkError
 from peers.guest import disable_grpc_fork_handlers
 from peers.packets import MAX_PACKET
 
-IS_FORK_SAFE = disable_grpc_fork_handlers()
+disable_grpc_fork_handlers()
 
 import grpc  # noqa: E402
 
@@ -30,6 +32,21 @@ MAX_OPEN_CALLS = 4096
 _SERVICE, _METHOD, _TLS_NAME = "peermean.Link", "Open", "peermean.invalid"
 _OPTIONS = [("grpc.max_receive_message_length", MAX_PACKET), ("grpc.enable_retries", 0)]
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+def obstacle() -> str:
+    """Return why this process cannot use gRPC, or an empty string."""
+    if not disable_grpc_fork_handlers():
+        return (
+            "gRPC's fork support is on, and it crashes DataLoader workers. "
+            "Set GRPC_ENABLE_FORK_SUPPORT=0, or import peers before anything uses gRPC."
+        )
+    if _first_user() != os.getpid():
+        return "gRPC hangs in a process forked from one that has a node. Start processes with the spawn method."
+    return ""
+
+
+_first_user = functools.cache(os.getpid)
 
 
 class Invitation(msgspec.Struct, frozen=True):
@@ -67,6 +84,7 @@ class GrpcTransport:
 
     async def close(self) -> None:
         self.closed.set()
+        forks.release(self)
         if self._channel is not None:
             self._call.cancel()
             await self._channel.close()
@@ -93,8 +111,11 @@ class Listener:
 
     async def start(self) -> None:
         await self._server.start()
+        if self.card:
+            forks.claim(self, self.card.port)
 
     async def stop(self) -> None:
+        forks.release(self)
         await self._server.stop(grace=0.2)
 
     @contextlib.contextmanager
@@ -123,6 +144,7 @@ async def dial(host: str, invitation: Invitation) -> GrpcTransport:
     channel = _channel(host, invitation)
     call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(metadata=[("token-bin", invitation.token)])
     transport = GrpcTransport(call, channel)
+    forks.claim(transport, (host, invitation.port))
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             await transport.read()

@@ -8,6 +8,7 @@ import msgspec
 MAX_HINTS = 1024
 MAX_ADDRESSES = 8
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 30.0
+BUSY_RETRY_SECONDS = 1.0
 TRIES_FOR_A_STRANGER, TRIES_FOR_AN_OLD_PEER = 4, 120
 
 PeerName = Annotated[str, msgspec.Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
@@ -55,6 +56,11 @@ class Hints:
             hint.tries_left -= 1
             hint.due = now + hint.delay
             hint.delay = min(MAX_RETRY_SECONDS, 2 * hint.delay)
+
+    def on_busy(self, peer: str, now: float) -> None:
+        """It answered, but still holds an old link to us."""
+        if hint := self._hints.get(peer):
+            hint.due = now + BUSY_RETRY_SECONDS
 
     def on_unlinked(self, peer: str, now: float, *, for_good: bool) -> None:
         if hint := self._hints.get(peer):

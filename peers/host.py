@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from peers import addresses, grpc_link, loop
-from peers.errors import NodeError
+from peers.errors import NodeError, duplicate_identity
 from peers.hints import MAX_ADDRESSES
 from peers.libp2p import Overlay
 from peers.roster import PUBLISH_SECONDS, Roster
@@ -33,15 +33,12 @@ class Host:
     def __init__(self, overlay: Overlay, *, direct: bool = True, has_lasting_identity: bool = False) -> None:
         self.overlay = overlay
         self.failure: NodeError | None = None
-        self._direct, self._has_lasting_identity = direct and grpc_link.IS_FORK_SAFE, has_lasting_identity
+        self._direct, self._has_lasting_identity = direct and not grpc_link.obstacle(), has_lasting_identity
         self._listener: grpc_link.Listener | None = None
         self._rosters: dict[str, Roster] = {}
         self._tasks = loop.Tasks()
         if direct and not self._direct:
-            logger.warning(
-                "gRPC's fork support is on, and it crashes DataLoader workers, so tensors take the slower libp2p "
-                "route. Set GRPC_ENABLE_FORK_SUPPORT=0, or import peers before anything uses gRPC."
-            )
+            logger.warning("Tensors take the slower libp2p route: %s", grpc_link.obstacle())
 
     @property
     def is_running(self) -> bool:
@@ -127,10 +124,7 @@ class Host:
         except Exception:  # no claim, or one that nobody running made
             return
         if any(await asyncio.gather(*(grpc_link.answers(host, claim.card) for host in claim.hosts))):
-            raise NodeError(
-                f"Duplicate identity: another running node already has the peer id {self.overlay.peer_id}. "
-                "Give every node its own identity file."
-            )
+            raise duplicate_identity(self.overlay.peer_id)
 
 
 def _hosts_in(maddrs: list[str]) -> list[str]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from peers import forks
 from peers.daemon import Daemon, Settings
-from peers.errors import LinkError, NodeError
+from peers.errors import LinkError, NodeError, duplicate_identity
 from peers.guest import process_settings_kept
 from peers.text import printable
 
@@ -84,6 +85,7 @@ class Overlay(abc.ABC):
         """Find the way back into the DHT after being cut off from it."""
 
     async def stop(self) -> None:
+        forks.release(self)
         if self._p2p is not None:
             await self._p2p.shutdown()
 
@@ -132,6 +134,8 @@ class Overlay(abc.ABC):
         with contextlib.suppress(Exception):  # a daemon that is gone listens to nothing
             async with asyncio.timeout(1):
                 await self._p2p.remove_binary_stream_handler(protocol)
+        # A stream may already be on its way, and hivemind logs a traceback if it finds no handler.
+        self._p2p._client.control.handlers.setdefault(protocol, _hang_up)
 
     async def connect(self, peer: str, addresses: Iterable[str]) -> None:
         try:
@@ -156,6 +160,7 @@ class Overlay(abc.ABC):
         self._p2p = await _Client.replicate(daemon_maddr)
         control = self._p2p._client.control
         control._pending_calls = _LiveCalls(control._pending_calls)
+        forks.claim(self, *(str(address).removeprefix("/unix") for address in (daemon_maddr, control.listen_maddr)))
 
     async def _ask(self, request: Any) -> tuple[Any, asyncio.StreamReader, asyncio.StreamWriter]:
         """Make a request of the daemon. hivemind's own calls set no timeout and leak a socket when they fail."""
@@ -211,10 +216,7 @@ class OwnOverlay(Overlay):
     async def _bootstrap(self) -> None:
         others = [address for address in self._initial_peers if _peer_id_in(address) != self.peer_id]
         if not others:
-            raise NodeError(
-                f"Duplicate identity: the initial peer has this node's own id, {self.peer_id}. "
-                "Give every node its own identity file."
-            )
+            raise duplicate_identity(self.peer_id)
         failures = dict.fromkeys(others, "no answer")
 
         async def keep_greeting(address: str) -> None:
@@ -303,6 +305,10 @@ def ensure_identity(path: Path) -> None:
             f"{path} is not an identity file (an RSA key in libp2p's format). "
             "Give a path that does not exist yet, and a new identity is written there."
         ) from error
+
+
+async def _hang_up(_info: object, _reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    writer.close()
 
 
 def _peer_id_in(address: str) -> PeerID:

@@ -36,6 +36,14 @@ def event_loop() -> asyncio.AbstractEventLoop:
         return _loops[os.getpid()]
 
 
+def _unlock_in_child() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
 

@@ -54,8 +54,8 @@ class Node:
         if start:
             self.run_in_background()
 
-    def run_in_background(self) -> None:
-        """Start the node, and return once it has joined the swarm."""
+    def run_in_background(self, await_ready: bool = True) -> None:
+        """Start the node. It always returns ready, once it has joined the swarm."""
         if not self._host.is_running:
             if self._host.failure:
                 raise self._host.failure

@@ -12,11 +12,11 @@ from typing import Annotated, Protocol
 import msgspec
 
 from peers import handshake
-from peers.errors import LinkError, NodeError
+from peers.errors import LinkError, NodeError, duplicate_identity
 from peers.grpc_link import Listener
 from peers.hints import MAX_ADDRESSES, MAX_HINTS, AddressList, Hints, PeerName
 from peers.libp2p import Overlay, Stream
-from peers.link import Link, Transport
+from peers.link import SILENCE_SECONDS, Link, Transport
 from peers.loop import Tasks
 from peers.packets import Buffer
 from peers.text import printable
@@ -28,6 +28,9 @@ MAX_HANDSHAKES = 64  # each way
 MAX_PROBLEMS = 16
 LOOKUP_SECONDS, LONELY_LOOKUP_SECONDS, PUBLISH_SECONDS = 15.0, 2.0, 60.0
 FIRST_DIALS_SECONDS = 2.0
+
+ALREADY_LINKED = "it already has a link to this peer id"
+DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out
 
 _FOR_MEMBER, _FOR_ROSTER = b"m", b"r"
 _Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_HINTS)]
@@ -62,6 +65,7 @@ class Roster:
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
         self._other_versions: dict[str, float] = {}  # among `problems`
+        self._taken_since: float | None = None  # when peers began to say that somebody else has our id
         self._handshakes = 0
         self._tasks = Tasks()
 
@@ -154,10 +158,22 @@ class Roster:
             stream = await self._overlay.open_stream(peer, self._hints.addresses(peer), self._protocol)
             await self._adopt(peer, await handshake.dial(stream, direct=self._direct))
         except (LinkError, TimeoutError) as error:
-            self._hints.on_failed(peer, time.monotonic())
+            if str(error).endswith(ALREADY_LINKED):
+                self._on_identity_taken(peer)
+            else:
+                self._hints.on_failed(peer, time.monotonic())
             self._note_problem(peer, error)
         finally:
             del self._dialing[peer]
+
+    def _on_identity_taken(self, peer: str) -> None:
+        now = time.monotonic()
+        self._taken_since = None if self.links else self._taken_since or now
+        if self._taken_since and now - self._taken_since > DUPLICATE_SECONDS and self.member:
+            self._hints.on_unlinked(peer, now, for_good=True)
+            self.member.on_node_failure(duplicate_identity(self.me))
+        else:
+            self._hints.on_busy(peer, now)
 
     async def _on_stream(self, stream: Stream) -> None:
         if self.closed or self._handshakes >= MAX_HANDSHAKES:
@@ -183,7 +199,7 @@ class Roster:
     def _refusal(self, peer: str) -> str:
         # A link is never replaced: both ends must see the old one close before a new one opens.
         if peer in self.links or peer in self._accepting:
-            return "it already has a link to this peer id. If that lasts, another process has the same identity"
+            return ALREADY_LINKED
         if peer in self._dialing and self.me < peer:
             return "it is dialing this peer itself"
         return f"it has reached its limit of {MAX_LINKS} links" if len(self.links) >= MAX_LINKS else ""
@@ -211,6 +227,7 @@ class Roster:
             return
         link = self.links[peer] = Link(peer, transport)
         self._forget_problem(peer)
+        self._taken_since = None
         self._tasks.spawn(self._serve(link, self.member))
         known = {other: addresses for other in self.links if (addresses := self._hints.addresses(other))}
         self._introduce([link], {**known, self.me: self._addresses} if self._addresses else known)

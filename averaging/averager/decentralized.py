@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -15,7 +16,6 @@ from averaging.averager.futures import LoopFuture, StepFuture
 from averaging.averager.ledger import Ledger
 from averaging.averager.membership import Membership
 from averaging.averager.stepper import DataLock, Stepper
-from averaging.background import finished_before_exit
 from averaging.errors import AveragingError
 from averaging.protocol.events import Begin
 from averaging.protocol.messages import AveragingMode, Offer
@@ -106,7 +106,7 @@ class DecentralizedAverager:
         self._group_bits, self._tensor_infos = initial_group_bits, tensor_infos
         self._ledger = Ledger(self._make_source(averaged_tensors), self._on_round_applied)
         self._ledger.slots()  # refuses now what a step would refuse later
-        self._rounds_applied = 0
+        self._rounds_applied, self._donating = 0, threading.local()
         self._sharing = Sharing(self._capture_state, self._progress, allowed=False)
         self.allow_state_sharing = (
             self.mode is AveragingMode.NODE if allow_state_sharing is None else allow_state_sharing
@@ -166,10 +166,12 @@ class DecentralizedAverager:
         with self._ledger.lock:
             if not loop.in_background():
                 self._ledger.apply()
+            elif held := getattr(self._donating, "held", None):
+                held.enter_context(self._ledger.lock)  # until the tensors that get_current_state returns are copied
             yield self._live_tensors()
 
     def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
-        """Return `(metadata, tensors, infos)` for a peer that joins. It may be overridden, and run on any thread."""
+        """Return `(metadata, tensors, infos)` for a peer that joins. An override runs in the background."""
         with self.get_tensors() as tensors:
             return {"group_key": self._group_bits}, tensors, self._tensor_infos
 
@@ -206,13 +208,17 @@ class DecentralizedAverager:
         """The id that stands for this peer in a `RoundResult`."""
         return self.dht.peer_id
 
-    def get_group_bits(self) -> str:
+    def get_group_bits(self, wait: bool = True) -> str:
         """Return hivemind's group label, which is kept but has no effect on who meets."""
         return self._group_bits
 
-    def set_group_bits(self, group_bits: str) -> None:
+    def set_group_bits(self, group_bits: str, wait: bool = True) -> None:
         """Change the label that `get_group_bits` returns."""
         self._group_bits = group_bits
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Return at once, because an averager is ready as soon as it has started. Raises if it has not."""
+        self._parts()
 
     def is_alive(self) -> bool:
         """Return whether the averager has started, and neither it nor its node has stopped."""
@@ -324,7 +330,8 @@ class DecentralizedAverager:
         return self._rounds_applied, 0
 
     def _capture_state(self) -> Image:
-        with self._ledger.lock:
+        # An override may take the user's own lock, which comes before ours.
+        with contextlib.ExitStack() as self._donating.held:
             metadata, tensors, *_ = self.get_current_state()
-            with finished_before_exit():
+            with self._ledger.lock:
                 return Image.of(metadata, tensors)

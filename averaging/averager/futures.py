@@ -58,8 +58,9 @@ class LoopFuture(concurrent.futures.Future[T]):
         return self.result()
 
     def _stop_work(self) -> None:
-        if self.work:
-            self.work.cancel()
+        work, self.work = self.work, None  # it holds the snapshot
+        if work:
+            work.cancel()
 
 
 class StepFuture(LoopFuture[RoundResult]):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,7 +19,6 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Entry:
     average: Average | None  # until nothing of it is left to apply
-    is_merged: bool = False  # everything but the gradients is in place
     error: AveragingError | None = None
 
 
@@ -33,6 +33,7 @@ class Ledger:
         self._on_applied = on_applied
         self._in_flight: dict[Snapshot, None] = {}
         self._due: list[Entry] = []
+        self._undelivered: weakref.WeakSet[Entry] = weakref.WeakSet()  # gradients, for as long as their future lives
 
     def slots(self) -> list[Slot]:
         slots = self.source.slots()
@@ -43,7 +44,6 @@ class Ledger:
     def capture(self, *, has_values: bool) -> Snapshot:
         with self.lock, self.books:
             self.apply()
-            self.drop_due()
             snapshot = Snapshot(self.slots(), self.pool, has_values=has_values)
             self._in_flight[snapshot] = None
             return snapshot
@@ -61,34 +61,44 @@ class Ledger:
 
     def apply(self, wanted: Entry | None = None) -> None:
         """Merge every committed average in order, and write the gradients of `wanted`."""
-        if not self._due:
+        if not self._due and wanted is None:
             return
         with self.lock:
-            for entry in list(self._due):
-                if entry.average:
-                    self._apply(entry, entry.average, with_gradients=entry is wanted)
+            while self._due:
+                self._apply(self._due[0], with_gradients=self._due[0] is wanted)
+            if wanted and wanted.average:
+                self._apply(wanted, with_gradients=True)
 
-    def drop_due(self) -> None:
+    def discard_all(self, reason: str) -> None:
         with self.lock:
-            for entry in list(self._due):
+            for entry in [*self._due, *self._undelivered]:
+                entry.error = AveragingError(reason)
                 self._retire(entry)
 
-    def _apply(self, entry: Entry, average: Average, *, with_gradients: bool) -> None:
-        was_merged, entry.is_merged = entry.is_merged, True
-        roles = [] if was_merged else [Role.VALUE, Role.STATISTIC]
+    def _apply(self, entry: Entry, *, with_gradients: bool) -> None:
+        average, is_due = entry.average, entry in self._due
+        assert average is not None
+        writes_before, cause = average.writes_done, "it was interrupted"
         try:
-            if roles or with_gradients:
-                average.apply(self.source, [*roles, Role.GRADIENT] if with_gradients else roles)
-        except AveragingError as error:
-            logger.warning("%s", error)
-            entry.error = error
-        if not was_merged and not entry.error:
-            self._on_applied()
-        if with_gradients or entry.error or not average.has_gradients:
-            self._retire(entry)
+            average.apply(self.source, [Role.VALUE, Role.STATISTIC] * is_due + [Role.GRADIENT] * with_gradients)
+        except Exception as error:
+            cause = str(error)
+            logger.warning("A round was not applied: %s", cause)
+        finally:
+            if average.writes_done == writes_before:
+                entry.error = AveragingError(f"The other members applied the round, but this peer could not: {cause}")
+            if with_gradients or entry.error or not average.has_gradients:
+                self._retire(entry)
+            else:
+                self._due.remove(entry)
+                self._undelivered.add(entry)
+            if is_due and not entry.error:
+                self._on_applied()
 
     def _retire(self, entry: Entry) -> None:
-        self._due.remove(entry)
+        if entry in self._due:
+            self._due.remove(entry)
+        self._undelivered.discard(entry)
         if entry.average:
             self.pool.give(entry.average.snapshot.buffer)
             self.pool.give(entry.average.buffer)

@@ -41,9 +41,7 @@ class Membership:
 
     async def download(self, vet: Vet, max_bytes: int, timeout: float | None) -> State:
         """Raises NoStateError with each donor's reason."""
-        # A stalled donor must leave time for another.
-        stall_seconds = self._stall_seconds if timeout is None else min(self._stall_seconds, timeout / 2)
-        download = Download(self.roster, vet, max_bytes, stall_seconds)
+        download = Download(self.roster, vet, max_bytes, self._stall_seconds, timeout)
         try:
             async with asyncio.timeout(timeout), self._download_turn:
                 if not self.roster.links:

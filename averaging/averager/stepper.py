@@ -53,7 +53,7 @@ class Stepper:
     def __init__(self, ledger: Ledger, driver: Driver) -> None:
         self._ledger, self._driver = ledger, driver
         self._turn = asyncio.Lock()
-        self._open: dict[LoopFuture[Any], None] = {}
+        self._open: dict[Any, None] = {}
         self._failure: AveragingError | None = None
 
     def submit(
@@ -73,7 +73,7 @@ class Stepper:
     def track(self, future: LoopFuture[Any]) -> None:
         """Have `future` fail when the averager or its node stops."""
         self._open[future] = None
-        future.add_done_callback(lambda _: self._open.pop(future, None))
+        future.add_done_callback(lambda done: self._open.pop(done, None))
         if self._failure:
             future.cancel()
             raise AveragingError(*self._failure.args)
@@ -91,13 +91,14 @@ class Stepper:
     def _start(self, order: _Order) -> None:
         lock = order.data_lock
         try:
-            if lock is None or order.blocking:
-                with lock or contextlib.nullcontext():
-                    self._launch(order)
-            elif lock.acquire(False):
+            if lock is None:
+                self._launch(order)
+            elif _acquire(lock, order.request.timeout if order.blocking else 0):
                 with contextlib.ExitStack() as held:
                     held.callback(lock.release)
                     self._launch(order)
+            elif order.blocking:
+                raise AveragingError("The step timed out before it began, because data_lock was not released.")
             else:  # the caller may be the one who holds it
                 self._expire(order, "data_lock was not released")
                 loop.BackgroundThread(functools.partial(self._launch_when_free, order, lock), "snapshot").start()
@@ -149,6 +150,8 @@ class Stepper:
                     await self._checked(order, request, snapshot), snapshot, started
                 )
                 await compute(functools.partial(self._record, order, result, average))
+        except AveragingError as error:
+            order.future.fail(error.with_traceback(None))  # whose frames would keep the snapshot alive
         except Exception as error:
             order.future.fail(error)
 
@@ -168,6 +171,7 @@ class Stepper:
                 entry = self._ledger.record(average) if average else Entry(None)
             except Exception as error:  # the future is ours now, so it must not be left waiting
                 entry = Entry(None, error=AveragingError(f"The round committed, but this peer lost it: {error!r}"))
+        order.future.work = None
         order.future.deliver = functools.partial(self._deliver, entry, order.data_lock)
         loop.BackgroundThread(functools.partial(self._resolve, order, result, entry), "result").start()
 
@@ -191,12 +195,18 @@ class Stepper:
     def _when_free(self, lock: DataLock, work: Callable[[], None], unless: Callable[[], bool]) -> None:
         warn_at = time.monotonic() + LOCK_WARNING_SECONDS
         while not (unless() or self._failure):
-            if lock.acquire(True, LOCK_POLL_SECONDS):
-                try:
+            with contextlib.ExitStack() as held:
+                for each in (lock, self._ledger.lock):  # a user may take them in the other order, so never block
+                    if not each.acquire(True, LOCK_POLL_SECONDS):
+                        break
+                    held.callback(each.release)
+                else:
                     with finished_before_exit():
                         return work()
-                finally:
-                    lock.release()
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
                 logger.warning("A step is waiting for data_lock. Do not hold the lock while you wait for its result.")
+
+
+def _acquire(lock: DataLock, timeout: float | None) -> bool:
+    return lock.acquire() if timeout is None else lock.acquire(True, timeout)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from averaging.errors import NoGroupError, SchemaMismatchError
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import Schema
+from averaging.protocol.messages import AveragingMode, Schema
 
 MAX_LISTED = 8
 
@@ -41,6 +41,8 @@ class Findings:
         summary = f"A group needs {self.request.min_size} members, and this peer sees {seen}."
         if not peers:
             summary += " Check that all peers use the same prefix, and initial peers from one swarm."
+        if not peers and self.request.offer.mode is AveragingMode.CLIENT:
+            summary += " Clients cannot see each other, so at least one peer of the run must accept connections."
         return f"{summary} The last attempt was aborted: {self.last_abort}." if self.last_abort else summary
 
     def error(self, seconds: float) -> NoGroupError:

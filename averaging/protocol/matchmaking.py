@@ -27,6 +27,7 @@ from averaging.protocol.messages import (
 from averaging.protocol.shares import shares
 
 LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
+STUCK_SECONDS = 12.0  # a peer that is stepping may follow a frozen leader until its link to that one times out
 REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
 
 VETERAN, NEWCOMER, CLIENT = range(3)  # veterans lead, because they know who to expect
@@ -153,12 +154,15 @@ class Search:
         if len(group) == min(joins[peer].max_size for peer in group):
             return since
         wait, attendance = self._request.straggler_wait, self._attendance
-        reasons_to_wait = [attendance.trusted_at(self._request.target_size, wait)]
+        reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait))]
         for peer in attendance.peers.keys() - joins.keys():
-            reasons_to_wait.append(since + wait * attendance.patience_for(peer, self._request.schema_digest))
+            is_stepping = attendance.peers[peer].announce is not None
+            patience = attendance.patience_for(peer, self._request.schema_digest)
+            reasons_to_wait.append(since + patience * (max(wait, STUCK_SECONDS) if is_stepping else wait))
         if len(group) < len(joins):
-            reasons_to_wait.append(self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER)
-        return min(max(reasons_to_wait), since + wait, *(self._must_close_by[peer] for peer in group))
+            grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
+            reasons_to_wait.append(min(since + wait, grace))
+        return min(max(reasons_to_wait), *(self._must_close_by[peer] for peer in group))
 
     def _lowest_other_ticket(self) -> tuple[str, bytes] | None:
         open_to_us = [

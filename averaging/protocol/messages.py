@@ -66,7 +66,7 @@ class Seat(Struct, frozen=True, array_like=True):
 
 
 class Announce(Message, frozen=True):
-    """I am looking for a group. The lowest `(tier, ticket)` leads."""
+    """I am looking for a group. The lowest `(tier, ticket)` leads, and my earlier ticket is void."""
 
     ticket: Id
     tier: Annotated[int, Meta(ge=0, le=2)]

@@ -111,6 +111,8 @@ class Participant:
         step, search = self._step, self._search
         match message:
             case messages.Announce():
+                if search and (old := self._attendance.peers[peer].announce) and old.ticket != message.ticket:
+                    search.on_withdraw(peer, old.ticket)
                 self._attendance.on_announce(peer, message)
                 if step and message.schema_digest == step.request.schema_digest:
                     step.findings.mismatches.pop(peer, None)
@@ -215,7 +217,7 @@ class Participant:
             return
         plan = self._search.advance(now) if self._search and not self._search.wants_new_ticket else None
         if self._search is None or self._search.wants_new_ticket:
-            self._drop_search()
+            self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
             self._search = Search(
                 self._me, step.request, step.offer, step.deadline, self._attendance, self._rng, self._send
             )
@@ -266,9 +268,10 @@ class Participant:
             self._round.on_trouble(reason, now)
         self._step = self._round = None
 
-    def _drop_search(self) -> None:
-        if self._search:
+    def _drop_search(self, *, withdraw: bool = True) -> None:
+        if self._search and withdraw:
             self._search.withdraw()
+        if self._search:
             self._unused_tickets[self._search.ticket] = None
             _forget_oldest(self._unused_tickets)
         self._search, self._early = None, {}

@@ -158,6 +158,7 @@ class Driver:
         if step.task and step.exchange:
             step.task.cancel()
             self._roster.discard(step.exchange.plan.round_id)
+        step.task = None  # a cancelled task refers back to the step, and the cycle would keep its buffers
 
     def _send(self, peer: str, message: Message, data: Sequence[memoryview] = ()) -> None:
         header = wire.encode(message)

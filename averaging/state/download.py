@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -43,9 +44,12 @@ class _Donor:
 
 
 class Download:
-    def __init__(self, roster: Roster, vet: Vet, max_bytes: int, stall_seconds: float = STALL_SECONDS) -> None:
+    def __init__(self, roster: Roster, vet: Vet, max_bytes: int, stall_seconds: float, timeout: float | None) -> None:
         self.id = os.urandom(16)
         self._roster, self._vet, self._max_bytes, self._stall_seconds = roster, vet, max_bytes, stall_seconds
+        self._hasty_seconds = min(
+            stall_seconds, math.inf if timeout is None else timeout / 2
+        )  # to leave time for another
         self._problems: dict[str, str] = {}
         self._unranked: set[str] = set()
         self._ranks: dict[str, tuple[float, tuple[int, int]]] = {}
@@ -107,7 +111,7 @@ class Download:
         while self._unranked and (left := deadline - time.monotonic()) > 0:
             await self._wait(left)
             if self._ranks:
-                deadline = min(deadline, time.monotonic() + RANK_SECONDS)
+                deadline = min(deadline, time.monotonic() + min(RANK_SECONDS, self._hasty_seconds))
         for peer in list(self._unranked):
             self.on_peer_down(peer, "it did not answer")
 
@@ -121,7 +125,7 @@ class Download:
                 return await self._finish(self._image, holders)
             self._report(len(holders))
             if self._donors:
-                await self._wait(min(1.0, self._stall_seconds))
+                await self._wait(min(1.0, self._hasty_seconds / 4))
         return None
 
     async def _attend(self, peer: str, donor: _Donor) -> None:
@@ -130,8 +134,9 @@ class Download:
                 self._on_manifest(peer, donor, donor.manifest)
             if self._image and donor.arrived and peer in self._donors:
                 await self._store(self._image, donor)
-            if time.monotonic() - donor.heard > self._stall_seconds:
-                raise ValueError(f"it sent nothing for {self._stall_seconds:.3g} s")
+            patience = self._hasty_seconds if self._ranks.keys() - self._donors.keys() else self._stall_seconds
+            if time.monotonic() - donor.heard > patience:
+                raise ValueError(f"it sent nothing for {patience:.3g} s")
         except ValueError as error:
             self.on_peer_down(peer, str(error))
         if donor.has_snapshot and peer in self._donors:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import blake3
 import torch
 
+from averaging.background import finished_before_exit
 from averaging.protocol import state_messages as limits
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
@@ -36,6 +37,7 @@ class Image:
         self._buffer = Buffer(self.nbytes)
 
     @classmethod
+    @finished_before_exit()
     @torch.no_grad()
     def of(cls, metadata: object, tensors: Sequence[torch.Tensor]) -> Self:
         """Copy a state. Call `seal` next, which needs no lock."""
@@ -45,6 +47,8 @@ class Image:
             raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
         kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
         image = cls(Manifest(packed, kinds, b""))
+        for device in {tensor.device for tensor in everything if tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # the trainer may be on a stream of its own
         for tensor, place in zip(everything, image._places, strict=True):
             copy = image._buffer.tensor(*place).copy_(tensor.to_dense())
             end = place[0] + copy.nbytes

@@ -21,6 +21,7 @@ class Average:
     outlines: Sequence[bytes]
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
+    writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property
     def has_gradients(self) -> bool:
@@ -29,10 +30,7 @@ class Average:
     @torch.no_grad()
     def apply(self, source: Source, roles: Sequence[Role]) -> None:
         """Write the tensors with these roles into `source`. Each role can be applied once."""
-        try:
-            live = {slot.name: slot for slot in source.slots()}
-        except (TypeError, ValueError) as error:
-            raise AveragingError(f"The round cannot be applied: {error}") from error
+        live = {slot.name: slot for slot in source.slots()}
         writes, missing = [], {}
         # All merging happens in our own buffer, so nothing is written until nothing more can fail.
         for index, slot, average in self._tensors():
@@ -40,7 +38,7 @@ class Average:
                 continue
             now = live.get(slot.name)
             if now is None or (now.shape, now.dtype) != (slot.shape, slot.dtype):
-                raise AveragingError(f"{slot.name} changed its shape or dtype during the round, so none of it applies.")
+                raise AveragingError(f"{slot.name} changed its shape or dtype during the round")
             if now.tensor is None:
                 missing[slot.name] = average
             else:
@@ -86,12 +84,18 @@ class Average:
         self, source: Source, writes: list[tuple[torch.Tensor, torch.Tensor]], missing: dict[str, torch.Tensor]
     ) -> None:
         for tensor, value in writes:
-            tensor.copy_(value, non_blocking=tensor.is_cuda)
+            write(tensor, value)
         source.adopt(missing, self.outlines)
         if self.heals:
             source.heal()
         for device in {tensor.device for tensor, _ in writes if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the buffer is about to be reused
+        self.writes_done += 1
+
+
+def write(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        tensor.copy_(value, non_blocking=tensor.is_cuda)
 
 
 def _with_progress(average: torch.Tensor, local: torch.Tensor, before: torch.Tensor, floor: Floor) -> torch.Tensor:

@@ -78,12 +78,12 @@ def slot_for(
         raise TypeError(f"{name} has dtype {dtype}, and only float16, bfloat16, float32 and float64 can be averaged")
     if active and tensor.is_meta:
         raise TypeError(f"{name} is on the meta device, so it has no values to average")
-    if active and not tensor.is_contiguous() and _repeats_elements(tensor):
+    if active and not tensor.is_contiguous() and repeats_elements(tensor):
         raise TypeError(f"{name} is an expanded view, so the average cannot be written to it. Pass a clone.")
     return Slot(name, tensor.shape, dtype, tensor, active, role, floor)
 
 
-def _repeats_elements(tensor: torch.Tensor) -> bool:
+def repeats_elements(tensor: torch.Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 

@@ -1,6 +1,5 @@
 """The averager for an optimizer."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +22,7 @@ from peers.text import printable
 logger = logging.getLogger(__name__)
 
 MAX_COUNT = (1 << 62) - 1
+DROPPED = "The step was dropped, because a peer's state replaced its snapshot."
 
 
 class TrainingAverager(DecentralizedAverager):
@@ -66,16 +66,14 @@ class TrainingAverager(DecentralizedAverager):
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         start = kwargs.pop("start", True)
         super().__init__((), start=False, **kwargs)
-        self._pauses = Pauses(self._ledger.lock, super()._capture_state, self._shared_tensors)
+        self._pauses = Pauses(self._ledger.lock, self._shared_tensors)
         if start:
             self.run_in_background()
 
     def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
         """Join the run. From now on, a finished round is applied just after `opt.step()`."""
         if not self._hooks and not self._is_shut_down:
-            with contextlib.suppress(AttributeError):  # a wrapper without hooks gets its rounds from result()
-                self._hooks.append(self.opt.register_step_pre_hook(lambda *_: self._pauses.before_step()))
-                self._hooks.append(self.opt.register_step_post_hook(lambda *_: self._after_optimizer_step()))
+            self._add_hooks()
         try:
             super().run_in_background(await_ready, timeout)
         except BaseException:
@@ -123,6 +121,14 @@ class TrainingAverager(DecentralizedAverager):
         self._remove_hooks()
         super().shutdown()
 
+    def _add_hooks(self) -> None:
+        if hooked := hookable(self.opt):
+            self._hooks.append(hooked.register_step_pre_hook(lambda *_: self._pauses.before_step()))
+            self._hooks.append(hooked.register_step_post_hook(lambda *_: self._after_optimizer_step()))
+        elif self.allow_state_sharing:
+            self.allow_state_sharing = False
+            logger.warning("%s has no step hooks, so its state is not shared with joiners", type(self.opt).__name__)
+
     def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
@@ -141,10 +147,10 @@ class TrainingAverager(DecentralizedAverager):
             except ValueError as error:
                 raise AveragingError(f"No state was loaded, and nothing changed: {printable(error)}") from error
             future.deliver = None
-            self._ledger.drop_due()
+            self._ledger.discard_all(DROPPED)
             if self._running:
-                self._running[1].abandon_steps("The step was dropped, because a peer's state replaced its snapshot.")
-            self.local_step = max(self.local_step, state[0]["step"])
+                self._running[1].abandon_steps(DROPPED)
+            self.local_step, self._source.has_trained = state[0]["step"], False
             steps = state[0].get("optimizer_steps")
             self._optimizer_steps = steps if isinstance(steps, int) else 0
 
@@ -164,9 +170,18 @@ class TrainingAverager(DecentralizedAverager):
         return max(0, min(MAX_COUNT, int(self.local_step))), max(0, min(MAX_COUNT, self._optimizer_steps))
 
     def _capture_state(self) -> Image:
-        return self._pauses.capture()
+        return self._pauses.capture(self.get_current_state)
 
 
 def _steps_taken(optimizer: torch.optim.Optimizer) -> int:
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     return max((int(state.get("step", 0)) for state in states), default=0)
+
+
+def hookable(optimizer: object) -> torch.optim.Optimizer | None:
+    """Return the optimizer, or if it is a wrapper without step hooks, the real one inside it."""
+    inner = (getattr(optimizer, name, None) for name in ("optimizer", "base_optimizer", "optim", "opt", "inner"))
+    for candidate in (optimizer, *inner):
+        if isinstance(candidate, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(candidate):
+            return candidate
+    return None

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from averaging.state.image import State
-from averaging.tensors.slots import FLOATS
+from averaging.tensors.average import write
+from averaging.tensors.slots import FLOATS, repeats_elements
 from averaging.tensors.snapshot import is_finite
 from averaging.training.source import OptimizerSource
 
@@ -17,6 +18,7 @@ def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]
     saved = source.optimizer.state_dict()
     metadata = {
         "optimizer": type(source.optimizer).__name__,
+        "names": list(_tensors(source)),
         # In a fixed order, so that equal states make equal snapshots.
         "state": {key: _sorted(state) for key, state in _sorted(saved["state"]).items()},
         "groups": [{key: group[key] for key in group if key not in _LOCAL_OPTIONS} for group in saved["param_groups"]],
@@ -29,7 +31,14 @@ def vet(source: OptimizerSource, state: State) -> None:
     """Raise ValueError unless `install` will succeed. The tensors may be on the meta device."""
     metadata, tensors = state
     match metadata:
-        case {"optimizer": str(), "state": dict(), "groups": list(), "group_sizes": list(), "step": int()}:
+        case {
+            "optimizer": str(),
+            "state": dict(),
+            "groups": list(),
+            "group_sizes": list(),
+            "step": int(),
+            "names": list(),
+        }:
             pass
         case _:
             raise ValueError("its state is not that of a TrainingAverager")
@@ -39,12 +48,19 @@ def vet(source: OptimizerSource, state: State) -> None:
         name, tensor = own
         if (tensor.shape, tensor.dtype) != (theirs.shape, theirs.dtype):
             raise ValueError(f"{name} is {_kind(tensor)} here and {_kind(theirs)} there")
+        if not tensor.is_contiguous() and repeats_elements(tensor):
+            raise ValueError(f"{name} is an expanded view here, so it cannot be written")
+    for name, their_name in itertools.zip_longest(_tensors(source), metadata["names"]):
+        if name != their_name:
+            raise ValueError(f"where this peer has {name}, it has {their_name}")
     if metadata["optimizer"] != (kind := type(source.optimizer).__name__):
         raise ValueError(f"it uses {metadata['optimizer']}, and this peer uses {kind}")
     sizes, groups = [len(group["params"]) for group in source.optimizer.param_groups], metadata["groups"]
     if metadata["group_sizes"] != sizes or len(groups) != len(sizes) or not all(type(each) is dict for each in groups):
         raise ValueError("its optimizer has other parameter groups")
-    for name, tensor in zip(source.named_parameters(), tensors, strict=False):
+    states = [state for state in metadata["state"].values() if isinstance(state, dict)]
+    statistics = [item for state in states for item in state.items() if isinstance(item[1], torch.Tensor)]
+    for name, tensor in [*zip(source.named_parameters(), tensors, strict=False), *statistics]:
         if not tensor.is_meta and tensor.dtype in FLOATS and not is_finite(tensor):
             raise ValueError(f"its {name} holds NaN or infinity")
 
@@ -68,7 +84,7 @@ def install(source: OptimizerSource, state: State) -> None:
         optimizer.state, optimizer.param_groups = before
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
     for own, theirs in zip(_tensors(source).values(), tensors, strict=True):
-        own.copy_(theirs)
+        write(own, theirs)
 
 
 def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]) -> None:

@@ -1,27 +1,32 @@
 """Finds a moment between two optimizer steps to copy the state for a joiner."""
 
-import concurrent.futures
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from averaging.state.image import Image
 
-LONGEST_WAIT_FOR_A_STEP = 5.0
-GIVE_UP_SECONDS = 60.0
+LONGEST_WAIT_FOR_A_STEP = 2.0
+LONGEST_PARKING = 1.0  # plus the copy itself
+GIVE_UP_SECONDS = 15.0
 POLL_SECONDS = 0.05
 
 
 class Pauses:
-    """A trainer that is at work makes the copy itself, just after a step. For an idle one the caller makes it."""
+    """A trainer that is at work parks just after a step while another thread copies. An idle one is copied at once.
 
-    def __init__(self, lock: threading.RLock, copy: Callable[[], Image], watched: Callable[[], Iterable[torch.Tensor]]):
-        self._lock, self._copy, self._watched = lock, copy, watched
-        self._request: concurrent.futures.Future[Image] | None = None
+    The trainer never makes the copy itself, because a user's `get_current_state` may want a lock that it holds.
+    """
+
+    def __init__(self, lock: threading.RLock, watched: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._lock, self._watched = lock, watched
+        self._parked, self._may_go = threading.Event(), threading.Event()
+        self._may_go.set()
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
-        self._last_step, self._step_seconds = time.monotonic(), 0.0
+        self._steps, self._last_step, self._step_seconds = 0, 0.0, 0.0
 
     def before_step(self) -> None:
         with self._lock:
@@ -29,39 +34,43 @@ class Pauses:
 
     def after_step(self) -> None:
         now = time.monotonic()
-        self._last_step, self._step_seconds = now, now - self._last_step
-        with self._lock:
-            self._in_step = False
-            request, self._request = self._request, None
-            if request:
-                try:
-                    request.set_result(self._copy())
-                except Exception as error:  # a joiner's trouble must not stop the training
-                    request.set_exception(error)
+        self._last_step, self._step_seconds = now, now - self._last_step if self._steps else 0.0
+        self._steps, self._in_step = self._steps + 1, False
+        if not self._may_go.is_set():
+            self._parked.set()
+            self._may_go.wait(LONGEST_PARKING)
+            with self._lock:
+                pass
 
-    def capture(self) -> Image:
-        request = self._request = concurrent.futures.Future()
+    def capture(self, current_state: Callable[[], Any]) -> Image:
         deadline = time.monotonic() + GIVE_UP_SECONDS
-        next_step = self._last_step + min(LONGEST_WAIT_FOR_A_STEP, 2 * self._step_seconds + POLL_SECONDS)
-        wait = next_step - time.monotonic()
+        wait = self._last_step + min(LONGEST_WAIT_FOR_A_STEP, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
+        self._parked.clear()
+        self._may_go.clear()
         try:
-            while not concurrent.futures.wait([request], max(0.0, wait)).done:
-                if image := self._copy_if_still():
+            while time.monotonic() < deadline:
+                self._parked.wait(max(0.0, wait))
+                self._parked.clear()
+                if image := self._copy_if_still(current_state):
                     return image
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"the trainer did not pause between two steps within {GIVE_UP_SECONDS:.0f} s")
                 wait = POLL_SECONDS
-            return request.result()
+            raise TimeoutError(f"the trainer did not pause between two steps within {GIVE_UP_SECONDS:.0f} s")
         finally:
-            self._request = None
+            self._may_go.set()
 
-    def _copy_if_still(self) -> Image | None:
-        with self._lock:
-            if self._in_step:
-                return None
-            before = self._versions()
-            image = self._copy()
-            return image if self._versions() == before else None
+    def _copy_if_still(self, current_state: Callable[[], Any]) -> Image | None:
+        before = self._mark()
+        if self._in_step:
+            return None
+        try:
+            metadata, tensors, *_ = current_state()
+            with self._lock:
+                image = Image.of(metadata, tensors) if self._mark() == before else None
+                return image if self._mark() == before else None
+        except Exception:
+            if self._mark() == before:
+                raise
+            return None  # it tripped over a step that began meanwhile
 
-    def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self._watched() if not tensor.is_inference()]
+    def _mark(self) -> list[int]:
+        return [self._in_step, self._steps, *(each._version for each in self._watched() if not each.is_inference())]

@@ -37,6 +37,7 @@ class OptimizerSource:
     ) -> None:
         self.optimizer, self.selection, self.extras = optimizer, selection, extras
         self.has_trained = False  # so an empty state means that the optimizer keeps none
+        self._names_seen: set[str] = set()
         self._names = [] if names is None else [str(name) for name in names]
         if names is not None and len(self._names) != len(self.parameters()):
             raise ValueError(
@@ -86,7 +87,7 @@ class OptimizerSource:
                 adopted = {
                     key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values
                 }
-                if adopted and self._ensure_state(index, parameter, groups[index], donors):
+                if adopted and self._ensure_state(index, parameter, groups[index], donors, adopted):
                     for key, value in adopted.items():
                         home = _scalar_device(parameter, groups[index])
                         copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
@@ -103,7 +104,8 @@ class OptimizerSource:
     def _statistic_slots(self, statistic: str, named: dict[str, torch.Tensor]) -> list[Slot]:
         states = {name: self.optimizer.state.get(each, {}) for name, each in named.items()}
         known = sorted({str(key) for state in states.values() for key in state})
-        if statistic not in known and (known or self.has_trained):
+        self._names_seen.update(known)
+        if statistic not in self._names_seen and (known or self.has_trained):
             raise ValueError(
                 f"average_opt_statistics names {statistic!r}, which {type(self.optimizer).__name__} does not keep. "
                 f"Its state has: {', '.join(known) or 'nothing'}."
@@ -117,13 +119,27 @@ class OptimizerSource:
             slots.append(slot)
         return slots
 
-    def _ensure_state(self, index: int, parameter: torch.Tensor, group: dict[str, Any], donors: Outlines) -> bool:
+    def _ensure_state(
+        self, index: int, parameter: torch.Tensor, group: dict[str, Any], donors: Outlines, adopted: dict[str, Any]
+    ) -> bool:
         if not self.optimizer.state.get(parameter):
             blank = donors.blank_state(index, parameter, _scalar_device(parameter, group))
             if blank is None:
                 return False
+            _mend_harmful_zeros(blank, adopted.get("exp_avg", adopted.get("grad_avg")), group)
             self.optimizer.state[parameter] = blank
         return True
+
+
+def _mend_harmful_zeros(state: dict[str, Any], first_moment: torch.Tensor | None, group: dict[str, Any]) -> None:
+    """A first moment over a second moment of zero is a huge step, and Rprop never recovers from a step size of zero."""
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if key == "step_size":
+            value.fill_(group["lr"])
+        elif first_moment is not None and value.shape == first_moment.shape and _NON_NEGATIVE.search(key):
+            value.copy_(first_moment.abs() if key == "exp_inf" else first_moment.square())
 
 
 def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, role: Role) -> Slot:

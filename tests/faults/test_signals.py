@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from averaging import DecentralizedAverager, RoundInDoubtError
-from averaging.testing import LocalSwarm
 from peers import link, loop
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, PHASES, Dam, always_lead, checked_round, finish_checked_step, start_checked_step
-from tests.helpers import PATIENCE, eventually, roster_of, wait_for_links
+from tests.helpers import PATIENCE, eventually, output_of, roster_of, start_script, wait_for_links
 
 
 def be_struck(peer, prefix, phase, number):
@@ -112,24 +111,47 @@ def test_a_download_goes_on_when_its_donor_is_struck(run, swarm, number):
     assert len(roster_of(averagers[1]).links) == 1
 
 
-def test_clocks_that_are_far_apart_or_jump_do_not_matter():
-    def step_with_a_wrong_clock(peer):
-        import hivemind.utils.timed_storage
+WRONG_CLOCK = """
+import sys, time
+real, offset = time.time, int(sys.argv[2])
+time.time = lambda: real() + offset
 
-        import peers
+import averaging, peers, torch
+from hivemind.utils import get_dht_time
+assert abs(get_dht_time() - real()) > 500
+value = torch.tensor(float(offset))
+averager = averaging.DecentralizedAverager([value], peers.Node(sys.argv[1]), prefix="clocks", target_group_size=2)
+for factor in (1, 100, -100):
+    future = averager.step(wait=False, timeout=100)
+    offset *= factor
+    print(len(future.result()), value.item())
+"""
 
-        real, offset = time.time, [-600, 600][peer.rank]
-        time.time = lambda: real() + offset
-        assert abs(hivemind.utils.timed_storage.get_dht_time() - real()) > 500
-        with peers.Node(peer.node.initial_peers) as node:
-            averager, sizes = DecentralizedAverager([PATTERN.clone()], node, prefix="clocks"), []
-            for jump in (0, 86_400, -2 * 86_400):
-                future = start_checked_step(averager, peer.rank + 1)
-                offset += jump * (1 - 2 * peer.rank)
-                sizes.append(len(finish_checked_step(averager, future)))
-            assert averager.load_state_from_peers()
-            peer.barrier()
-        return sizes
 
-    with LocalSwarm(2, processes=True) as swarm:
-        assert swarm.run(step_with_a_wrong_clock) == [[2, 2, 2]] * 2
+def test_clocks_that_are_far_apart_or_jump_do_not_matter(swarm):
+    processes = [start_script(WRONG_CLOCK, swarm.initial_peers[0], offset) for offset in (-600, 600)]
+    try:
+        assert [output_of(process) for process in processes] == ["2 0.0\n" * 3] * 2
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_forked_child_does_not_hide_its_parent_s_death(run, swarm, direct):
+    def fork_and_wait(peer, prefix):
+        wait_for_links([DecentralizedAverager([], peer.node, prefix=prefix)], 1)
+        if child := os.fork():
+            peer.report(child)
+        time.sleep(150)
+        os._exit(0)
+
+    averager = run.averager([], dht=swarm.add_node(direct=direct))
+    parent = swarm.add_peer(fork_and_wait, run.prefix)
+    child = parent.next_report(120)
+    try:
+        (connection,) = eventually(lambda: list(roster_of(averager).links.values()))
+        parent.kill()
+        assert eventually(lambda: connection._ended.done() and connection._ended.result()) == "its connection closed"
+    finally:
+        os.kill(child, signal.SIGKILL)

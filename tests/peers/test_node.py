@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from averaging import AveragingError
-from peers import Node, NodeError, addresses, loop
+from peers import Node, NodeError, addresses, loop, roster
 from peers.libp2p import _LiveCalls
 from peers.node import running_host
 from tests.conftest import exactly
-from tests.helpers import PATIENCE, eventually, is_gone, step_all
+from tests.helpers import PATIENCE, eventually, is_gone, step_all, wait_for_links
 
 
 def daemon_of(node):
@@ -154,3 +154,11 @@ def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
 
     assert isinstance(control._pending_calls, _LiveCalls)
     assert loop.run(cancel_calls_at_every_stage(), PATIENCE) is not None
+
+
+def test_a_duplicate_identity_on_a_client_is_found_through_its_peers(run, swarm, tmp_path, monkeypatch):
+    monkeypatch.setattr(roster, "DUPLICATE_SECONDS", 1)
+    nodes = [swarm.add_node(), *(swarm.add_node(identity_path=tmp_path / "key", client_mode=True) for _ in range(2))]
+    wait_for_links([run.averager([], dht=node) for node in nodes[:2]])
+    with pytest.raises(AveragingError, match="Duplicate identity"):
+        run.averager([], dht=nodes[2]).step(timeout=PATIENCE)

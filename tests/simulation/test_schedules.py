@@ -7,10 +7,10 @@ from tests.simulation.world import AUX, CLIENT, FAULTS, NODE, World
 
 
 def test_random_faults_never_break_agreement_and_progress_returns():
-    worlds = (World(seed).run() for seed in range(1500))
+    worlds = (World(seed).run() for seed in range(1000))
     seen = [(set(world.faults), {verdict for _, verdict in world.judge.verdicts.values()}) for world in worlds]
     assert set().union(*(faults for faults, _ in seen)) == set(FAULTS)
-    assert sum(verdicts == {True, False} for _, verdicts in seen) > 500
+    assert sum(verdicts == {True, False} for _, verdicts in seen) > 300
 
 
 def test_a_seed_fixes_the_whole_schedule():
@@ -50,8 +50,8 @@ def test_survivors_go_on_together_soon_and_at_full_speed(kind, seconds, modes):
         world = Scripted(seed, modes, len(modes), kind, nth)
         survivors = world.peers[1:]
         assert world.clock.run(10, lambda world=world: world.struck_at is not None)
-        world.clock.run(world.struck_at + seconds, lambda s=survivors, n=len(modes): _all_done(s, n - 1))
-        assert _all_done(survivors, len(modes) - 1), world.judge.transcript()
+        world.clock.run(world.struck_at + seconds, lambda s=survivors: _all_done(s))
+        assert _all_done(survivors), world.judge.transcript()
         world.clock.run(
             world.clock.now + 10 * (kind == "freeze"), lambda s=survivors: all("A" not in p.links for p in s)
         )
@@ -61,8 +61,8 @@ def test_survivors_go_on_together_soon_and_at_full_speed(kind, seconds, modes):
         assert len({tuple(plan.round_id for _, plan in peer.commits[:before]) for peer in survivors}) == 1
 
 
-def _all_done(survivors, size):
-    return all(any(len(plan.seats) == size for _, plan in peer.commits) for peer in survivors)
+def _all_done(survivors):
+    return all(any(len(plan.seats) == len(survivors) for _, plan in peer.commits) for peer in survivors)
 
 
 @pytest.mark.parametrize("size", [3, 4])

@@ -1,11 +1,15 @@
 import concurrent.futures
+import gc
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import averaging
 from averaging import AveragingError, NoGroupError, NonFiniteError, SchemaMismatchError
+from averaging.tensors import average
+from averaging.tensors.snapshot import Snapshot
 from tests.conftest import exactly
 from tests.helpers import PATIENCE, all_same, copies, eventually, random, start_steps, step_all, wait_for_links
 
@@ -185,3 +189,29 @@ def test_stopping_the_node_fails_its_averager_s_step(run, swarm):
     with pytest.raises(AveragingError, match="node was shut down"):
         future.result(PATIENCE)
     eventually(lambda: not averager.is_alive())
+
+
+def test_ctrl_c_during_the_merge_applies_nothing_and_the_result_says_so(run, monkeypatch):
+    tensors = [[torch.zeros(1), torch.zeros(1)], [torch.ones(1), torch.ones(1)]]
+    future, _ = start_steps(run.group(tensors))
+    monkeypatch.setattr(average, "_same_bits", mock.Mock(side_effect=[True, KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        future.result()
+    with pytest.raises(AveragingError, match="interrupted"):
+        future.result()
+    assert [tensor.item() for tensor in tensors[0]] == [0, 0]
+
+
+def test_no_snapshot_waits_for_the_garbage_collector(run):
+    averagers = run.group([[torch.zeros(100_000)], [torch.ones(100_000)]])
+    gc.collect(), gc.disable()
+    try:
+        futures = start_steps(averagers) + start_steps(averagers)
+        assert all(future.result() for future in futures)
+        futures.append(averagers[0].step(wait=False, timeout=0.05))
+        assert futures[-1].exception()
+        futures.append(averagers[0].step(wait=False))
+        assert futures[-1].cancel()
+        eventually(lambda: not any(type(each) is Snapshot for each in gc.get_objects()), 10)
+    finally:
+        gc.enable()

@@ -128,3 +128,20 @@ averagers[0].step()
             process.kill()
     assert len(children) == 3
     eventually(lambda: all(map(is_gone, children)))
+
+
+def test_peers_in_processes_forked_from_a_node_s_process_average():
+    script = """
+        import multiprocessing, averaging, peers, torch
+        address = str(peers.Node().get_visible_maddrs()[0])
+
+        def average(value):
+            tensor = torch.tensor(value)
+            averaging.DecentralizedAverager([tensor], peers.Node(address), prefix="p").step(timeout=60)
+            assert tensor.item() == 2
+
+        children = [multiprocessing.get_context("fork").Process(target=average, args=[each]) for each in (1.0, 3.0)]
+        [child.start() for child in children]
+        print([child.join() or child.exitcode for child in children])
+    """
+    assert output_of(start_script(script)) == "[0, 0]\n"

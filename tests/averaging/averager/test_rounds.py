@@ -247,7 +247,7 @@ def test_a_done_callback_may_block_on_another_step(run):
 
 
 def test_a_step_in_inference_mode_does_not_spoil_the_next(run):
-    tensors = [[torch.zeros(2)], [torch.ones(2)]]
+    tensors = [[torch.zeros(2)], [torch.inference_mode()(torch.ones)(2)]]
     averagers = run.group(tensors)
     with torch.inference_mode():
         step_all(averagers)

@@ -6,10 +6,20 @@ import pytest
 import torch
 from torch import nn
 
-from averaging import AveragingError, DecentralizedAverager
+from averaging import AveragingError, DecentralizedAverager, TrainingAverager
 from averaging.state import download
 from averaging.state.image import Image
-from tests.helpers import PATIENCE, all_same, copies, eventually, random, small_model, train_step, wait_for_links
+from tests.helpers import (
+    PATIENCE,
+    all_same,
+    copies,
+    eventually,
+    random,
+    small_model,
+    step_all,
+    train_step,
+    wait_for_links,
+)
 
 
 class Labelled(DecentralizedAverager):
@@ -218,3 +228,52 @@ def test_donors_with_the_same_snapshot_share_the_work_and_cover_for_one_that_sta
     assert all_same([averagers[2].load_state_from_peers()[1], state])
     assert len(tap.pieces) == 2
     assert "Downloading state: 0% of 16.0 MB, from 2 donor(s)" in caplog.text
+
+
+def test_an_override_that_takes_the_trainer_s_lock_does_not_stop_it(run):
+    lock, stop = threading.Lock(), threading.Event()
+
+    class Locking(TrainingAverager):
+        def get_current_state(self):
+            with lock:
+                return super().get_current_state()
+
+    model, optimizer = trained(0, 1)
+    run.trainer(optimizer, kind=Locking)
+
+    def train():
+        while not stop.wait(0.02):
+            with lock:
+                train_step(model, optimizer, seed=0)
+
+    trainer = threading.Thread(target=train, daemon=True)
+    trainer.start()
+    try:
+        assert run.trainer(trained(1, 0)[1]).load_state_from_peers()
+    finally:
+        stop.set()
+    trainer.join(PATIENCE)
+    assert not trainer.is_alive()
+
+
+def test_a_state_from_before_the_first_step_is_taken_whole_and_leaves_the_averager_working(run):
+    model, optimizer = trained(1, 0)
+    averagers = run.trainers([trained(0, 0)[1], optimizer], average_opt_statistics=["exp_avg_sq"])
+    train_step(model, optimizer, seed=0)
+    averagers[1].local_step = 5
+    assert averagers[1].load_state_from_peers()
+    assert averagers[1].local_step == 0 and not optimizer.state
+    assert len(step_all(averagers)[1]) == 2
+
+
+def test_other_names_and_a_nan_statistic_are_refused(run, caplog):
+    _, diverged = trained(0, 1)
+    next(iter(diverged.state.values()))["exp_avg"].fill_(math.nan)
+    averagers = [
+        run.trainer(diverged),
+        run.trainer(trained(1, 1)[1], parameter_names="abcd"),
+        run.trainer(trained(2, 0)[1]),
+    ]
+    wait_for_links(averagers)
+    assert not averagers[2].load_state_from_peers()
+    assert "exp_avg holds NaN" in caplog.text and "parameter 0, it has a" in caplog.text

@@ -293,3 +293,23 @@ def test_a_step_can_start_while_its_caller_holds_the_data_lock(run):
     second.step(threading.Lock(), timeout=PATIENCE)
     future.result(PATIENCE)
     assert all_same(model.parameters() for model in models)
+
+
+def test_a_step_s_gradients_wait_for_its_result_even_past_the_next_step(run):
+    parameters = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    averagers = run.trainers([torch.optim.SGD([each], 0.1) for each in parameters], average_gradients=True)
+    rounds = []
+    for scale in (1.0, 10.0):
+        parameters[0].grad, parameters[1].grad = torch.tensor([scale]), torch.tensor([3 * scale])
+        rounds.append(finished(start_steps(averagers)))
+    assert [futures[0].result() and parameters[0].grad.item() for futures in rounds] == [2, 20]
+
+
+def test_a_first_moment_taken_without_the_second_makes_no_huge_step(run):
+    models, optimizers = adam_peers(2, steps=0)
+    train_step(models[0], optimizers[0], seed=0)
+    step_all(run.trainers(optimizers, average_opt_statistics=["exp_avg"]))
+    before = copies(models[1].parameters())
+    (0 * loss_of(models[1], seed=0)).backward()
+    optimizers[1].step()
+    torch.testing.assert_close(list(models[1].parameters()), before, atol=0.02, rtol=0)
