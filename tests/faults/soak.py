@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import gc
 import itertools
 import logging
 import statistics
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
 
 from averaging import DecentralizedAverager
 from averaging.testing import LocalSwarm
@@ -23,7 +23,7 @@ ALLOWED_GROWTH = {"megabytes": 40, "threads": 4, "descriptors": 8}
 
 def take_part(peer, starting_gun):
     logging.getLogger("averaging").setLevel(logging.ERROR)
-    gc.freeze()
+    torch.testing.assert_close(PATTERN, PATTERN)  # its first call imports for a second, and the others would wait
     peer.report("ready")
     while not starting_gun.exists():
         time.sleep(0.01)
@@ -47,7 +47,7 @@ class Soak:
     def __init__(self, swarm, folder, seconds):
         self._swarm, self._folder, self._seconds, self._started = swarm, folder, seconds, 0
         starters = [self._start() for _ in range(4)]
-        for process, gun in starters:
+        for process, _ in starters:
             process.next_report(300)
         for _, gun in starters:
             gun.touch()
