@@ -13,26 +13,38 @@ from averaging.errors import (
 )
 
 if TYPE_CHECKING:
+    from averaging.attachment import Attachment, attach
     from averaging.averager import DecentralizedAverager
     from averaging.protocol.messages import AveragingMode
     from averaging.rounds.result import RoundResult
+    from averaging.strategies import DiLoCo, LocalSGD, SyncGradients
     from averaging.training import TrainingAverager
 
 __all__ = [
     "AllreduceException",
+    "Attachment",
     "AveragingError",
     "AveragingMode",
     "DecentralizedAverager",
+    "DiLoCo",
+    "LocalSGD",
     "NoGroupError",
     "NonFiniteError",
     "RoundInDoubtError",
     "RoundResult",
     "SchemaMismatchError",
+    "SyncGradients",
     "TrainingAverager",
+    "attach",
 ]
 
 # Imported on first use, so that `peermean --help` does not wait for torch.
 _HOMES = {
+    "attach": "averaging.attachment",
+    "Attachment": "averaging.attachment",
+    "DiLoCo": "averaging.strategies",
+    "LocalSGD": "averaging.strategies",
+    "SyncGradients": "averaging.strategies",
     "AveragingMode": "averaging.protocol.messages",
     "DecentralizedAverager": "averaging.averager",
     "RoundResult": "averaging.rounds.result",

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from averaging import DecentralizedAverager, TrainingAverager
+from averaging import DecentralizedAverager, TrainingAverager, attach
 from averaging.testing import LocalSwarm
 
 hypothesis.settings.register_profile(
@@ -42,6 +42,11 @@ class Run:
     def trainer(self, optimizer, **options):
         options = {"average_parameters": True, "average_gradients": False, **options}
         return self.averager(optimizer, options.pop("kind", TrainingAverager), **options)
+
+    def attach(self, optimizer, strategy, **options):
+        node = options.pop("node", None) or next(self._nodes)
+        self.averagers.append(attach(optimizer, run=self.prefix, strategy=strategy, node=node, **options))
+        return self.averagers[-1]
 
     def group(self, tensor_lists, **options):
         return [self.averager(tensors, **exactly(len(tensor_lists)), **options) for tensors in tensor_lists]

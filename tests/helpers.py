@@ -2,6 +2,7 @@ import concurrent.futures
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import psutil
@@ -19,6 +20,24 @@ def start_steps(averagers, weights=None, **options):
 
 def step_all(averagers, weights=None, **options):
     return [future.result() for future in start_steps(averagers, weights, **options)]
+
+
+def together(function, items):
+    """Call `function` on every item at once, each on a thread that cannot block exit."""
+    outcomes = [concurrent.futures.Future() for _ in items]
+
+    def call(item, outcome):
+        try:
+            outcome.set_result(function(item))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    for pair in zip(items, outcomes, strict=True):
+        threading.Thread(target=call, args=pair, daemon=True).start()
+    done, _ = concurrent.futures.wait(outcomes, 2 * PATIENCE, concurrent.futures.FIRST_EXCEPTION)
+    for outcome in done:
+        outcome.result()
+    return [outcome.result(0) for outcome in outcomes]
 
 
 def finished(futures):
@@ -81,7 +100,7 @@ def eventually(condition, seconds=PATIENCE):
 
 
 def roster_of(averager):
-    return averager._parts()[0].roster
+    return getattr(averager, "_member", averager)._parts()[0].roster
 
 
 def wait_for_links(averagers, count=None):

@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from averaging.protocol import messages
@@ -28,6 +28,16 @@ def amount(value: Any, name: str) -> float:
     if not 0 <= checked < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but it is {checked}")
     return checked
+
+
+def positive(value: Any, name: str) -> float:
+    if not (checked := amount(value, name)):
+        raise ValueError(f"{name} must be above 0")
+    return checked
+
+
+def names(value: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in ([value] if isinstance(value, str) else value)))
 
 
 def seconds(value: Any, name: str) -> float | None:

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from averaging.averager.membership import Membership
 from averaging.averager.stepper import DataLock, Stepper
 from averaging.errors import AveragingError
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import AveragingMode, Offer
+from averaging.protocol.messages import AveragingMode, Offer, Schema
 from averaging.rounds.driver import RoundSettings
 from averaging.state.donor import Sharing
 from averaging.state.download import NoStateError
@@ -103,6 +103,7 @@ class DecentralizedAverager:
             arguments.seconds(next_chunk_timeout, "next_chunk_timeout"),
         )
         self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
+        self._agreed: Schema = ()  # settings that the members of a round must share
         self._group_bits, self._tensor_infos = initial_group_bits, tensor_infos
         self._ledger = Ledger(self._make_source(averaged_tensors), self._on_round_applied)
         self._ledger.slots()  # refuses now what a step would refuse later
@@ -283,7 +284,9 @@ class DecentralizedAverager:
         patience = self._straggler_wait
         if scheduled_time is not None:
             patience = max(0.0, arguments.amount(scheduled_time, "scheduled_time") - time.time())
-        request = Begin(offer, (), b"", *self._sizes, patience, arguments.seconds(timeout, "timeout"), allow_retries)
+        request = Begin(
+            offer, self._agreed, b"", *self._sizes, patience, arguments.seconds(timeout, "timeout"), allow_retries
+        )
         future: StepFuture = self._parts()[1].submit(request, data_lock, blocking=wait, require_trigger=require_trigger)
         return future.wait() if wait else future
 
@@ -292,18 +295,19 @@ class DecentralizedAverager:
         timeout: float | None,
         vet: Callable[[State], None],
         finish: Callable[[LoopFuture[Any], State | None], object],
+        donors: Collection[str] | None = None,
     ) -> LoopFuture[Any]:
         """Start a download. `finish` turns the state, or None, into the future's value."""
         membership, stepper = self._parts()
         timeout = arguments.seconds(timeout, "timeout")
-        own_bytes = sum(slot.nbytes for slot in self._ledger.source.slots())
+        own_bytes = self._state_bytes()
         limit = self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)
         future: LoopFuture[Any] = LoopFuture()
         stepper.track(future)
 
         async def download() -> None:
             try:
-                state = await membership.download(vet, limit, timeout)
+                state = await membership.download(vet, limit, timeout, donors)
             except NoStateError as error:
                 logger.warning("No state was loaded: %s", error)
                 state = None
@@ -315,6 +319,15 @@ class DecentralizedAverager:
         future.work = loop.submit(download())
         return future
 
+    def _drop_rounds(self) -> None:
+        reason = "The step was dropped, because a peer's state replaced its snapshot."
+        self._ledger.discard_all(reason)
+        if self._running:
+            self._running[1].abandon_steps(reason)
+
+    def _state_bytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
+
     # What a subclass changes to average something other than a list.
 
     def _make_source(self, tensors: Iterable[torch.Tensor]) -> Source:
@@ -322,6 +335,9 @@ class DecentralizedAverager:
 
     def _live_tensors(self) -> Sequence[torch.Tensor]:
         return tuple(slot.tensor for slot in self._ledger.source.slots() if slot.tensor is not None)
+
+    def _shared_tensors(self) -> Sequence[torch.Tensor]:
+        return self._live_tensors()
 
     def _on_round_applied(self) -> None:
         self._rounds_applied += 1

@@ -43,12 +43,16 @@ class LoopFuture(concurrent.futures.Future[T]):
             self.deliver()
         return value
 
-    def wait(self) -> T:
-        """Block for the result, as the call that made this future. Ctrl-C cancels it."""
+    def peek(self) -> T:
+        """Block for the value, without applying it. Ctrl-C cancels the work."""
         try:
-            value = super().result()
+            return super().result()
         finally:
             self.cancel()
+
+    def wait(self) -> T:
+        """Block for the result, as the call that made this future."""
+        value = self.peek()
         if self.deliver:
             self.deliver()
         return value

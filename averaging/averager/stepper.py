@@ -125,7 +125,7 @@ class Stepper:
         has_values = offer.mode is not AveragingMode.AUX
         with ledger.lock, ledger.books:  # so that steps run in the order of their snapshots
             snapshot = ledger.capture(has_values=has_values)
-            schema, active = describe(snapshot.slots), pack_active(snapshot.slots)
+            schema, active = order.request.schema + describe(snapshot.slots), pack_active(snapshot.slots)
             offer = msgspec.structs.replace(
                 offer,
                 weight=order.future.weight,

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from averaging.attachment import Attachment, attach
+from averaging.strategies import LocalSGD
 from averaging.testing import Peer
-from averaging.training import TrainingAverager
 
 STEPS_PER_ROUND = 2
 BATCH_SIZE = 32
 LEARNING_RATE = 0.02
 PIXEL_NOISE = 0.3  # against overfitting so few images
-STEP_TIMEOUT = 120.0
 
 
 @dataclass
@@ -55,22 +55,20 @@ class Trainer:
         torch.manual_seed(0)  # every peer starts from the same weights
         self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
-        self._schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, rounds * STEPS_PER_ROUND)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, rounds * STEPS_PER_ROUND)
         own = torch.isin(data.labels, torch.tensor(classes))
         self.images, self._labels, self._data = data.images[own], data.labels[own], data
 
-    def take_steps(self) -> float:
-        """Train for one round's worth of batches, and return their mean loss."""
-        total = 0.0
-        for batch in torch.randint(len(self.images), (STEPS_PER_ROUND, BATCH_SIZE)):
-            self.optimizer.zero_grad()
-            images = self.images[batch] + PIXEL_NOISE * torch.randn(BATCH_SIZE, 64)
-            loss = nn.functional.cross_entropy(self.model(images), self._labels[batch])
-            loss.backward()
-            self.optimizer.step()
-            self._schedule.step()
-            total += loss.item()
-        return total / STEPS_PER_ROUND
+    def step(self, averager: Attachment | None = None) -> None:
+        batch = torch.randint(len(self.images), (BATCH_SIZE,))
+        images = self.images[batch] + PIXEL_NOISE * torch.randn(BATCH_SIZE, 64)
+        loss = nn.functional.cross_entropy(self.model(images), self._labels[batch])
+        self.optimizer.zero_grad()
+        loss.backward()
+        if averager:
+            averager.record(samples=len(self.images), loss=loss)  # so that each class counts alike
+        self.optimizer.step()
+        self.schedule.step()
 
     @torch.no_grad()
     def accuracy(self) -> float:
@@ -84,25 +82,18 @@ class Trainer:
 def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
     classes = list(range(peer.rank, 10, peer.size))
     trainer = Trainer(data, classes, rounds)
-    with TrainingAverager(
-        trainer.optimizer,
-        dht=peer.node,
-        prefix="digits",
-        min_group_size=peer.size,
-        target_group_size=peer.size,
-        average_parameters=True,
-        average_gradients=False,
-        average_opt_statistics=["exp_avg_sq"],
-    ) as averager:
+    # Adam's exp_avg_sq is averaged too. A peer that ran far ahead would forget the digits that it never sees.
+    strategy = LocalSGD(every=STEPS_PER_ROUND, max_delay=STEPS_PER_ROUND)
+    with attach(trainer.optimizer, run="digits", strategy=strategy, node=peer.node, min_peers=peer.size) as averager:
         peer.barrier()
-        loss = trainer.take_steps()
         for number in range(1, rounds + 1):
-            future = averager.step(wait=False, weight=len(trainer.images), metrics={"loss": loss}, timeout=STEP_TIMEOUT)
-            if number < rounds:  # training goes on during every round but the last, which so ends on one model
-                loss = trainer.take_steps()
-            swarm_loss = future.result().metrics["loss"]
-            peer.report(Status(number, swarm_loss, trainer.accuracy()))
+            for _ in range(STEPS_PER_ROUND):
+                trainer.step(averager)
+            if number == rounds:
+                averager.flush()
+            if averager.last_round:
+                peer.report(Status(number, averager.last_round.metrics["loss"], trainer.accuracy()))
     alone = Trainer(data, classes, rounds)
-    for _ in range(rounds):
-        alone.take_steps()
+    for _ in range(rounds * STEPS_PER_ROUND):
+        alone.step()
     return Outcome(trainer.accuracy(), trainer.digest(), alone.accuracy(), classes)

@@ -7,6 +7,7 @@ from averaging.protocol.messages import Announce
 QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
+HOLD_SECONDS = 1800.0  # the longest that a group waits for a peer that is loading state
 
 
 @dataclass
@@ -16,6 +17,8 @@ class Attendee:
     absences: int = 0
     announced_lately: bool = False  # since our own last plan
     excused: bool = False  # it found a full group while we were looking
+    is_holding: bool = False
+    due_from: float = float("-inf")  # when its hold ends or ended
 
 
 class Attendance:
@@ -35,6 +38,12 @@ class Attendance:
 
     def on_announce(self, peer: str, announce: Announce) -> None:
         self.peers[peer] = Attendee(announce, announced_lately=True)
+
+    def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
+        attendee = self.peers[peer]
+        if is_holding != attendee.is_holding:
+            attendee.is_holding, attendee.absences = is_holding, 0
+            attendee.due_from = now + HOLD_SECONDS * is_holding
 
     def on_withdraw(self, peer: str, ticket: bytes, *, excused: bool = False) -> None:
         attendee = self.peers.get(peer)

@@ -56,4 +56,6 @@ class Findings:
     def _state(self, peer: str) -> str:
         if peer in self.mismatches:
             return "has different tensors"
+        if self.attendance.peers[peer].is_holding:
+            return "is loading the swarm's state"
         return "is looking for a group too" if self.attendance.peers[peer].announce else "has not called step"

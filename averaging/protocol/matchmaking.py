@@ -158,7 +158,8 @@ class Search:
         for peer in attendance.peers.keys() - joins.keys():
             is_stepping = attendance.peers[peer].announce is not None
             patience = attendance.patience_for(peer, self._request.schema_digest)
-            reasons_to_wait.append(since + patience * (max(wait, STUCK_SECONDS) if is_stepping else wait))
+            due_from = max(since, attendance.peers[peer].due_from)
+            reasons_to_wait.append(due_from + patience * (max(wait, STUCK_SECONDS) if is_stepping else wait))
         if len(group) < len(joins):
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
             reasons_to_wait.append(min(since + wait, grace))

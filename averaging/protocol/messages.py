@@ -10,6 +10,7 @@ MAX_GROUP = 64
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
 MAX_OUTLINE_BYTES = 256 << 10
+MAX_NOTICE_BYTES = 1024
 MAX_METRICS = 64
 MAX_NAME = 200
 MAX_REASON = 1000
@@ -23,7 +24,7 @@ Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 GroupSize = Annotated[int, Meta(ge=1, le=MAX_GROUP)]
 Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
-Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS)]  # each tensor's name and description
+Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS + 8)]  # settings, then tensors
 
 
 class AveragingMode(enum.Enum):
@@ -71,6 +72,13 @@ class Announce(Message, frozen=True):
     ticket: Id
     tier: Annotated[int, Meta(ge=0, le=2)]
     schema_digest: Digest
+
+
+class Notice(Message, frozen=True):
+    """How I am doing. With `hold`, I am loading the swarm's state, so please keep the next round open for me."""
+
+    body: Annotated[bytes, Meta(max_length=MAX_NOTICE_BYTES)]
+    hold: bool
 
 
 class Withdraw(Message, frozen=True):
@@ -182,5 +190,5 @@ class Unknown(RoundMessage, frozen=True):
     """I have forgotten that round, which is not to say that it was aborted."""
 
 
-MatchMessage = Announce | Withdraw | Describe | Join | Relink | Release | Plan
+MatchMessage = Announce | Notice | Withdraw | Describe | Join | Relink | Release | Plan
 CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

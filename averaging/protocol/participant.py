@@ -116,6 +116,8 @@ class Participant:
                 self._attendance.on_announce(peer, message)
                 if step and message.schema_digest == step.request.schema_digest:
                     step.findings.mismatches.pop(peer, None)
+            case messages.Notice():
+                self._attendance.on_hold(peer, message.hold, now)
             case messages.Withdraw():
                 self._attendance.on_withdraw(peer, message.ticket, excused=message.group_was_full)
                 if search:

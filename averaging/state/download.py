@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from averaging.background import compute
@@ -86,9 +86,9 @@ class Download:
         listed = "; ".join(f"{peer}: {problem}" for peer, problem in list(self._problems.items())[:8])
         return listed or ("no donor finished" if self._roster.links else "no other peer is in this run")
 
-    async def run(self) -> State:
+    async def run(self, candidates: Iterable[str]) -> State:
         try:
-            await self._collect_ranks()
+            await self._collect_ranks(candidates)
             for _ in range(MAX_TRIES):
                 if not self._ranks:
                     break
@@ -103,8 +103,8 @@ class Download:
             for peer in list(self._donors):
                 self._dismiss(peer)
 
-    async def _collect_ranks(self) -> None:
-        self._unranked = set(self._roster.links)
+    async def _collect_ranks(self, candidates: Iterable[str]) -> None:
+        self._unranked = set(candidates)
         for peer in self._unranked:
             self._send(peer, messages.AskRank(self.id))
         deadline = time.monotonic() + self._stall_seconds

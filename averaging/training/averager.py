@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from averaging.averager import DecentralizedAverager
+from averaging.averager import DecentralizedAverager, arguments
 from averaging.averager.futures import LoopFuture
 from averaging.averager.stepper import DataLock
 from averaging.errors import AveragingError
@@ -15,6 +15,7 @@ from averaging.state.image import Image, State
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import as_tuple
 from averaging.training import handover
+from averaging.training.hooks import StepHooks, stepping_part
 from averaging.training.pauses import Pauses
 from averaging.training.source import OptimizerSource, Selection
 from peers.text import printable
@@ -22,7 +23,6 @@ from peers.text import printable
 logger = logging.getLogger(__name__)
 
 MAX_COUNT = (1 << 62) - 1
-DROPPED = "The step was dropped, because a peer's state replaced its snapshot."
 
 
 class TrainingAverager(DecentralizedAverager):
@@ -53,17 +53,15 @@ class TrainingAverager(DecentralizedAverager):
     ) -> None:
         if not hasattr(opt, "param_groups"):
             raise TypeError(f"opt must be a torch.optim.Optimizer, not {type(opt).__name__}")
-        names = [average_opt_statistics] if isinstance(average_opt_statistics, str) else average_opt_statistics
         self.opt, self.local_step = opt, 0
         self.average_parameters, self.average_gradients = average_parameters, average_gradients
-        self.opt_statistics = tuple(dict.fromkeys(name.strip() for name in names))
+        self.opt_statistics = arguments.names(average_opt_statistics)
         self.extra_tensors = as_tuple(extra_tensors, "extra_tensors")
         selection = Selection(average_parameters, average_gradients, self.opt_statistics)
-        extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(self.extra_tensors)}
-        self._source = OptimizerSource(opt, selection, extras, parameter_names)
+        self._source = OptimizerSource(opt, selection, self.extra_tensors, parameter_names)
         self.parameter_names = tuple(self._source.named_parameters())
         self._optimizer_steps = _steps_taken(opt)
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._hooks: StepHooks | None = None
         start = kwargs.pop("start", True)
         super().__init__((), start=False, **kwargs)
         self._pauses = Pauses(self._ledger.lock, self._shared_tensors)
@@ -122,23 +120,23 @@ class TrainingAverager(DecentralizedAverager):
         super().shutdown()
 
     def _add_hooks(self) -> None:
-        if hooked := hookable(self.opt):
-            self._hooks.append(hooked.register_step_pre_hook(lambda *_: self._pauses.before_step()))
-            self._hooks.append(hooked.register_step_post_hook(lambda *_: self._after_optimizer_step()))
+        if stepping := stepping_part(self.opt):
+            self._hooks = StepHooks(stepping, lambda _: self._pauses.before_step(), self._after_optimizer_step)
         elif self.allow_state_sharing:
             self.allow_state_sharing = False
             logger.warning("%s has no step hooks, so its state is not shared with joiners", type(self.opt).__name__)
 
     def _remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        if self._hooks:
+            self._hooks.remove()
+        self._hooks = None
 
     def _after_optimizer_step(self) -> None:
         self._optimizer_steps += 1
-        if not self._source.has_trained:
-            self._source.has_trained = any(each.grad is not None for each in self._source.parameters())
+        self._source.note_step()
         self._ledger.apply()
         self._pauses.after_step()
+        self._pauses.park()
 
     def _install(self, future: LoopFuture[bool], state: State) -> None:
         with self._ledger.lock, self._ledger.books:
@@ -147,15 +145,13 @@ class TrainingAverager(DecentralizedAverager):
             except ValueError as error:
                 raise AveragingError(f"No state was loaded, and nothing changed: {printable(error)}") from error
             future.deliver = None
-            self._ledger.discard_all(DROPPED)
-            if self._running:
-                self._running[1].abandon_steps(DROPPED)
-            self.local_step, self._source.has_trained = state[0]["step"], False
+            self._drop_rounds()
+            self.local_step = state[0]["step"]
             steps = state[0].get("optimizer_steps")
             self._optimizer_steps = steps if isinstance(steps, int) else 0
 
     def _shared_tensors(self) -> list[torch.Tensor]:
-        return [*self._source.parameters(), *self._source.extras.values()]
+        return [*self._source.parameters(), *self._source.shared_extras().values()]
 
     def _make_source(self, tensors: Iterable[torch.Tensor]) -> Source:
         return self._source
@@ -176,12 +172,3 @@ class TrainingAverager(DecentralizedAverager):
 def _steps_taken(optimizer: torch.optim.Optimizer) -> int:
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     return max((int(state.get("step", 0)) for state in states), default=0)
-
-
-def hookable(optimizer: object) -> torch.optim.Optimizer | None:
-    """Return the optimizer, or if it is a wrapper without step hooks, the real one inside it."""
-    inner = (getattr(optimizer, name, None) for name in ("optimizer", "base_optimizer", "optim", "opt", "inner"))
-    for candidate in (optimizer, *inner):
-        if isinstance(candidate, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(candidate):
-            return candidate
-    return None

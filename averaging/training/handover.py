@@ -83,8 +83,20 @@ def install(source: OptimizerSource, state: State) -> None:
     except Exception as error:
         optimizer.state, optimizer.param_groups = before
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
+    _keep_containers(optimizer, *before)
+    source.has_trained = False
     for own, theirs in zip(_tensors(source).values(), tensors, strict=True):
         write(own, theirs)
+
+
+def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[dict[str, Any]]) -> None:
+    """load_state_dict replaces the state and the groups, but a wrapper such as SAM shares the old ones."""
+    if optimizer.state is not state:
+        state.clear()
+        state.update(optimizer.state)
+    for old, new in zip(groups, optimizer.param_groups, strict=True):
+        old.update(new)
+    optimizer.state, optimizer.param_groups = state, groups
 
 
 def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]) -> None:
@@ -101,7 +113,7 @@ def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]
 
 
 def _tensors(source: OptimizerSource) -> dict[str, torch.Tensor]:
-    return {**source.named_parameters(), **source.extras}
+    return {**source.named_parameters(), **source.shared_extras()}
 
 
 def _sorted(mapping: Any) -> Any:

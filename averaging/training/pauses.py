@@ -16,7 +16,7 @@ POLL_SECONDS = 0.05
 
 
 class Pauses:
-    """A trainer that is at work parks just after a step while another thread copies. An idle one is copied at once.
+    """A trainer that is at work parks between two steps while another thread copies. An idle one is copied at once.
 
     The trainer never makes the copy itself, because a user's `get_current_state` may want a lock that it holds.
     """
@@ -26,7 +26,7 @@ class Pauses:
         self._parked, self._may_go = threading.Event(), threading.Event()
         self._may_go.set()
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
-        self._steps, self._last_step, self._step_seconds = 0, 0.0, 0.0
+        self._steps, self._touches, self._last_step, self._step_seconds = 0, 0, 0.0, 0.0
 
     def before_step(self) -> None:
         with self._lock:
@@ -36,6 +36,12 @@ class Pauses:
         now = time.monotonic()
         self._last_step, self._step_seconds = now, now - self._last_step if self._steps else 0.0
         self._steps, self._in_step = self._steps + 1, False
+
+    def touch(self) -> None:
+        """Note a change outside a step. The caller holds the lock."""
+        self._touches += 1
+
+    def park(self) -> None:
         if not self._may_go.is_set():
             self._parked.set()
             self._may_go.wait(LONGEST_PARKING)
@@ -73,4 +79,5 @@ class Pauses:
             return None  # it tripped over a step that began meanwhile
 
     def _mark(self) -> list[int]:
-        return [self._in_step, self._steps, *(each._version for each in self._watched() if not each.is_inference())]
+        versions = (each._version for each in self._watched() if not each.is_inference())
+        return [self._in_step, self._steps, self._touches, *versions]

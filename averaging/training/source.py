@@ -24,7 +24,8 @@ class Selection:
     parameters: bool
     gradients: bool
     statistics: tuple[str, ...]
-    extras: bool = True
+    statistics_are_due: bool = True
+    statistics_may_be_absent: bool = False
 
 
 class OptimizerSource:
@@ -32,10 +33,12 @@ class OptimizerSource:
         self,
         optimizer: torch.optim.Optimizer,
         selection: Selection,
-        extras: dict[str, torch.Tensor],
+        extra_tensors: Iterable[torch.Tensor],
         names: Iterable[object] | None = None,
     ) -> None:
-        self.optimizer, self.selection, self.extras = optimizer, selection, extras
+        self.optimizer, self.selection = optimizer, selection
+        self.known_names: dict[torch.Tensor, str] = {}
+        self._extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(extra_tensors)}
         self.has_trained = False  # so an empty state means that the optimizer keeps none
         self._names_seen: set[str] = set()
         self._names = [] if names is None else [str(name) for name in names]
@@ -43,6 +46,16 @@ class OptimizerSource:
             raise ValueError(
                 f"parameter_names has {len(self._names)} names for the optimizer's {len(self.parameters())} parameters"
             )
+
+    def note_step(self) -> None:
+        self.has_trained = self.has_trained or any(each.grad is not None for each in self.parameters())
+
+    def averaged_extras(self) -> dict[str, torch.Tensor]:
+        return self._extras
+
+    def shared_extras(self) -> dict[str, torch.Tensor]:
+        """Return what a joiner receives besides the optimizer's tensors."""
+        return self._extras
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -54,6 +67,8 @@ class OptimizerSource:
                 index = len(named)
                 if index < len(self._names):
                     name = self._names[index]
+                elif parameter in self.known_names:
+                    name = self.known_names[parameter]
                 else:
                     name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
                 name = name[-MAX_NAME // 2 :]
@@ -68,12 +83,13 @@ class OptimizerSource:
             slots += [_slot_of(each, f"{name}.grad", each.grad, Role.GRADIENT) for name, each in named.items()]
         for statistic in selection.statistics:
             slots += self._statistic_slots(statistic, named)
-        if selection.extras:
-            slots += [slot_for(name, tensor, floor=Floor.IF_NON_NEGATIVE) for name, tensor in self.extras.items()]
-        return slots
+        return slots + [
+            slot_for(name, each, floor=Floor.IF_NON_NEGATIVE) for name, each in self.averaged_extras().items()
+        ]
 
     def outline(self) -> bytes:
-        return outline_of(self.parameters(), self.optimizer.state) if self.selection.statistics else b""
+        is_needed = self.selection.statistics and self.selection.statistics_are_due
+        return outline_of(self.parameters(), self.optimizer.state) if is_needed else b""
 
     def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
         if not values:
@@ -105,7 +121,8 @@ class OptimizerSource:
         states = {name: self.optimizer.state.get(each, {}) for name, each in named.items()}
         known = sorted({str(key) for state in states.values() for key in state})
         self._names_seen.update(known)
-        if statistic not in self._names_seen and (known or self.has_trained):
+        is_absent = statistic not in self._names_seen and (known or self.has_trained)
+        if is_absent and not self.selection.statistics_may_be_absent:
             raise ValueError(
                 f"average_opt_statistics names {statistic!r}, which {type(self.optimizer).__name__} does not keep. "
                 f"Its state has: {', '.join(known) or 'nothing'}."
@@ -115,6 +132,7 @@ class OptimizerSource:
             slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Role.STATISTIC)
             if slot.tensor is None and statistic == "step":
                 slot.shape, slot.dtype = torch.Size(), torch.float32
+            slot.active &= self.selection.statistics_are_due
             slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
             slots.append(slot)
         return slots

@@ -1,0 +1,132 @@
+"""One round of an attached peer, from its start until it is known whether it counts."""
+
+import concurrent.futures
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from averaging.averager.futures import StepFuture
+from averaging.collective import cards
+from averaging.collective.cards import Card
+from averaging.collective.member import Member
+from averaging.collective.tally import Tally
+from averaging.errors import AveragingError
+from averaging.protocol.messages import Offer, Plan, Seat
+from averaging.rounds.result import RoundResult
+from averaging.tensors import trees
+
+logger = logging.getLogger(__name__)
+
+# A peer with no samples takes part with this weight, so that a round in which nobody has any still shows the cards.
+TOKEN_WEIGHT = 1e-300
+MAX_PATIENCE_SECONDS = 300.0
+POLL_SECONDS = 0.1
+
+
+@dataclass
+class Outcome:
+    result: RoundResult
+    cards: dict[str, Card]
+
+    @property
+    def samples(self) -> float:
+        return min(sum(self.result.weights.values()), 1e308)
+
+    @property
+    def is_final(self) -> bool:
+        return all(card.is_flushing for card in self.cards.values())
+
+
+def patience(member: Member) -> float:
+    """Wait for a straggler twice as long as the slowest peer usually trains between rounds."""
+    periods = [member.period, *(status.period for status, _ in member.statuses().values())]
+    return max(member.least_patience, min(MAX_PATIENCE_SECONDS, 2 * max(periods)))
+
+
+class Meeting:
+    def __init__(self, member: Member, card: Card, tally: Tally, timeout: float | None) -> None:
+        """Take the snapshot and start the round. A peer that is alone needs none."""
+        self.had_drift = False
+        self._member, self._card, self._tally = member, card, tally
+        self._future: StepFuture | None = None
+        self._least_group = member.least_group()
+        if not member.is_alone:
+            self._future = member.start_round(
+                self._least_group,
+                msgspec.msgpack.encode(card),
+                time.time() + patience(member),
+                card.weight or TOKEN_WEIGHT,
+                timeout,
+                metrics=tally.metrics,
+            )
+            member.post(is_meeting=True)
+
+    def is_done(self) -> bool:
+        return self._future is None or self._future.done()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return whether the round has ended. It is cancelled if time runs out, or if a smaller group will now do."""
+        future, deadline = self._future, math.inf if timeout is None else time.monotonic() + timeout
+        if future is None:
+            return True
+        try:
+            while not concurrent.futures.wait([future], POLL_SECONDS).done:
+                if time.monotonic() > deadline or self._member.least_group() < self._least_group:
+                    break
+        finally:
+            if was_cancelled := future.cancel():
+                self._member.post(is_meeting=False)
+        return not was_cancelled
+
+    def conclude(self, on_counted: Callable[[Outcome], None]) -> Outcome | None:
+        """Wait for the round and apply it. If the members were not in step, nobody does, and the laggards catch up.
+
+        `on_counted` runs under the lock that keeps a joiner from copying half of the change.
+        """
+        member = self._member
+        try:
+            outcome = self._judge(self._future.peek()) if self._future else self._alone()
+            if outcome:
+                with member.lock:
+                    if self._future:
+                        self._future.result()
+                    if outcome.samples:
+                        member.advance(outcome.samples, bytes.fromhex(outcome.result.digest)[:16])
+                    member.has_met_others |= len(outcome.cards) > 1
+                    on_counted(outcome)
+                    member.pauses.touch()
+            return outcome
+        finally:
+            if member.is_alive():
+                member.post(is_meeting=False, samples=0.0)
+
+    def _judge(self, result: RoundResult) -> Outcome | None:
+        member = self._member
+        shown = {str(peer): card for peer, gather in result.items() if (card := cards.read(gather, Card))}
+        if len(shown) < len(result):
+            member.discard_results()
+            raise AveragingError("A member of the round is not an attached optimizer, so the round did not count.")
+        in_step = cards.in_step(shown, set(map(str, result.excluded)))
+        if len(in_step) < len(shown):
+            member.discard_results()
+            self.had_drift = len({card.position for card in shown.values()}) == 1
+            if str(member.peer_id) not in in_step:
+                cause = "have drifted from" if self.had_drift else "are behind"
+                logger.warning("This peer's weights %s the swarm's, so it loads the swarm's state", cause)
+                member.catch_up(in_step)
+            return None
+        for peer in result:
+            result[peer] = None
+            result.weights[peer] = 0.0 if peer in result.excluded else shown[str(peer)].weight
+        return Outcome(result, shown)
+
+    def _alone(self) -> Outcome:
+        me, metrics = str(self._member.peer_id), tuple(self._tally.metrics.items())
+        offer = Offer(weight=self._card.weight, gather=trees.pack(None), metrics=metrics)
+        return Outcome(
+            RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),)), b"", 1, 0.0, 0), {me: self._card}
+        )

@@ -1,0 +1,206 @@
+"""The averager under an attached optimizer. It knows where it stands in the run's history, and can catch up."""
+
+import logging
+import os
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from averaging.averager import DecentralizedAverager
+from averaging.averager.futures import StepFuture
+from averaging.collective import cards, record
+from averaging.collective.cards import Position, Status
+from averaging.collective.record import StrategyState
+from averaging.collective.replica import Replica
+from averaging.errors import AveragingError, SchemaMismatchError
+from averaging.protocol.messages import MAX_NAME, Notice
+from averaging.state.image import Image, State
+from averaging.tensors.slots import Source
+from averaging.training.pauses import Pauses
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+FIRST_NOTICES_SECONDS = 2.0
+QUIET_POST_SECONDS = 0.25  # a status that has not changed is posted this often, as a sign of training
+POLL_SECONDS = 0.005
+MAX_DOWNLOADS = 6
+
+
+class Member(DecentralizedAverager):
+    strategy: StrategyState
+
+    def __init__(self, replica: Replica, **options: Any) -> None:
+        self.replica = replica
+        self.position = Position(0.0, 0, replica.fingerprint(whole_model=True))
+        self.steps = 0  # optimizer steps in this history
+        self.tenure = 0
+        self.has_met_others = False
+        super().__init__((), start=False, **options)
+        self._min_peers = self._sizes[0]
+        self._sharing.allowed = True  # even on a client, whose model may be the one that goes on
+        self.lock = self._ledger.lock
+        self.pauses = Pauses(self.lock, self._shared_tensors)
+        self._status, self._posted_at = Status(self.position), 0.0
+        self._unfit: set[str] = set()
+        self._read: dict[str, tuple[bytes, Status | None]] = {}
+
+    def enter(self, strategy: StrategyState) -> None:
+        """Join the run, and take the model of whoever is already there."""
+        self.strategy = strategy
+        self._agreed += (
+            ("strategy", strategy.settings()[:MAX_NAME]),
+            ("optimizer", type(self.replica.optimizer).__name__),
+        )
+        self._ledger.slots()
+        self.run_in_background()
+        board = self._parts()[0].board
+        # With no status yet, two peers that enter at once cannot each take the other's model.
+        board.post(Notice(b"", hold=True))
+        deadline = time.monotonic() + FIRST_NOTICES_SECONDS
+        while None in board.read().values() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        present = {peer: status.position for peer, (status, _) in self.statuses().items()}
+        if present and self.position not in present.values():
+            self.catch_up([peer for peer, position in present.items() if position == max(present.values())])
+        self.post(force=True)
+
+    def least_group(self) -> int:
+        """Return `min_peers`, except that a flush does not wait for peers that have left or finished."""
+        if not (self._status.is_flushing and self.has_met_others):
+            return self._min_peers
+        finished = sum(status.has_flushed for status, _ in self.statuses().values())
+        return max(1, min(self._min_peers, 1 + len(self._parts()[0].board.read()) - finished))
+
+    @property
+    def is_alone(self) -> bool:
+        return self.least_group() == 1 and not self._parts()[0].board.read()
+
+    def start_round(self, least_group: int, *args: Any, **kwargs: Any) -> StepFuture:
+        self._sizes = least_group, None
+        future: StepFuture = self.step(*args, wait=False, **kwargs)
+        return future
+
+    @property
+    def why_stopped(self) -> str:
+        return str((self._host and self._host.failure) or "It was shut down.")
+
+    @property
+    def least_patience(self) -> float:
+        return self._straggler_wait
+
+    def statuses(self) -> dict[str, tuple[Status, float]]:
+        """Return each other peer's status, and how many seconds old it is."""
+        now, found, cache = time.monotonic(), {}, {}
+        for peer, posted in self._parts()[0].board.read().items():
+            if posted:
+                body, known = posted[0].body, self._read.get(peer)
+                _, status = cache[peer] = known if known and known[0] is body else (body, cards.read(body, Status))
+                if status:
+                    found[peer] = status, now - posted[1]
+        self._read = cache
+        return found
+
+    def is_anyone_catching_up(self) -> bool:
+        return any(posted and posted[0].hold for posted in self._parts()[0].board.read().values())
+
+    def post(self, *, force: bool = False, period: float | None = None, **changes: Any) -> None:
+        status = msgspec.structs.replace(self._status, position=self.position, **changes)
+        is_due = force or status != self._status or time.monotonic() - self._posted_at > QUIET_POST_SECONDS
+        self._status = status if period is None else msgspec.structs.replace(status, period=period, has_flushed=False)
+        if is_due:
+            self._posted_at = time.monotonic()
+            self._parts()[0].board.post(Notice(msgspec.msgpack.encode(self._status), hold=False))
+
+    @property
+    def period(self) -> float:
+        return self._status.period
+
+    def advance(self, samples: float, digest: bytes | None) -> None:
+        """Move on by one round. One taken alone has no digest."""
+        total = min(self.position.samples + samples, 1e308)
+        self.position = Position(total, self.position.rounds + 1, digest or os.urandom(16))
+        self.tenure += 1
+
+    def peers_ahead(self) -> list[str]:
+        positions = {peer: status.position for peer, (status, _) in self.statuses().items()}
+        self._unfit &= self._parts()[0].board.read().keys()
+        fit = {peer: position for peer, position in positions.items() if peer not in self._unfit}
+        best = max(fit.values(), default=self.position)
+        return [peer for peer, position in fit.items() if position == best and best > self.position]
+
+    def catch_up(self, donors: Collection[str] = ()) -> bool:
+        """Load the state of `donors`, and then of whoever is still ahead. Return whether anything was loaded.
+
+        The others hold their next round meanwhile. Otherwise a slow download would always be out of date.
+        """
+        donors, loaded = donors or self.peers_ahead(), False
+        if not donors:
+            return False
+        self._parts()[0].board.post(Notice(b"", hold=True))
+        try:
+            for _ in range(MAX_DOWNLOADS):
+                loaded |= self._load_from(donors)
+                if not (donors := self.peers_ahead()):
+                    return loaded
+            if not loaded:
+                raise AveragingError("This peer is behind the swarm and cannot load its state. The log says why.")
+            return loaded
+        finally:
+            if self.is_alive():
+                self.post(force=True)
+
+    def export(self) -> State:
+        return record.export(self.replica, self.strategy, self.position, self.steps)
+
+    def install(self, state: State) -> None:
+        with self.lock, self._ledger.books:
+            header = record.install(self.replica, self.strategy, state)
+            self._drop_rounds()
+            self.position, self.steps, self.tenure = header.position, header.step, 0
+            self.pauses.touch()
+
+    def discard_results(self) -> None:
+        self._ledger.discard_all("The round did not count, because its members were not in step.")
+
+    def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
+        return *self.export(), None
+
+    def _load_from(self, donors: Collection[str]) -> bool:
+        objections: list[str] = []
+
+        def vet(state: State) -> None:
+            try:
+                record.vet(self.replica, self.strategy, state)
+            except ValueError as error:
+                objections.append(printable(error))
+                raise
+
+        if state := self._download(None, vet, lambda _, state: state, donors).wait():
+            try:
+                self.install(state)
+                self.has_met_others = True
+                logger.info("Loaded the swarm's state at step %d", self.steps)
+                return True
+            except ValueError as error:
+                objections.append(printable(error))
+        if objections and not self.has_met_others:
+            raise SchemaMismatchError(f"This peer cannot take over the run's model: {objections[0]}.")
+        if objections:  # a stranger with another model must not stop a working swarm
+            self._unfit.update(donors)
+        return False
+
+    def _make_source(self, tensors: Iterable[torch.Tensor]) -> Source:
+        return self.replica
+
+    def _shared_tensors(self) -> list[torch.Tensor]:
+        return [*self.replica.parameters(), *self.replica.shared_extras().values()]
+
+    def _progress(self) -> tuple[int, int]:
+        return self.position.rounds, 0
+
+    def _capture_state(self) -> Image:
+        return self.pauses.capture(self.get_current_state)

@@ -1,0 +1,72 @@
+"""An attached peer's whole state, as it goes to a joiner or into a checkpoint."""
+
+from typing import Any, Protocol
+
+import msgspec
+
+from averaging.collective.cards import Position
+from averaging.collective.replica import Replica
+from averaging.protocol.messages import Count
+from averaging.state.image import State
+from averaging.training import handover
+
+
+class StrategyState(Protocol):
+    """The part of a strategy that a peer must have to be in step."""
+
+    def settings(self) -> str:
+        """Return the settings that all peers must share."""
+
+    def export(self) -> dict[str, Any]: ...
+
+    def vet(self, state: dict[str, Any]) -> None:
+        """Raise ValueError unless `install` will succeed. The tensors may be on the meta device."""
+
+    def install(self, state: dict[str, Any]) -> None: ...
+
+
+class Header(msgspec.Struct):
+    position: Position
+    step: Count
+    settings: str
+    strategy: dict[str, Any]
+    scheduler: dict[str, Any] | None
+
+
+def export(replica: Replica, strategy: StrategyState, position: Position, steps: int) -> State:
+    metadata, tensors = handover.export(replica)
+    return {
+        **metadata,
+        "position": [position.samples, position.rounds, position.id.hex()],
+        "step": steps,
+        "settings": strategy.settings(),
+        "strategy": strategy.export(),
+        "scheduler": replica.scheduler_state(),
+    }, tensors
+
+
+def vet(replica: Replica, strategy: StrategyState, state: State) -> Header:
+    metadata = state[0]
+    try:
+        samples, rounds, digest = metadata["position"]
+        header = msgspec.convert({**metadata, "position": [samples, rounds, bytes.fromhex(digest)]}, Header)
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError):
+        raise ValueError("its state is not that of an attached optimizer") from None
+    if header.settings != strategy.settings():
+        raise ValueError(f"it runs {header.settings}, and this peer runs {strategy.settings()}")
+    handover.vet(replica, state)
+    strategy.vet(header.strategy)
+    return header
+
+
+def install(replica: Replica, strategy: StrategyState, state: State) -> Header:
+    """Load the state whole, or raise ValueError and change nothing."""
+    header, schedule_before = vet(replica, strategy, state), replica.scheduler_state()
+    try:
+        replica.load_scheduler(header.scheduler)
+        handover.install(replica, state)
+    except Exception as error:
+        replica.load_scheduler(schedule_before)
+        raise ValueError(str(error)) from error
+    strategy.install(header.strategy)
+    return header

@@ -1,0 +1,101 @@
+"""This peer's copy of the run: the optimizer, the model around it and the scheduler."""
+
+import collections
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import blake3
+import torch
+from torch import nn
+
+from averaging.protocol.messages import MAX_NAME
+from averaging.tensors.slots import FLOATS, Slot
+from averaging.tensors.snapshot import is_finite
+from averaging.training.source import OptimizerSource, Selection
+
+
+class Changes(Protocol):
+    """Tensors of a strategy's own, which take part in rounds."""
+
+    def slots(self) -> list[Slot]: ...
+
+    def adopt(self, values: dict[str, torch.Tensor]) -> None: ...
+
+
+class Replica(OptimizerSource):
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module | None,
+        scheduler: Any,
+        extra_tensors: Iterable[torch.Tensor],
+    ) -> None:
+        super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
+        self.model, self.scheduler = model, scheduler
+        self.changes: Changes | None = None
+        self._model_parameters = dict(model.named_parameters()) if model is not None else {}
+        self.known_names = {parameter: name for name, parameter in self._model_parameters.items()}
+        saved = model.state_dict(keep_vars=True).keys() if model is not None else set()
+        buffers = {name: each for name, each in (model.named_buffers() if model is not None else ()) if name in saved}
+        self._shared_buffers = list(buffers)
+        # A buffer that starts out infinite is a mask or a bound, and would get this peer excluded from every round.
+        self._averaged_buffers = [name for name, each in buffers.items() if each.dtype in FLOATS and is_finite(each)]
+        self._frozen_hashes: dict[str, tuple[tuple[int, int], bytes]] = {}
+
+    def slots(self) -> list[Slot]:
+        return [*(self.changes.slots() if self.changes else ()), *super().slots()]
+
+    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+        super().adopt(values, outlines)
+        if self.changes:
+            self.changes.adopt(values)
+
+    def averaged_extras(self) -> dict[str, torch.Tensor]:
+        return {**self._buffers(self._averaged_buffers), **super().averaged_extras()}
+
+    def shared_extras(self) -> dict[str, torch.Tensor]:
+        return {**self._other_parameters(), **self._buffers(self._shared_buffers), **super().averaged_extras()}
+
+    def fingerprint(self, *, whole_model: bool = False) -> bytes:
+        tensors = {**self.named_parameters(), **(self._other_parameters() if whole_model else {})}
+        hashes = [self._hash(name, each, fresh=whole_model) for name, each in tensors.items()]
+        return blake3.blake3(b"".join(hashes)).digest(16)
+
+    def scheduler_state(self) -> dict[str, Any] | None:
+        return None if self.scheduler is None else copy.deepcopy(self.scheduler.state_dict())
+
+    def load_scheduler(self, state: object) -> None:
+        if self.scheduler is not None and state is not None:
+            self.scheduler.load_state_dict(_shaped_like(self.scheduler.state_dict(), state))
+
+    def _other_parameters(self) -> dict[str, torch.Tensor]:
+        trained = set(self.parameters())
+        return {name: each for name, each in self._model_parameters.items() if each not in trained}
+
+    def _buffers(self, names: list[str]) -> dict[str, torch.Tensor]:
+        # Looked up anew, because modules replace their buffers.
+        return {name[-MAX_NAME:]: self.model.get_buffer(name) for name in names if self.model is not None}
+
+    def _hash(self, name: str, tensor: torch.Tensor, *, fresh: bool) -> bytes:
+        may_keep = not (fresh or tensor.requires_grad or tensor.grad is not None or tensor.is_inference())
+        mark = (tensor._version, tensor.data_ptr()) if may_keep else None
+        kept_mark, digest = self._frozen_hashes.pop(name, (None, b""))
+        if mark is None or mark != kept_mark:
+            digest = blake3.blake3(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
+        if mark:
+            self._frozen_hashes[name] = mark, digest
+        return digest
+
+
+def _shaped_like(own: Any, theirs: Any) -> Any:
+    """A scheduler copies its state into its attributes unchecked, so admit only what it already has."""
+    if isinstance(own, collections.Counter):
+        return collections.Counter(theirs)
+    if isinstance(own, dict):
+        if not isinstance(theirs, dict) or not {key for key in theirs if str(key)[0] != "_"} <= own.keys():
+            raise ValueError("its scheduler is of another kind")
+        return {key: _shaped_like(value, theirs.get(key, value)) for key, value in own.items()}
+    if isinstance(own, list) and isinstance(theirs, list) and len(own) == len(theirs):
+        return [_shaped_like(*pair) for pair in zip(own, theirs, strict=True)]
+    return theirs

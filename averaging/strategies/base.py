@@ -1,0 +1,150 @@
+"""What all strategies share: counting samples, holding a round, and ending a run."""
+
+import abc
+import dataclasses
+import logging
+import time
+from typing import Any
+
+from averaging.collective.cards import Card
+from averaging.collective.meeting import Meeting, Outcome, patience
+from averaging.collective.member import POLL_SECONDS, Member
+from averaging.collective.tally import Tally
+from averaging.errors import AveragingError, NoGroupError, NonFiniteError, SchemaMismatchError
+from averaging.rounds.result import RoundResult
+
+logger = logging.getLogger(__name__)
+
+MAX_TRIES = 20  # rounds in a row that fail or do not count
+
+
+class Strategy(abc.ABC):
+    """A strategy's settings. One object may serve several optimizers."""
+
+    @abc.abstractmethod
+    def _start(self, member: Member, timeout: float | None) -> "Running": ...
+
+
+class Running(abc.ABC):
+    """A strategy at work on one optimizer. Every method runs on the training thread."""
+
+    final_rounds = 1  # that it takes to make the peers' models one
+
+    def __init__(self, strategy: Strategy, member: Member, timeout: float | None) -> None:
+        self.member, self.replica, self.timeout = member, member.replica, timeout
+        self.last_round: RoundResult | None = None
+        self.tally = Tally()  # what no round has taken yet
+        self.is_flushing = False
+        self._strategy = strategy
+
+    def settings(self) -> str:
+        return repr(self._strategy)
+
+    @abc.abstractmethod
+    def before_step(self, batch: Tally, seconds: float) -> None:
+        """The gradients of `batch` are ready. `seconds` is how long this peer usually takes for one."""
+
+    @abc.abstractmethod
+    def after_step(self) -> None: ...
+
+    def before_local_step(self) -> None:  # noqa: B027
+        """A step under `no_sync` begins."""
+
+    def after_local_step(self) -> None:  # noqa: B027
+        """It has ended."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undo any change to the optimizer."""
+
+    @abc.abstractmethod
+    def export(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def vet(self, state: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def install(self, state: dict[str, Any]) -> None:
+        """Take over another peer's state, which voids the work that no round has taken."""
+
+    def export_unsent(self) -> dict[str, Any]:
+        """Return what a checkpoint needs beyond `export`."""
+        return {"tally": dataclasses.asdict(self.tally)}
+
+    def install_unsent(self, state: dict[str, Any]) -> None:
+        self.tally = Tally(**state["tally"])
+
+    def settle(self) -> None:  # noqa: B027
+        """Bring a round that is under way to a point that a checkpoint can hold."""
+
+    def _end_background_round(self, timeout: float | None) -> None:  # noqa: B027
+        """Wait for a round that is under way, and apply it."""
+
+    def _flush_round(self) -> Outcome:
+        return self._round_that_counts()
+
+    @abc.abstractmethod
+    def _meet(self) -> Meeting: ...
+
+    @abc.abstractmethod
+    def _on_counted(self, outcome: Outcome) -> None: ...
+
+    def flush(self, timeout: float | None) -> None:
+        """Take part in rounds, without training, until every other peer flushes too."""
+        usual_timeout, deadline = self.timeout, time.monotonic() + (float("inf") if timeout is None else timeout)
+        self.is_flushing, finals = True, 0
+        try:
+            self.member.post(is_flushing=True, has_flushed=False)
+            self._end_background_round(timeout)
+            while finals < self.final_rounds:
+                self._wait_to_be_needed(deadline)
+                self.timeout = usual_timeout if timeout is None else max(0.0, deadline - time.monotonic())
+                finals = finals + 1 if self._flush_round().is_final else 0
+        finally:
+            self.is_flushing, self.timeout = False, usual_timeout
+            if self.member.is_alive():
+                self.member.post(is_flushing=False, has_flushed=finals == self.final_rounds)
+
+    def _wait_to_be_needed(self, deadline: float) -> None:
+        while time.monotonic() < deadline:
+            longest = patience(self.member)
+            training = [each for each, age in self.member.statuses().values() if not each.is_flushing and age < longest]
+            if not training or any(status.is_meeting for status in training):
+                return
+            time.sleep(POLL_SECONDS)
+        raise NoGroupError("flush() timed out, because other peers are still training. Every peer must call it.")
+
+    def _card(self, **details: Any) -> Card:
+        return Card(self.member.position, self.tally.samples, self.is_flushing, tenure=self.member.tenure, **details)
+
+    def _conclude(self, meeting: Meeting) -> Outcome | None:
+        outcome = meeting.conclude(self._on_counted)
+        if outcome and (outcome.samples or self.last_round is None or not self.is_flushing):
+            self.last_round = outcome.result
+        return outcome
+
+    def _round_that_counts(self) -> Outcome:
+        """Hold rounds until one counts, and wait for them."""
+        for _ in range(MAX_TRIES):
+            self.member.catch_up()
+            try:
+                meeting = self._meet()
+                if meeting.wait() and (outcome := self._conclude(meeting)):
+                    return outcome
+            except (NoGroupError, NonFiniteError):
+                raise
+            except AveragingError as error:
+                if not self.member.is_alive() or self.timeout is not None:
+                    raise
+                logger.warning("%s", error)
+        raise AveragingError(f"None of {MAX_TRIES} rounds in a row counted. The log gives the reasons.")
+
+    def _tolerate(self, error: AveragingError) -> None:
+        """Let training go on after a failed round, unless no later round could work."""
+        if isinstance(error, SchemaMismatchError | NonFiniteError) or not self.member.is_alive():
+            raise error
+        logger.warning("A round failed, and this peer keeps its work for the next one: %s", error)
+
+
+def counts_in(state: dict[str, Any], *names: str) -> None:
+    if not all(type(state.get(name)) is int and abs(state[name]) < 1 << 40 for name in names):
+        raise ValueError("the state of its strategy is malformed")

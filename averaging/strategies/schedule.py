@@ -1,0 +1,86 @@
+"""Keeps the learning rate the same on every peer that takes a synchronous step."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from averaging.collective.cards import Card
+from averaging.collective.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULED = ("lr", "betas", "momentum")
+
+
+class SwarmSchedule:
+    """Steps the scheduler once for each swarm step, and undoes what the training loop does to it in between."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self.saved: dict[str, Any] = {}
+
+    @staticmethod
+    def can_drive(scheduler: object) -> bool:
+        return scheduler is not None and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+    def save(self) -> None:
+        groups = self._replica.optimizer.param_groups
+        values = [{key: _plain(group[key]) for key in _SCHEDULED if key in group} for group in groups]
+        self.saved = {"scheduler": self._replica.scheduler_state(), "groups": values}
+
+    def restore(self) -> None:
+        if not self.saved:
+            return self.save()
+        self._replica.load_scheduler(self.saved["scheduler"])
+        for group, values in zip(self._replica.optimizer.param_groups, self.saved["groups"], strict=False):
+            for key in _SCHEDULED:
+                if key in values:
+                    _set(group, key, values[key])
+
+    def advance(self) -> None:
+        self._replica.scheduler.step()
+        self.save()
+
+
+class SharedRates:
+    """For the length of one step, uses the learning rates of the member that has been in the run the longest."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._own: tuple[float, ...] = ()
+        self._has_warned = False
+
+    def current(self) -> tuple[float, ...]:
+        return tuple(abs(float(group.get("lr") or 0)) for group in self._replica.optimizer.param_groups)
+
+    def adopt(self, cards: Mapping[str, Card], me: str) -> None:
+        senior = max(cards, key=lambda peer: (not cards[peer].is_flushing, cards[peer].tenure, peer))
+        theirs, own = cards[senior].learning_rates, self.current()
+        if theirs != own and len(theirs) == len(own):
+            if not (self._has_warned or cards[me].is_flushing):
+                self._has_warned = True
+                logger.warning("This peer's learning rate is %s, but it steps with the swarm's, %s", own[0], theirs[0])
+            self._own = own
+            self._write(theirs)
+
+    def restore(self) -> None:
+        own, self._own = self._own, ()
+        self._write(own)
+
+    def _write(self, rates: tuple[float, ...]) -> None:
+        for group, rate in zip(self._replica.optimizer.param_groups, rates, strict=False):
+            if group.get("lr") is not None:
+                _set(group, "lr", rate)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), torch.Tensor):
+        group[key].fill_(value)
+    else:
+        group[key] = value

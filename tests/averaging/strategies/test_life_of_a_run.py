@@ -1,0 +1,244 @@
+import io
+import re
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import averaging
+from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
+from averaging.state.image import Image
+from peers import loop
+from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team
+from tests.helpers import all_same, copies, eventually, roster_of, small_model, together, wait_for_links
+
+STRATEGIES = [
+    SyncGradients(),
+    SyncGradients(target_batch_size=12),
+    LocalSGD(2),
+    DiLoCo(2),
+    DiLoCo(4, fragments=2, delay=1),
+]
+each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=["sync", "target", "local", "diloco", "streaming"])
+QUICK = {"min_matchmaking_time": 0.5}
+
+
+def finish(trainees, steps):
+    together(lambda each: (each.train(steps), each.handle.flush()), trainees)
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2)], ids=repr)
+def test_alone_it_equals_plain_pytorch_and_does_not_wait(run, strategy):
+    trainee, plain = Trainee(scheduler=decaying), Trainee(scheduler=decaying)
+    trainee.attach(run, strategy, min_matchmaking_time=3600).train(range(7))
+    plain.train(range(7))
+    trainee.handle.flush()
+    assert all_same([trainee.weights, plain.weights])
+    assert list(trainee.handle.last_round) == [trainee.handle.peer_id] and "loss" in trainee.handle.last_round.metrics
+
+    trainee.handle.shutdown(), trainee.handle.shutdown()
+    assert vars(trainee.optimizer).keys() == vars(plain.optimizer).keys()
+    trainee.train([7]), plain.train([7])
+    assert all_same([trainee.weights, plain.weights])
+
+
+@each_strategy
+@pytest.mark.parametrize("at_once", [False, True], ids=["in turn", "at once"])
+def test_different_random_weights_are_adopted_and_never_averaged(run, shared_swarm, strategy, at_once):
+    trainees = [Trainee(rank, seed=rank, optimizer=lambda each: torch.optim.SGD(each, 0.0)) for rank in range(3)]
+    starts = [copies(each.weights) for each in trainees]
+
+    def attach(each):
+        each.attach(run, strategy, node=shared_swarm.nodes[each.rank], min_peers=3, **QUICK)
+
+    together(attach, trainees) if at_once else list(map(attach, trainees))
+    finish(trainees, range(4))
+    assert_one_model(trainees)
+    assert any(all_same([start, trainees[0].weights]) for start in starts[: 3 if at_once else 1])
+
+
+@each_strategy
+def test_flush_ends_on_one_model_after_unequal_numbers_of_steps(run, strategy):
+    trainees = team(run, strategy, 3, scheduler=decaying)
+    together(lambda each: (each.train(range([0, 5, 11][each.rank])), each.handle.flush()), trainees)
+    assert_one_model(trainees)
+    assert not all_same([trainees[0].weights, Trainee().weights])
+
+
+@each_strategy
+def test_a_late_peer_takes_everything_before_it_contributes(run, strategy):
+    def with_batchnorm(seed):
+        return nn.Sequential(nn.BatchNorm1d(6), small_model(seed))
+
+    details = {"scheduler": lambda each: torch.optim.lr_scheduler.MultiStepLR(each, [1, 9]), "model": with_batchnorm}
+    early = Trainee(**details).attach(run, strategy, **QUICK)
+    early.train(range(6))
+    early.handle.flush()
+
+    late = Trainee(1, seed=5, **details).attach(run, strategy, **QUICK)
+
+    assert all_same(each.model.state_dict().values() for each in (early, late))
+    assert late.scheduler.state_dict() == early.scheduler.state_dict() and late.handle.steps == early.handle.steps
+    for each in (early, late):  # the same data from here on, so any state that is missing shows
+        each.rank = 0
+    wait_for_links([early.handle, late.handle])
+    together(lambda each: each.train([6]), [early, late])
+    assert_one_model([early, late])
+    finish([early, late], range(7, 12))
+    assert_one_model([early, late])
+
+
+@each_strategy
+def test_a_slow_downloader_catches_up_with_a_swarm_that_keeps_training(run, strategy, monkeypatch):
+    fill = Image.fill
+    monkeypatch.setattr(Image, "fill", lambda *arguments: time.sleep(1.5) or fill(*arguments))
+    trainees, has_contributed = team(run, strategy, 2), threading.Event()
+    trainees.append(Trainee(2, seed=5))
+
+    def train(each):
+        if each.rank == 2:
+            eventually(lambda: trainees[0].handle.last_round)
+            each.attach(run, strategy, min_peers=2, **QUICK)
+        for step in range(100_000):
+            if has_contributed.is_set():
+                return each.handle.flush()
+            each.train([step])
+            time.sleep(0.005)
+            if each.rank == 2 and each.handle.last_round and each.handle.last_round.weights[each.handle.peer_id]:
+                has_contributed.set()
+
+    together(train, trainees)
+    assert_one_model(trainees)
+
+
+@each_strategy
+def test_a_peer_that_fell_behind_loads_the_state_and_its_stale_work_does_not_count(run, strategy):
+    *active, sleeper = team(run, strategy, 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
+    finish(active, range(8))
+    before = copies(active[0].weights)
+    sleeper.weights[0].data += 100
+    sleeper.handle.flush()
+    assert all_same([before, sleeper.weights, active[0].weights])
+
+
+@each_strategy
+def test_a_flush_does_not_wait_for_a_peer_that_has_left(run, strategy):
+    stayer, leaver = team(run, strategy, 2)
+    finish([stayer, leaver], range(4))
+    threading.Timer(0.3, leaver.handle.shutdown).start()
+    stayer.train(range(4, 6) if isinstance(strategy, LocalSGD) else [])
+    stayer.handle.flush(timeout=60)
+    assert stayer.handle.steps >= leaver.handle.steps > 0
+
+
+def test_a_laggard_is_found_out_in_the_round_when_the_notices_are_stale(run, caplog):
+    *active, sleeper = team(run, SyncGradients(), 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
+    together(lambda each: each.train(range(3)), active)
+    sleeper.handle._member.peers_ahead = list
+    for each in (*active, sleeper):
+        each.handle._member._min_peers = 3
+    together(lambda each: each.train([3]), [*active, sleeper])
+    assert_one_model([*active, sleeper])
+    assert "are behind" in caplog.text and sleeper.handle.last_round.weights[sleeper.handle.peer_id] == 0
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2), DiLoCo(2)], ids=repr)
+def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, strategy):
+    trainees = team(run, strategy, 2, options={"min_peers": 1})
+    finish(trainees, range(2))
+    rosters = [roster_of(each.handle) for each in trainees]
+
+    async def cut():
+        for roster in rosters:
+            roster._refusal = lambda peer: "the test keeps this link broken"
+        rosters[0].links[rosters[1].me]._end("the test broke it")
+
+    loop.run(cut())
+    wait_for_links([each.handle for each in trainees], 0)
+    trainees[0].train(range(2, 10), size=2)
+    trainees[1].train(range(2, 4), size=50)
+    winner = copies(trainees[1].weights)
+    for roster in rosters:
+        del roster._refusal
+    wait_for_links([each.handle for each in trainees])
+
+    finish(trainees, [])
+    assert all_same([winner, *(each.weights for each in trainees)])
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("strategy", [STRATEGIES[0], LocalSGD(100), *STRATEGIES[3:]], ids=repr)
+def test_a_whole_swarm_resumes_exactly(run, shared_swarm, strategy):
+    trainees = team(run, strategy, 2, scheduler=decaying)
+    together(lambda each: each.train(range(6)), trainees)  # the streaming strategy is now in the middle of a round
+    saved = [through_a_file(each.handle.state_dict()) for each in trainees]
+    finish(trainees, range(6, 13))
+    for each in trainees:
+        each.handle.shutdown()
+
+    resumed = [Trainee(rank, seed=7 + rank, scheduler=decaying) for rank in range(2)]
+    for each, state in zip(resumed, saved, strict=True):
+        each.attach(run, strategy, min_peers=2, **QUICK).handle.load_state_dict(state)
+    finish(resumed, range(6, 13))
+
+    assert saved[0]["version"] == 1 and resumed[0].handle.steps == 13
+    assert_one_model(resumed, trainees[0])
+
+
+def test_a_checkpoint_holds_gradients_that_wait_for_the_target(run):
+    first = Trainee(scheduler=decaying).attach(run, STRATEGIES[1])
+    first.train(range(4))
+    saved = through_a_file(first.handle.state_dict())
+    first.train(range(4, 9)), first.handle.shutdown()
+    second = Trainee(seed=3, scheduler=decaying).attach(run, STRATEGIES[1])
+    second.handle.load_state_dict(saved)
+    second.train(range(4, 9))
+    assert_one_model([first, second])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda state: {**state, "version": 2}, "format version 2"),
+        (lambda state: state["metadata"], "not the state_dict"),
+        (lambda state: {**state, "tensors": state["tensors"][::-1]}, r"0\.weight is float64 \(8, 6\) here"),
+        (lambda state: {**state, "metadata": {**state["metadata"], "settings": "DiLoCo()"}}, "it runs DiLoCo"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(run, spoil, words):
+    trainee = Trainee().attach(run, LocalSGD(2))
+    saved = through_a_file(trainee.handle.state_dict())
+    trainee.train([0])
+    before = copies(trainee.weights)
+    with pytest.raises(ValueError, match=words):
+        trainee.handle.load_state_dict(spoil(saved))
+    assert all_same([before, trainee.weights])
+
+
+def test_a_newcomer_with_another_model_or_strategy_is_told_and_the_run_goes_on(run):
+    veteran = Trainee().attach(run, SyncGradients())
+    veteran.train([0])
+    with pytest.raises(SchemaMismatchError, match=r"weight is float64 \(3, 6\) here"):
+        Trainee(model=lambda seed: nn.Linear(6, 3)).attach(run, SyncGradients())
+    with pytest.raises(SchemaMismatchError, match="it runs SyncGradients"):
+        Trainee().attach(run, LocalSGD(2))
+    veteran.train([1])
+    assert veteran.handle.steps == 2
+
+
+def test_the_first_peer_logs_an_address_that_the_environment_can_pass_on(caplog, monkeypatch):
+    monkeypatch.delenv("PEERMEAN_INITIAL_PEERS", raising=False)
+    first, second = Trainee(seed=0), Trainee(seed=1)
+    with averaging.attach(first.optimizer, run="r", strategy=LocalSGD(1)) as handle:
+        monkeypatch.setenv("PEERMEAN_INITIAL_PEERS", re.search(r"PEERMEAN_INITIAL_PEERS=(\S+)", caplog.text)[1] + "\n")
+        averaging.attach(second.optimizer, run="r", strategy=LocalSGD(1)).shutdown()
+        with pytest.raises(ValueError, match="already attached"):
+            averaging.attach(first.optimizer, run="r", strategy=LocalSGD(1))
+    assert_one_model([first, second])
+    assert not handle.node.is_alive()
