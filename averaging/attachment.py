@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-import msgspec
+import numpy as np
 import torch
 
 from averaging.averager import arguments
@@ -42,6 +42,7 @@ def attach(
     scheduler: Any = None,
     min_peers: int = 1,
     extra_tensors: Iterable[torch.Tensor] = (),
+    compression: str | None = None,
     timeout: float | None = None,
     min_matchmaking_time: float = 5.0,
     bandwidth: float | None = None,
@@ -58,6 +59,7 @@ def attach(
     :param scheduler: the learning rate scheduler, whose state joiners receive.
     :param min_peers: the fewest peers in a round. With 1, a peer that is alone trains on.
     :param extra_tensors: more tensors to average and to give to joiners.
+    :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
     :param timeout: the most seconds for a round. The default waits for `min_peers` without limit.
     :param min_matchmaking_time: the least wait for a straggler. It grows to twice the slowest peer's usual time.
     :param bandwidth: as for `DecentralizedAverager`.
@@ -83,10 +85,13 @@ def attach(
             dht=cleanup.enter_context(_own_node(initial_peers)) if node is None else node,
             min_matchmaking_time=min_matchmaking_time,
             bandwidth=bandwidth,
+            compression=compression,
             max_state_bytes=max_state_bytes,
             **options,
         )
         cleanup.callback(member.shutdown)
+        if stepping is getattr(optimizer, "base_optimizer", None):
+            member.pauses.trial_moves = replica.parameters
         return Attachment(member, strategy, timeout, cleanup)
 
 
@@ -115,7 +120,7 @@ class Attachment:
         cleanup.callback(self._running.close)
         member.enter(self._running)
         self._batch: Tally | None = None
-        self._is_local = self._has_begun = False
+        self._is_local = False
         self._step_ended, self._pace = time.monotonic(), 0.0
         cleanup.callback(_Hooks(member.replica.optimizer, self._before_step, self._after_step).remove)
         self._cleanup = cleanup.pop_all()
@@ -174,7 +179,7 @@ class Attachment:
         metadata, tensors = self._member.export()
         return {
             "version": FORMAT_VERSION,
-            "metadata": metadata,
+            "metadata": _without_numpy(metadata),
             "tensors": tensors,
             "unsent": self._running.export_unsent(),
         }
@@ -203,24 +208,22 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _begin(self) -> None:
+    def _begin(self) -> bool:
         member = self._member
         if not member.is_alive():
             raise AveragingError(f"This peer has left the run: {member.why_stopped}")
-        if not self._has_begun and not member.position.rounds and not member.steps:
-            # The user may have loaded weights since `attach`.
-            member.position = msgspec.structs.replace(member.position, id=member.replica.fingerprint(whole_model=True))
-        self._has_begun = True
+        return member.begin()
 
     def _before_step(self, call: Call) -> Call | None:
         if self._running.is_flushing:
             return None
         call = _with_closure_evaluated(call)
-        self._begin()
+        if self._begin():
+            self._batch = Tally()  # its gradients belong to weights that are gone
         self._member.pauses.park()  # here the scheduler has caught up with the last step
         batch, self._batch = self._batch or Tally(1.0), None
         if self._is_local:
-            self._running.before_local_step()
+            self._running.before_local_step(batch)
         else:
             seconds = time.monotonic() - self._step_ended
             self._pace += (seconds - self._pace) * (PACE_SMOOTHING if self._pace else 1)
@@ -253,3 +256,12 @@ def _with_closure_evaluated(call: Call) -> Call:
         return losses.pop() if losses else closure()
 
     return (args, {**kwargs, "closure": replay}) if "closure" in kwargs else ((args[0], replay, *args[2:]), kwargs)
+
+
+def _without_numpy(value: Any) -> Any:
+    """A schedule that uses NumPy leaves its scalars in the groups, and `weights_only` refuses them."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    if type(value) is dict:
+        return {key: _without_numpy(each) for key, each in value.items()}
+    return value.item() if isinstance(value, np.generic) else value

@@ -87,6 +87,10 @@ class Link:
     def peer_left(self) -> bool:
         return self._packer.said_goodbye
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        return self._packer.traffic
+
     def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
         self._packer.enqueue(parts, bulk_tag)

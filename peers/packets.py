@@ -63,13 +63,13 @@ class Window:
 
     def __init__(self) -> None:
         self.size = FIRST_WINDOW
-        self._sent = self._acknowledged = 0
+        self._sent = self.acknowledged = 0
         self._packets: collections.deque[tuple[int, float]] = collections.deque()
         self._least_delay = float("inf")
         self._last_active = float("-inf")
 
     def is_open(self, now: float) -> bool:
-        in_flight = self._sent - self._acknowledged
+        in_flight = self._sent - self.acknowledged
         if in_flight < ACK_BYTES and now - self._last_active > IDLE_SECONDS:
             self.size = min(self.size, FIRST_WINDOW)
         return in_flight < self.size
@@ -87,8 +87,8 @@ class Window:
             _, sent_at = self._packets.popleft()
         if sent_at is None:
             return
-        was_filled = 2 * (self._sent - self._acknowledged) >= self.size
-        count, self._acknowledged = total - self._acknowledged, total
+        was_filled = 2 * (self._sent - self.acknowledged) >= self.size
+        count, self.acknowledged = total - self.acknowledged, total
         if count < ACK_BYTES:
             return  # the other side had no reason to hurry with this one
         self._last_active = now
@@ -114,6 +114,11 @@ class Packer:
     @property
     def has_control(self) -> bool:
         return bool(self._control)
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The bulk bytes that the other side has acknowledged, and those received from it."""
+        return self._window.acknowledged, self._received
 
     @property
     def is_backed_up(self) -> bool:

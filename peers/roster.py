@@ -103,6 +103,11 @@ class Roster:
         for link in self.links.values():
             link.discard(bulk_tag)
 
+    def traffic(self) -> tuple[int, int]:
+        """Return the bulk bytes that have been uploaded and downloaded on the present links."""
+        totals = [link.traffic for link in self.links.values()]
+        return sum(up for up, _ in totals), sum(down for _, down in totals)
+
     def count_other_versions(self) -> int:
         """Return how many peers have lately been found to speak another protocol version."""
         return sum(time.monotonic() - seen < 2 * PUBLISH_SECONDS for seen in self._other_versions.values())

@@ -1,6 +1,5 @@
 """Checks on what users pass in, with errors that name the argument."""
 
-import logging
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -9,8 +8,17 @@ from typing import Any
 from averaging.protocol import messages
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors import trees
+from averaging.tensors.codecs import COMPRESSIONS, Compression
 
-logger = logging.getLogger(__name__)
+_OTHER_NAMES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "": "none",
+    "NoneType": "none",
+    "NoCompression": "none",
+    "Float16Compression": "fp16",
+    "Quantization": "int8",
+}
 
 
 def number(value: Any, name: str) -> float:
@@ -80,11 +88,26 @@ def mode_of(client_mode: bool, auxiliary: bool, node_is_client: bool) -> Averagi
     return AveragingMode.CLIENT if client_mode else AveragingMode.AUX if auxiliary else AveragingMode.NODE
 
 
-def check_compression(codec: object) -> None:
-    if isinstance(codec, str):
-        raise ValueError(f"compression={codec!r} is not supported. Leave it out, or average float16 tensors.")
-    if codec is not None and type(codec).__name__ != "NoCompression":
-        logger.warning("%s is not applied: tensors travel whole, at their own width", type(codec).__name__)
+def compression(choice: object) -> Compression | None:
+    """Accept one of our names, or one of hivemind's codec objects."""
+    if isinstance(choice, str):
+        name = _OTHER_NAMES.get(choice.strip().lower(), choice.strip().lower())
+    else:
+        name = _nearest_to(choice)
+    if name != "none" and name not in COMPRESSIONS:
+        raise ValueError(f"compression must be None or one of {', '.join(COMPRESSIONS)}, not {choice!r}")
+    return COMPRESSIONS.get(name)
+
+
+def _nearest_to(codec: object) -> str:
+    # hivemind's adaptive codecs hold others. We take the one that they use for large tensors, or for parameters.
+    for _ in range(4):
+        inner = getattr(codec, "greater_equal", None) or getattr(codec, "role_compressions", None)
+        if isinstance(inner, Mapping):
+            inner = next((each for role, each in inner.items() if role.name == "PARAMETER"), None)
+        codec = inner or codec
+    kinds = (_OTHER_NAMES.get(kind.__name__) for kind in type(codec).__mro__)
+    return next(filter(None, kinds), "")
 
 
 def packed_gather(gather: object) -> bytes:

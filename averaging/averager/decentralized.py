@@ -18,11 +18,12 @@ from averaging.averager.membership import Membership
 from averaging.averager.stepper import DataLock, Stepper
 from averaging.errors import AveragingError
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import AveragingMode, Offer, Schema
+from averaging.protocol.messages import SETTING, AveragingMode, Offer, Schema
 from averaging.rounds.driver import RoundSettings
 from averaging.state.donor import Sharing
 from averaging.state.download import NoStateError
 from averaging.state.image import Image, State
+from averaging.tensors.memory import Memory
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import TensorList
 from peers import loop
@@ -32,6 +33,7 @@ from peers.node import Node, running_host
 
 logger = logging.getLogger(__name__)
 
+COMPRESSION = f"{SETTING}compression"
 STATE_ALLOWANCE, LEAST_STATE_LIMIT = 16, 1 << 30
 
 
@@ -48,10 +50,11 @@ class DecentralizedAverager:
     :param averaging_alpha: move only this fraction of the way to the average.
     :param allreduce_timeout: abort an attempt whose tensors take longer than this to cross.
     :param next_chunk_timeout: abort an attempt, or leave a donor, after this long without progress.
-    :param bandwidth: this peer's link speed, in any unit that all peers share. Faster peers reduce more.
+    :param bandwidth: this peer's link speed, in any unit that all peers share. The default is to measure it.
     :param auxiliary: only help to reduce. The tensors give their shapes and are never read or written.
     :param allow_state_sharing: let others download this peer's state. On by default, except for clients and helpers.
     :param client_mode: accept no connections and reduce nothing. The default is the node's mode.
+    :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
     :param max_state_bytes: refuse to download more. The default is 16 times the tensors, and at least 1 GiB.
 
     The other arguments tune hivemind's averager, and change nothing here.
@@ -90,7 +93,7 @@ class DecentralizedAverager:
     ) -> None:
         if not isinstance(dht, Node | HivemindDHT):
             raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(dht).__name__}")
-        arguments.check_compression(compression)
+        chosen = arguments.compression(compression)
         self.dht, self.prefix = dht, arguments.run_name(prefix, "prefix")
         self.client_mode = bool(dht.client_mode if client_mode is None else client_mode)
         self.mode = arguments.mode_of(self.client_mode, auxiliary, dht.client_mode)
@@ -101,9 +104,11 @@ class DecentralizedAverager:
             arguments.amount(averaging_alpha, "averaging_alpha"),
             arguments.seconds(allreduce_timeout, "allreduce_timeout"),
             arguments.seconds(next_chunk_timeout, "next_chunk_timeout"),
+            Memory(chosen) if chosen else None,
         )
         self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
-        self._agreed: Schema = ()  # settings that the members of a round must share
+        # Settings that the members of a round must share.
+        self._agreed: Schema = ((COMPRESSION, chosen.name if chosen else "none"),)
         self._group_bits, self._tensor_infos = initial_group_bits, tensor_infos
         self._ledger = Ledger(self._make_source(averaged_tensors), self._on_round_applied)
         self._ledger.slots()  # refuses now what a step would refuse later
@@ -322,6 +327,8 @@ class DecentralizedAverager:
     def _drop_rounds(self) -> None:
         reason = "The step was dropped, because a peer's state replaced its snapshot."
         self._ledger.discard_all(reason)
+        if self._settings.memory:
+            self._settings.memory.forget()
         if self._running:
             self._running[1].abandon_steps(reason)
 

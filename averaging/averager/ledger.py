@@ -54,6 +54,7 @@ class Ledger:
     def record(self, average: Average) -> Entry:
         """Note a committed round. The caller holds `books`."""
         self.withdraw(average.snapshot)
+        average.remember()
         for later in list(self._in_flight):
             average.rebase(later)
         self._due.append(entry := Entry(average))

@@ -20,7 +20,7 @@ from averaging.protocol.messages import AveragingMode
 from averaging.rounds.driver import Driver
 from averaging.rounds.result import RoundResult
 from averaging.tensors.average import Average
-from averaging.tensors.slots import describe, digest_of, pack_active
+from averaging.tensors.slots import describe, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from peers import loop
 
@@ -125,7 +125,10 @@ class Stepper:
         has_values = offer.mode is not AveragingMode.AUX
         with ledger.lock, ledger.books:  # so that steps run in the order of their snapshots
             snapshot = ledger.capture(has_values=has_values)
-            schema, active = order.request.schema + describe(snapshot.slots), pack_active(snapshot.slots)
+            schema, active = (
+                order.request.schema + describe(snapshot.slots),
+                pack_flags([slot.active for slot in snapshot.slots]),
+            )
             offer = msgspec.structs.replace(
                 offer,
                 weight=order.future.weight,

@@ -28,6 +28,7 @@ class Status(msgspec.Struct, frozen=True, array_like=True):
     is_meeting: bool = False
     is_flushing: bool = False
     has_flushed: bool = False  # and has not trained since
+    has_stepped: bool = False
 
 
 class Card(msgspec.Struct, frozen=True, array_like=True):
@@ -39,6 +40,7 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
     fingerprint: Digest = b""  # of weights that should be the same everywhere, when it is time to check
     learning_rates: Annotated[tuple[Amount, ...], msgspec.Meta(max_length=8192)] = ()
     tenure: Count = 0  # rounds since this peer last took another's state
+    remainder: Digest = b""  # in a flush, a fingerprint of the tensors that rounds do not average
 
 
 def read(data: object, kind: type[T]) -> T | None:
@@ -56,5 +58,6 @@ def in_step(cards: Mapping[str, Card], non_finite: Collection[str]) -> set[str]:
     for peer, card in ahead.items():
         if card.fingerprint:
             votes[card.fingerprint] += peer not in non_finite
-    winner = max(votes, key=lambda fingerprint: (votes[fingerprint], fingerprint), default=b"")
+    tenures = {card.fingerprint: card.tenure for card in sorted(ahead.values(), key=lambda card: card.tenure)}
+    winner = max(votes, key=lambda fingerprint: (votes[fingerprint], tenures[fingerprint], fingerprint), default=b"")
     return {peer for peer, card in ahead.items() if card.fingerprint in (b"", winner)}

@@ -58,12 +58,13 @@ class Meeting:
             self._future = member.start_round(
                 self._least_group,
                 msgspec.msgpack.encode(card),
-                time.time() + patience(member),
                 card.weight or TOKEN_WEIGHT,
-                timeout,
+                scheduled_time=time.time() + patience(member),
+                timeout=timeout,
                 metrics=tally.metrics,
             )
-            member.post(is_meeting=True)
+        elif member.tenure < 2:
+            member.check_tensors()
 
     def is_done(self) -> bool:
         return self._future is None or self._future.done()
@@ -78,8 +79,7 @@ class Meeting:
                 if time.monotonic() > deadline or self._member.least_group() < self._least_group:
                     break
         finally:
-            if was_cancelled := future.cancel():
-                self._member.post(is_meeting=False)
+            was_cancelled = future.cancel()
         return not was_cancelled
 
     def conclude(self, on_counted: Callable[[Outcome], None]) -> Outcome | None:
@@ -101,8 +101,7 @@ class Meeting:
                     member.pauses.touch()
             return outcome
         finally:
-            if member.is_alive():
-                member.post(is_meeting=False, samples=0.0)
+            member.post(samples=0.0)
 
     def _judge(self, result: RoundResult) -> Outcome | None:
         member = self._member

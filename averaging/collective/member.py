@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -16,10 +17,11 @@ from averaging.collective.cards import Position, Status
 from averaging.collective.record import StrategyState
 from averaging.collective.replica import Replica
 from averaging.errors import AveragingError, SchemaMismatchError
-from averaging.protocol.messages import MAX_NAME, Notice
+from averaging.protocol.messages import MAX_NAME, SETTING, Notice
 from averaging.state.image import Image, State
 from averaging.tensors.slots import Source
 from averaging.training.pauses import Pauses
+from averaging.training.source import steps_taken
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -35,9 +37,10 @@ class Member(DecentralizedAverager):
 
     def __init__(self, replica: Replica, **options: Any) -> None:
         self.replica = replica
-        self.position = Position(0.0, 0, replica.fingerprint(whole_model=True))
+        self.position = self._start_position()
         self.steps = 0  # optimizer steps in this history
         self.tenure = 0
+        self._weights_at_entry: bytes | None = None
         self.has_met_others = False
         super().__init__((), start=False, **options)
         self._min_peers = self._sizes[0]
@@ -45,6 +48,8 @@ class Member(DecentralizedAverager):
         self.lock = self._ledger.lock
         self.pauses = Pauses(self.lock, self._shared_tensors)
         self._status, self._posted_at = Status(self.position), 0.0
+        self._posting, self._is_catching_up = threading.Lock(), False
+        self._round: StepFuture | None = None
         self._unfit: set[str] = set()
         self._read: dict[str, tuple[bytes, Status | None]] = {}
 
@@ -52,10 +57,10 @@ class Member(DecentralizedAverager):
         """Join the run, and take the model of whoever is already there."""
         self.strategy = strategy
         self._agreed += (
-            ("strategy", strategy.settings()[:MAX_NAME]),
-            ("optimizer", type(self.replica.optimizer).__name__),
+            (f"{SETTING}strategy", strategy.settings()[:MAX_NAME]),
+            (f"{SETTING}optimizer", type(self.replica.optimizer).__name__),
         )
-        self._ledger.slots()
+        self.check_tensors()
         self.run_in_background()
         board = self._parts()[0].board
         # With no status yet, two peers that enter at once cannot each take the other's model.
@@ -63,10 +68,28 @@ class Member(DecentralizedAverager):
         deadline = time.monotonic() + FIRST_NOTICES_SECONDS
         while None in board.read().values() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        present = {peer: status.position for peer, (status, _) in self.statuses().items()}
-        if present and self.position not in present.values():
-            self.catch_up([peer for peer, position in present.items() if position == max(present.values())])
+        if present := {peer: status for peer, (status, _) in self.statuses().items()}:
+            best = max(status.position for status in present.values())
+            donors = [peer for peer, status in present.items() if status.position == best]
+            is_late = self._min_peers == 1 and any(present[peer].has_stepped for peer in donors)
+            is_new = self.position not in [status.position for status in present.values()] or best.rounds
+            if best.samples >= self.position.samples and (is_new or is_late):
+                self.catch_up(donors)
+        self._weights_at_entry = self.replica.fingerprint(whole_model=True) if self.has_met_others else self.position.id
         self.post(force=True)
+
+    def begin(self) -> bool:
+        """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
+        at_entry, self._weights_at_entry = self._weights_at_entry, None
+        if at_entry is not None and (start := self._start_position()).id != at_entry:
+            self.position, self.steps = start, 0
+            self.post()
+            return self.catch_up()
+        return False
+
+    def _start_position(self) -> Position:
+        """An optimizer that was restored from a checkpoint outranks an untrained one."""
+        return Position(float(steps_taken(self.replica.optimizer)), 0, self.replica.fingerprint(whole_model=True))
 
     def least_group(self) -> int:
         """Return `min_peers`, except that a flush does not wait for peers that have left or finished."""
@@ -79,9 +102,13 @@ class Member(DecentralizedAverager):
     def is_alone(self) -> bool:
         return self.least_group() == 1 and not self._parts()[0].board.read()
 
-    def start_round(self, least_group: int, *args: Any, **kwargs: Any) -> StepFuture:
+    def start_round(self, least_group: int, card: bytes, weight: float, **options: Any) -> StepFuture:
         self._sizes = least_group, None
-        future: StepFuture = self.step(*args, wait=False, **kwargs)
+        future: StepFuture = self.step(card, weight=weight, wait=False, **options)
+        self._round = future
+        self.post()
+        # A background round ends long before the trainer looks, and a flushing peer must not think it still open.
+        future.add_done_callback(lambda _: self.post())
         return future
 
     @property
@@ -108,12 +135,17 @@ class Member(DecentralizedAverager):
         return any(posted and posted[0].hold for posted in self._parts()[0].board.read().values())
 
     def post(self, *, force: bool = False, period: float | None = None, **changes: Any) -> None:
-        status = msgspec.structs.replace(self._status, position=self.position, **changes)
-        is_due = force or status != self._status or time.monotonic() - self._posted_at > QUIET_POST_SECONDS
-        self._status = status if period is None else msgspec.structs.replace(status, period=period, has_flushed=False)
-        if is_due:
-            self._posted_at = time.monotonic()
-            self._parts()[0].board.post(Notice(msgspec.msgpack.encode(self._status), hold=False))
+        with self._posting:
+            is_meeting = self._round is not None and not self._round.done()
+            facts = {"position": self.position, "has_stepped": self.steps > 0, "is_meeting": is_meeting}
+            status = msgspec.structs.replace(self._status, **facts, **changes)
+            is_due = force or status != self._status or time.monotonic() - self._posted_at > QUIET_POST_SECONDS
+            self._status = (
+                status if period is None else msgspec.structs.replace(status, period=period, has_flushed=False)
+            )
+            if is_due and not self._is_catching_up and (running := self._running):
+                self._posted_at = time.monotonic()
+                running[0].board.post(Notice(msgspec.msgpack.encode(self._status), hold=False))
 
     @property
     def period(self) -> float:
@@ -140,7 +172,9 @@ class Member(DecentralizedAverager):
         donors, loaded = donors or self.peers_ahead(), False
         if not donors:
             return False
-        self._parts()[0].board.post(Notice(b"", hold=True))
+        with self._posting:
+            self._is_catching_up = True
+            self._parts()[0].board.post(Notice(b"", hold=True))
         try:
             for _ in range(MAX_DOWNLOADS):
                 loaded |= self._load_from(donors)
@@ -150,8 +184,8 @@ class Member(DecentralizedAverager):
                 raise AveragingError("This peer is behind the swarm and cannot load its state. The log says why.")
             return loaded
         finally:
-            if self.is_alive():
-                self.post(force=True)
+            self._is_catching_up = False
+            self.post(force=True)
 
     def export(self) -> State:
         return record.export(self.replica, self.strategy, self.position, self.steps)
@@ -161,7 +195,12 @@ class Member(DecentralizedAverager):
             header = record.install(self.replica, self.strategy, state)
             self._drop_rounds()
             self.position, self.steps, self.tenure = header.position, header.step, 0
+            self._weights_at_entry = None
             self.pauses.touch()
+
+    def check_tensors(self) -> None:
+        """Raise what a round would, so that a peer that is alone does not first find out when another joins."""
+        self._ledger.slots()
 
     def discard_results(self) -> None:
         self._ledger.discard_all("The round did not count, because its members were not in step.")

@@ -62,6 +62,12 @@ class Replica(OptimizerSource):
         hashes = [self._hash(name, each, fresh=whole_model) for name, each in tensors.items()]
         return blake3.blake3(b"".join(hashes)).digest(16)
 
+    def fingerprint_of_remainder(self) -> bytes:
+        frozen = {name: each for name, each in self.named_parameters().items() if not each.requires_grad}
+        averaged = self.averaged_extras()
+        tensors = {**frozen, **{name: each for name, each in self.shared_extras().items() if name not in averaged}}
+        return blake3.blake3(b"".join(self._hash(name, each, fresh=True) for name, each in tensors.items())).digest(16)
+
     def scheduler_state(self) -> dict[str, Any] | None:
         return None if self.scheduler is None else copy.deepcopy(self.scheduler.state_dict())
 

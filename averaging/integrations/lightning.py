@@ -1,6 +1,7 @@
 """A callback for Lightning's `Trainer`. Install `peermean[lightning]`."""
 
 import dataclasses
+import types
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class PeermeanCallback(Callback):
         self._strategy, self._options = strategy, {"run": run, **options}
         self._saved: dict[str, Any] | None = None
         self._clip_value: float | None = None
-        self._batch_size = 1
+        self._batch_size, self._planned_steps = 1, float("inf")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1 or trainer.world_size != 1:
@@ -34,7 +35,14 @@ class PeermeanCallback(Callback):
         if isinstance(strategy, SyncGradients) and self._clip_value and trainer.gradient_clip_algorithm != "value":
             strategy = dataclasses.replace(strategy, max_grad_norm=strategy.max_grad_norm or self._clip_value)
             trainer.gradient_clip_val = None
-        scheduler = next((config.scheduler for config in trainer.lr_scheduler_configs), None)
+        scheduler: Any = None
+        for config in trainer.lr_scheduler_configs[:1]:
+            scheduler = config.scheduler
+            if config.interval != "step":  # joiners get its state, but it must not follow swarm steps
+                scheduler = types.SimpleNamespace(
+                    state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict
+                )
+        self._planned_steps = trainer.estimated_stepping_batches
         options = {"model": pl_module, "scheduler": scheduler, **self._options}
         self.averager = attach(trainer.optimizers[0], strategy=strategy, **options)
         if self._saved:
@@ -42,6 +50,8 @@ class PeermeanCallback(Callback):
             self._saved = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.averager:
+            self.averager.record(0)  # a batch that training_step skips weighs nothing
         try:
             self._batch_size = extract_batch_size(batch)
         except Exception:  # Lightning has no type of its own for a batch that it cannot measure
@@ -50,6 +60,14 @@ class PeermeanCallback(Callback):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self.averager:  # Lightning has already divided the loss for accumulation
             self.averager.record(self._batch_size, loss=loss.detach().mean() * trainer.accumulate_grad_batches)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if (
+            self.averager
+            and self.averager.steps > trainer.global_step
+            and self.averager.steps >= self._planned_steps > 0
+        ):
+            trainer.should_stop = True  # a late peer ends with the others, and not past its schedule
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:

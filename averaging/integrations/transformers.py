@@ -41,9 +41,13 @@ class PeermeanCallback(TrainerCallback):
         self._cleanup.callback(model.register_forward_hook(self._count, with_kwargs=True).remove)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self.averager and self._tokens:
+        if self.averager:
             self.averager.record(self._tokens, loss=self._loss)
         self._tokens = self._loss = 0.0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self.averager and self.averager.steps >= state.max_steps:
+            control.should_training_stop = True  # a late peer ends with the others, and not past its schedule
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         with self._cleanup:

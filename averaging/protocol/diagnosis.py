@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 from averaging.errors import NoGroupError, SchemaMismatchError
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import AveragingMode, Schema
+from averaging.protocol.messages import SETTING, AveragingMode, Schema
 
 MAX_LISTED = 8
 
 
 def first_difference(ours: Schema, theirs: Schema, peer: str) -> str:
-    for position, (own, other) in enumerate(itertools.zip_longest(ours, theirs)):
+    settings = sum(name.startswith(SETTING) for name, _ in ours)
+    for position, (own, other) in enumerate(itertools.zip_longest(ours, theirs), -settings):
         if own != other:
             name = (own or other)[0]
+            if position < 0 and other and other[0] == name:
+                return f"{name} differs: here it is {own[1]}, and on peer {peer} it is {other[1]}"
             here, there = ("missing" if tensor is None else " ".join(tensor) for tensor in (own, other))
             return f"{name} (position {position}) differs: here it is {here}, and on peer {peer} it is {there}"
     return f"peer {peer} has the same tensors but other averaging settings"
@@ -49,13 +52,13 @@ class Findings:
         if self.mismatches:
             return SchemaMismatchError(
                 f"{next(iter(self.mismatches.values()))}. "
-                f"All peers must average the same tensors in the same order. {self.summary()}"
+                f"All peers must average the same tensors in the same order, with the same settings. {self.summary()}"
             )
         return NoGroupError(f"No group formed within {seconds:.3g} s. {self.summary()}")
 
     def _state(self, peer: str) -> str:
         if peer in self.mismatches:
-            return "has different tensors"
+            return "has different tensors or settings"
         if self.attendance.peers[peer].is_holding:
             return "is loading the swarm's state"
         return "is looking for a group too" if self.attendance.peers[peer].announce else "has not called step"

@@ -47,7 +47,14 @@ def flaw_in(plan: Plan, me: str, join: Join) -> str:
 
 
 def _terms(offer: Offer) -> tuple[object, ...]:
-    return offer.mode, offer.weight, offer.excluded, offer.active  # not the metrics: NaN never equals itself
+    return (
+        offer.mode,
+        offer.weight,
+        offer.excluded,
+        offer.active,
+        offer.last_round,
+        offer.references,
+    )  # not the metrics: NaN never equals itself
 
 
 def _can_talk(one: str, other: str, joins: Mapping[str, Join]) -> bool:

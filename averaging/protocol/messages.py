@@ -16,6 +16,8 @@ MAX_NAME = 200
 MAX_REASON = 1000
 MAX_LINKED_PEERS = 512
 
+SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
+
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Digest = Annotated[bytes, Meta(max_length=32)]
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
@@ -50,6 +52,9 @@ class Offer(Struct, frozen=True, array_like=True):
     gather: Annotated[bytes, Meta(max_length=MAX_GATHER_BYTES)] = b""
     metrics: Annotated[tuple[tuple[Name, float], ...], Meta(max_length=MAX_METRICS)] = ()
     outline: Annotated[bytes, Meta(max_length=MAX_OUTLINE_BYTES)] = b""  # the shape of its optimizer's state
+    measured_rate: Amount | None = None  # of its link, in bytes a second
+    last_round: Digest = b""  # under compression, the round whose averages it keeps as references
+    references: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that has one
 
     @property
     def counted_weight(self) -> float:

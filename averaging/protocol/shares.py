@@ -1,8 +1,11 @@
 """How much of the payload each member reduces, so that the slowest finishes soonest (as in DeDLOC)."""
 
+import math
 from collections.abc import Sequence
 
 from averaging.protocol.messages import AveragingMode, Offer
+
+SAME_RATE = 0.65
 
 
 def shares(offers: Sequence[Offer]) -> list[float]:
@@ -32,18 +35,30 @@ def shares(offers: Sequence[Offer]) -> list[float]:
 
 
 def _rates(offers: Sequence[Offer]) -> list[float]:
-    """Return bandwidths relative to the fastest reducer. One that is not declared counts as the mean of the rest."""
+    """Return bandwidths relative to the fastest reducer. One that is not known counts as the mean of the rest."""
     can_reduce = [offer.mode is not AveragingMode.CLIENT for offer in offers]
-    declared = [offer.bandwidth for offer, able in zip(offers, can_reduce, strict=True) if able and offer.bandwidth]
-    fastest = max(declared, default=1.0)
-    usual = sum(rate / fastest for rate in declared) / len(declared) if declared else 1.0
+    stated = [offer.bandwidth for offer in offers]
+    if all(rate is None for rate in stated):  # declared rates may be in any unit, so the two kinds cannot mix
+        stated = _levelled([offer.measured_rate or None for offer in offers])
+    known = [rate for rate, able in zip(stated, can_reduce, strict=True) if able and rate]
+    fastest = max(known, default=1.0)
+    usual = sum(rate / fastest for rate in known) / len(known) if known else 1.0
     rates = [
-        0.0 if not able else usual if offer.bandwidth is None else offer.bandwidth / fastest
-        for offer, able in zip(offers, can_reduce, strict=True)
+        0.0 if not able else usual if rate is None else rate / fastest
+        for rate, able in zip(stated, can_reduce, strict=True)
     ]
     if any(rates):
         return rates
     return [float(able or not any(can_reduce)) for able in can_reduce]  # somebody has to
+
+
+def _levelled(rates: list[float | None]) -> list[float | None]:
+    """Count rates that are about equal as equal, because following noise would slow a round on even links."""
+    levels: dict[float | None, float | None] = {None: None}
+    level = math.inf
+    for rate in sorted(filter(None, rates), reverse=True):
+        level = levels[rate] = level if rate >= SAME_RATE * level else rate
+    return [levels[rate] for rate in rates]
 
 
 def _normalised(amounts: list[float]) -> list[float]:

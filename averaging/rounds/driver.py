@@ -1,6 +1,8 @@
 """Feeds the protocol with what happens on the links and the clock, and carries out what it asks."""
 
 import asyncio
+import dataclasses
+import functools
 import logging
 import math
 import os
@@ -9,16 +11,20 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from averaging.errors import AveragingError, NoGroupError
 from averaging.protocol import events, wire
 from averaging.protocol.commit import STALL_SECONDS
-from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Plan
+from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
 from averaging.protocol.participant import Participant
 from averaging.rounds.early import EarlyChunks
 from averaging.rounds.exchange import Exchange, ExchangeError
+from averaging.rounds.meter import Meter
 from averaging.rounds.result import RoundResult
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
+from averaging.tensors.memory import Memory
 from averaging.tensors.snapshot import Snapshot
 from peers.loop import Tasks
 from peers.roster import Roster
@@ -35,6 +41,7 @@ class RoundSettings:
     alpha: float = 1.0
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
+    memory: Memory | None = None  # with compression
 
 
 @dataclass
@@ -54,7 +61,7 @@ class Driver:
         self._roster, self._pool, self._settings = roster, pool, settings
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
-        self._early = EarlyChunks()
+        self._early, self._meter = EarlyChunks(), Meter(roster)
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
 
@@ -64,20 +71,31 @@ class Driver:
         """Return a committed round. An auxiliary peer gets no average."""
         step = self._step = _Step(snapshot, request.min_size)
         try:
-            self.handle(request)
+            self.handle(dataclasses.replace(request, offer=self._completed(request.offer, snapshot)))
             committed = await step.outcome
+            self._meter.stop(learn=True)
         finally:
+            self._meter.stop()
             self.handle(events.Cancel())
             self._stop_exchange(step)
             self._step = None
         plan, exchange = committed.plan, step.exchange
         result = RoundResult(plan, committed.digest, committed.attempts, time.monotonic() - started, step.bytes_sent)
-        if exchange is None or not snapshot.has_values:
+        if exchange is None or (buffer := exchange.workspace.result) is None:
             return result, None
         outlines = [seat.offer.outline for seat in plan.seats if seat.offer.counted_weight]
         heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
+        remember = functools.partial(exchange.workspace.commit, committed.digest)
         return result, Average(
-            snapshot, exchange.result, exchange.layout.offsets, outlines, heals, self._settings.alpha
+            snapshot, buffer, exchange.layout.offsets, outlines, heals, self._settings.alpha, remember
+        )
+
+    def _completed(self, offer: Offer, snapshot: Snapshot) -> Offer:
+        """Add what depends on the rounds before, which may have ended after this step was queued."""
+        memory = self._settings.memory
+        last_round, references = (memory.round, memory.known(snapshot.slots)) if memory else (b"", b"")
+        return msgspec.structs.replace(
+            offer, measured_rate=self._meter.rate, last_round=last_round, references=references
         )
 
     def on_message(
@@ -127,7 +145,10 @@ class Driver:
 
     def _start_exchange(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
-        exchange = step.exchange = Exchange(self._roster.me, plan, step.snapshot, self._pool, self._send)
+        exchange = step.exchange = Exchange(
+            self._roster.me, plan, step.snapshot, self._pool, self._settings.memory, self._send
+        )
+        self._meter.start()
         early = self._early.take(plan.round_id)
         for arrival in early or ():
             exchange.on_chunk(*arrival)

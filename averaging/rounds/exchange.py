@@ -10,14 +10,16 @@ import msgspec
 from averaging.background import compute
 from averaging.protocol.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.rounds.early import Arrival
-from averaging.tensors.buffers import Buffer, BufferPool
-from averaging.tensors.layout import Layout
-from averaging.tensors.reduction import NonFiniteContributionError, Reducer
+from averaging.tensors.buffers import BufferPool
+from averaging.tensors.layout import Layout, Terms
+from averaging.tensors.memory import Memory
+from averaging.tensors.reduction import NonFiniteContributionError
 from averaging.tensors.slots import Role
-from averaging.tensors.snapshot import Snapshot, is_finite
+from averaging.tensors.snapshot import Snapshot
+from averaging.tensors.workspace import Workspace
 
 WINDOW_BYTES = 32 << 20  # of contributions that wait at one reducer
-CHUNKS_PER_BATCH = 2  # reduced before their means are sent
+BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out
 
 SendChunk = Callable[[str, Contribution | Mean, Sequence[memoryview]], None]
@@ -40,11 +42,13 @@ class Exchange:
     """A member sends a reducer at most a window of chunks beyond the means it holds, which bounds everyone's memory."""
 
     layout: Layout
-    result: Buffer
+    workspace: Workspace
 
-    def __init__(self, me: str, plan: Plan, snapshot: Snapshot, pool: BufferPool, send: SendChunk) -> None:
+    def __init__(
+        self, me: str, plan: Plan, snapshot: Snapshot, pool: BufferPool, memory: Memory | None, send: SendChunk
+    ) -> None:
         self.plan = plan
-        self._snapshot, self._pool, self._send = snapshot, pool, send
+        self._snapshot, self._pool, self._memory, self._send = snapshot, pool, memory, send
         self._peers = plan.peers
         self._ranks = {peer: rank for rank, peer in enumerate(self._peers)}
         self._me, self._rank = me, self._ranks[me]
@@ -52,7 +56,6 @@ class Exchange:
         self._is_trainer = me in self._trainers
         self._shards: dict[int, _Shard] = {}
         self._contributions: dict[int, dict[int, Sequence[memoryview]]] = {}
-        self._hashes: dict[int, bytes] = {}
         self._inbox: list[Arrival] = []
         self._has_mail = asyncio.Event()
 
@@ -69,10 +72,10 @@ class Exchange:
         clock = asyncio.get_running_loop()
         last_progress = clock.time()
         while any(shard.stored < shard.end for shard in awaited):
-            self._contribute()
+            has_sent = await self._contribute()
             means = self._sort_mail(own)
             complete = self._complete_chunks(own)
-            if means or complete:
+            if has_sent or means or complete:
                 await self._process(means, complete)
                 last_progress = clock.time()
                 continue
@@ -83,7 +86,7 @@ class Exchange:
                 raise ExchangeError(f"{self._me} could finish no chunk for {stall_seconds:.3g} s") from None
         if not self._is_trainer:
             return b""
-        hashes = (self._hashes[index] for index in range(len(self.layout.chunks)))
+        hashes = (self.workspace.hashes[index] for index in range(len(self.layout.chunks)))
         return blake3.blake3(b"".join([msgspec.msgpack.encode(self.plan), *hashes])).digest()
 
     def _frozen_bytes(self) -> int:
@@ -91,15 +94,14 @@ class Exchange:
 
     def _prepare(self) -> None:
         offers, snapshot = [seat.offer for seat in self.plan.seats], self._snapshot
-        weights, shares = [offer.counted_weight for offer in offers], [seat.share for seat in self.plan.seats]
-        layout = self.layout = Layout(snapshot.slots, weights, [offer.active for offer in offers], shares)
+        layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self._memory))
         for index, chunk in enumerate(layout.chunks):
             self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
         self._window = max(2, WINDOW_BYTES // (len(offers) * layout.chunk_bytes))
-        self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
+        self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
+        self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._memory)
         if not self._is_trainer:
             return
-        self.result = self._pool.take(layout.nbytes, pinned=snapshot.pinned)
         frozen = [
             index for index in layout.offsets if snapshot.slots[index].role is Role.VALUE and index not in snapshot
         ]
@@ -108,18 +110,23 @@ class Exchange:
             if (name := snapshot.first_non_finite(frozen)) and not offers[self._rank].excluded:
                 raise ExchangeError(f"{self._me} holds non-finite values", f"{name} holds NaN or infinity")
 
-    def _contribute(self) -> None:
-        for reducer, shard in self._shards.items():
-            while shard.sent < min(shard.end, shard.stored + self._window):
-                index, chunk = shard.sent, self.layout.chunks[shard.sent]
-                shard.sent += 1
-                if self._rank not in chunk.scales:
-                    continue
-                values = self._snapshot.read(chunk.pieces)
-                if reducer == self._rank:
-                    self._contributions.setdefault(index, {})[reducer] = values
-                else:
-                    self._send(self._peers[reducer], Contribution(self.plan.round_id, index), values)
+    async def _contribute(self) -> bool:
+        """Send the next few chunks that the windows allow, and return whether there were any."""
+        chunks = self.layout.chunks
+        due: list[int] = []
+        for shard in self._shards.values():
+            limit = min(shard.end, shard.stored + self._window, shard.sent + max(1, self._batch // len(self._shards)))
+            due += range(shard.sent, limit)
+            shard.sent = max(shard.sent, limit)
+        ours = [index for index in due if self._rank in chunks[index].scales]
+        to_encode = sum(chunks[index].nbytes for index in ours if chunks[index].codec)
+        parts = await compute(lambda: [self.workspace.contribution(index) for index in ours], to_encode)
+        for index, values in zip(ours, parts, strict=True):
+            if (reducer := chunks[index].reducer) == self._rank:
+                self._contributions.setdefault(index, {})[reducer] = values
+            else:
+                self._send(self._peers[reducer], Contribution(self.plan.round_id, index), values)
+        return bool(due)
 
     def _sort_mail(self, own: _Shard) -> dict[int, memoryview]:
         """File the contributions that have arrived, and return the means. Repeats are dropped."""
@@ -127,7 +134,7 @@ class Exchange:
         self._has_mail.clear()
         for peer, message, payload in inbox:
             index, rank = message.chunk, self._ranks[peer]
-            if index >= len(self.layout.chunks) or len(payload) != self.layout.chunks[index].nbytes:
+            if index >= len(self.layout.chunks) or len(payload) != self.layout.chunks[index].wire_bytes:
                 raise ExchangeError(f"{peer} sent a chunk that does not fit the plan")
             chunk = self.layout.chunks[index]
             if isinstance(message, Contribution):
@@ -135,16 +142,22 @@ class Exchange:
                     raise ExchangeError(f"{peer} sent a contribution that was not due")
                 if index >= own.stored:
                     self._contributions.setdefault(index, {}).setdefault(rank, [payload])
-            elif chunk.reducer != rank or not self._is_trainer or index > self._shards[rank].arrived:
+            elif not self._may_be_ready(index, rank):
                 raise ExchangeError(f"{peer} sent a mean that was not due")
             elif index == self._shards[rank].arrived:
                 self._shards[rank].arrived += 1
                 means[index] = payload
         return means
 
+    def _may_be_ready(self, index: int, reducer: int) -> bool:
+        chunk = self.layout.chunks[index]
+        if chunk.reducer != reducer or not self._is_trainer or index > self._shards[reducer].arrived:
+            return False
+        return self._rank not in chunk.scales or index < self._shards[reducer].sent
+
     def _complete_chunks(self, own: _Shard) -> dict[int, dict[int, Sequence[memoryview]]]:
         complete = {}
-        for index in range(own.stored, min(own.end, own.stored + CHUNKS_PER_BATCH)):
+        for index in range(own.stored, min(own.end, own.stored + self._batch)):
             if len(self._contributions.get(index, ())) < len(self.layout.chunks[index].scales):
                 break
             complete[index] = self._contributions.pop(index, {})
@@ -167,20 +180,22 @@ class Exchange:
         self, means: dict[int, memoryview], complete: dict[int, dict[int, Sequence[memoryview]]]
     ) -> dict[int, memoryview]:
         for index, mean in means.items():
-            chunk = self.layout.chunks[index]
-            self.result.bytes[chunk.start : chunk.stop] = mean
-            if not is_finite(self.result.tensor(chunk.start, chunk.dtype, chunk.shape)):
-                raise ExchangeError(f"{self._peers[chunk.reducer]} sent a mean that is not finite")
-            self._hashes[index] = blake3.blake3(self.result.bytes[chunk.start : chunk.stop]).digest()
-        return {index: self._reduce(index, contributions) for index, contributions in complete.items()}
-
-    def _reduce(self, index: int, contributions: dict[int, Sequence[memoryview]]) -> memoryview:
-        chunk = self.layout.chunks[index]
-        buffer, start = (self.result, chunk.start) if self._is_trainer else (Buffer(chunk.nbytes), 0)
+            if not self.workspace.store(index, mean):
+                raise ExchangeError(f"{self._peers[self.layout.chunks[index].reducer]} sent a mean that is not finite")
         try:
-            self._reducer.reduce(chunk, contributions, buffer.tensor(start, chunk.dtype, chunk.shape))
+            return {index: self.workspace.reduce(index, contributions) for index, contributions in complete.items()}
         except NonFiniteContributionError as error:
             raise ExchangeError(f"{self._peers[error.rank]} sent values that are not finite") from None
-        mean = buffer.bytes[start : start + chunk.nbytes]
-        self._hashes[index] = blake3.blake3(mean).digest()
-        return mean
+
+
+def _terms(plan: Plan, memory: Memory | None) -> Terms:
+    offers = [seat.offer for seat in plan.seats]
+    references = {(offer.last_round, offer.references) for offer in offers if offer.mode is not AveragingMode.AUX}
+    return Terms(
+        [offer.counted_weight for offer in offers],
+        [offer.active for offer in offers],
+        [seat.share for seat in plan.seats],
+        min(filter(None, (offer.measured_rate for offer in offers)), default=None),
+        memory.compression if memory else None,
+        references.pop()[1] if len(references) == 1 else None,
+    )

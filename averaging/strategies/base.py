@@ -6,7 +6,7 @@ import logging
 import time
 from typing import Any
 
-from averaging.collective.cards import Card
+from averaging.collective.cards import Card, Status
 from averaging.collective.meeting import Meeting, Outcome, patience
 from averaging.collective.member import POLL_SECONDS, Member
 from averaging.collective.tally import Tally
@@ -16,6 +16,8 @@ from averaging.rounds.result import RoundResult
 logger = logging.getLogger(__name__)
 
 MAX_TRIES = 20  # rounds in a row that fail or do not count
+FLUSH_PATIENCE = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may be evaluating
+REPORT_SECONDS = 10.0
 
 
 class Strategy(abc.ABC):
@@ -34,7 +36,7 @@ class Running(abc.ABC):
         self.member, self.replica, self.timeout = member, member.replica, timeout
         self.last_round: RoundResult | None = None
         self.tally = Tally()  # what no round has taken yet
-        self.is_flushing = False
+        self.is_flushing = self._compares_all = False
         self._strategy = strategy
 
     def settings(self) -> str:
@@ -47,7 +49,8 @@ class Running(abc.ABC):
     @abc.abstractmethod
     def after_step(self) -> None: ...
 
-    def before_local_step(self) -> None:  # noqa: B027
+    @abc.abstractmethod
+    def before_local_step(self, batch: Tally) -> None:
         """A step under `no_sync` begins."""
 
     def after_local_step(self) -> None:  # noqa: B027
@@ -91,29 +94,51 @@ class Running(abc.ABC):
     def flush(self, timeout: float | None) -> None:
         """Take part in rounds, without training, until every other peer flushes too."""
         usual_timeout, deadline = self.timeout, time.monotonic() + (float("inf") if timeout is None else timeout)
-        self.is_flushing, finals = True, 0
+        self.is_flushing, is_done = True, False
         try:
             self.member.post(is_flushing=True, has_flushed=False)
             self._end_background_round(timeout)
-            while finals < self.final_rounds:
+            finals = repeats = 0
+            while not is_done:
                 self._wait_to_be_needed(deadline)
                 self.timeout = usual_timeout if timeout is None else max(0.0, deadline - time.monotonic())
-                finals = finals + 1 if self._flush_round().is_final else 0
+                outcome = self._flush_round()
+                finals, repeats = (finals + 1, repeats + 1) if outcome.is_final else (0, 0)
+                if self._awaited().keys() - outcome.cards.keys():
+                    finals = 0
+                if repeats > MAX_TRIES * self.final_rounds:
+                    raise AveragingError("flush() could not get all live peers into one round. The log says why.")
+                # What rounds do not average can still differ. One more round then compares it all, and repairs it.
+                is_one_model = self._compares_all or len({card.remainder for card in outcome.cards.values()}) == 1
+                self._compares_all = finals >= self.final_rounds
+                is_done = self._compares_all and is_one_model
         finally:
-            self.is_flushing, self.timeout = False, usual_timeout
-            if self.member.is_alive():
-                self.member.post(is_flushing=False, has_flushed=finals == self.final_rounds)
+            self.is_flushing, self._compares_all, self.timeout = False, False, usual_timeout
+            self.member.post(is_flushing=False, has_flushed=is_done)
+
+    def _awaited(self) -> dict[str, Status]:
+        """Return the peers that have yet to flush, apart from those that seem to have stopped for good."""
+        longest = max(patience(self.member), FLUSH_PATIENCE * self.member.least_patience)
+        statuses = self.member.statuses().items()
+        return {peer: status for peer, (status, age) in statuses if not status.has_flushed and age < longest}
 
     def _wait_to_be_needed(self, deadline: float) -> None:
+        report_at = time.monotonic() + REPORT_SECONDS
         while time.monotonic() < deadline:
-            longest = patience(self.member)
-            training = [each for each, age in self.member.statuses().values() if not each.is_flushing and age < longest]
-            if not training or any(status.is_meeting for status in training):
+            training = {peer: status for peer, status in self._awaited().items() if not status.is_flushing}
+            if not training or any(status.is_meeting for status in training.values()):
                 return
+            if time.monotonic() > report_at:
+                report_at = float("inf")
+                logger.warning("flush() is waiting for peers that have not called it: %s", ", ".join(training))
             time.sleep(POLL_SECONDS)
         raise NoGroupError("flush() timed out, because other peers are still training. Every peer must call it.")
 
     def _card(self, **details: Any) -> Card:
+        if self.is_flushing and not self.member.is_alone:
+            details["remainder"] = self.replica.fingerprint_of_remainder()
+        if self._compares_all:
+            details["fingerprint"] = self.replica.fingerprint() + details.get("remainder", b"")
         return Card(self.member.position, self.tally.samples, self.is_flushing, tenure=self.member.tenure, **details)
 
     def _conclude(self, meeting: Meeting) -> Outcome | None:

@@ -63,12 +63,12 @@ class _Running(Running):
         self._merge_in = 0
 
     def before_step(self, batch: Tally, seconds: float) -> None:
-        self._outer.anchor_new_parameters()
-        self._unsent = [tally + batch for tally in self._unsent]
+        self.before_local_step(batch)
         self.member.post(period=seconds * self._settings.every / self._settings.fragments)
 
-    def before_local_step(self) -> None:
+    def before_local_step(self, batch: Tally) -> None:
         self._outer.anchor_new_parameters()
+        self._unsent = [tally + batch for tally in self._unsent]
 
     def after_step(self) -> None:
         self.member.steps += 1

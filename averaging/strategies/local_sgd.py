@@ -58,6 +58,9 @@ class _Running(Running):
         self.tally += batch
         self.member.post(period=seconds * self._every)
 
+    def before_local_step(self, batch: Tally) -> None:
+        self.tally += batch
+
     def after_step(self) -> None:
         self.member.steps += 1
         self._countdown -= 1

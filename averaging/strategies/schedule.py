@@ -20,10 +20,13 @@ class SwarmSchedule:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self.saved: dict[str, Any] = {}
+        self._previous: dict[str, Any] = {}
+        self._left_at: object = None
+        self._loop_steps_it = False
 
     @staticmethod
     def can_drive(scheduler: object) -> bool:
-        return scheduler is not None and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        return hasattr(scheduler, "step") and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
     def save(self) -> None:
         groups = self._replica.optimizer.param_groups
@@ -31,15 +34,32 @@ class SwarmSchedule:
         self.saved = {"scheduler": self._replica.scheduler_state(), "groups": values}
 
     def restore(self) -> None:
-        if not self.saved:
-            return self.save()
-        self._replica.load_scheduler(self.saved["scheduler"])
-        for group, values in zip(self._replica.optimizer.param_groups, self.saved["groups"], strict=False):
+        self._loop_steps_it |= self._left_at not in (None, getattr(self._replica.scheduler, "last_epoch", None))
+        self._left_at = None
+        if self.saved:
+            self._load(self.saved)
+        else:
+            self.save()
+
+    def hand_back(self) -> None:
+        """Leave the scheduler where the loop's own call brings it up to date, and not past the schedule's end."""
+        if self._loop_steps_it and self._previous:
+            self._load(self._previous)
+        self._left_at = getattr(self._replica.scheduler, "last_epoch", None)
+
+    def replace(self, saved: dict[str, Any]) -> None:
+        self.saved, self._previous, self._left_at = saved, {}, None
+        self.restore()
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        self._replica.load_scheduler(saved["scheduler"])
+        for group, values in zip(self._replica.optimizer.param_groups, saved["groups"], strict=False):
             for key in _SCHEDULED:
                 if key in values:
                     _set(group, key, values[key])
 
     def advance(self) -> None:
+        self._previous = self.saved
         self._replica.scheduler.step()
         self.save()
 

@@ -54,6 +54,7 @@ class _Running(Running):
         self._schedule = SwarmSchedule(self.replica) if drives else None
         self._next_check, self._check_interval, self._is_repairing = 0, 1, False
         self._is_stepping = False
+        self._idle_groups: list[dict[str, Any]] = []
         self._meeting: Meeting | None = None
 
     def before_step(self, batch: Tally, seconds: float) -> None:
@@ -76,6 +77,7 @@ class _Running(Running):
         except BaseException:
             self._hidden.restore()
             raise
+        self._idle_groups = [] if self._is_stepping else [dict(group) for group in self.replica.optimizer.param_groups]
 
     def after_step(self) -> None:
         self._rates.restore()
@@ -83,10 +85,17 @@ class _Running(Running):
             self.member.steps += 1
             if self._schedule:
                 self._schedule.advance()
+        # Some optimizers count steps in their groups, even those that had no gradient.
+        for group, before in zip(self.replica.optimizer.param_groups, self._idle_groups, strict=False):
+            if "step" in group:
+                group["step"] = before.get("step", 0)
+        self._idle_groups = []
+        if self._schedule and not self.is_flushing:
+            self._schedule.hand_back()
         self._hidden.restore()
         self.member.pauses.after_step()
 
-    def before_local_step(self) -> None:
+    def before_local_step(self, batch: Tally) -> None:
         self._hidden.forget()
         if not self._scaling.unscale(self.replica.parameters()):
             self._hidden.hide(self.replica.parameters())
@@ -112,8 +121,7 @@ class _Running(Running):
     def install(self, state: dict[str, Any]) -> None:
         self._next_check, self._check_interval = state["next_check"], state["check_interval"]
         if self._schedule:
-            self._schedule.saved = state["schedule"]
-            self._schedule.restore()
+            self._schedule.replace(state["schedule"])
         # After drift, the gradients still belong to this step.
         if not (self._meeting and self._meeting.had_drift):
             self.tally, self._accumulator.sums = Tally(), {}

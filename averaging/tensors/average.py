@@ -1,6 +1,6 @@
 """A committed result, and how it joins the training that went on meanwhile."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ class Average:
     outlines: Sequence[bytes]
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
+    remember: Callable[[], None]  # for the next round's compression; called once, before any merge
     writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property

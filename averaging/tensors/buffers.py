@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 ALIGNMENT = 8  # the widest element
+MAX_KEPT_VIEWS = 1 << 14
 
 
 def aligned(offset: int, width: int = ALIGNMENT) -> int:
@@ -20,11 +21,21 @@ class Buffer:
             raw = torch.empty(aligned(nbytes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.bytes = raw.numpy().data
         self._typed = {torch.uint8: raw}
+        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], torch.Tensor] = {}
 
-    def tensor(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-        if dtype not in self._typed:
+    def tensor(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """Views are kept, because a pooled buffer is asked for the same ones in every round."""
+        view = self._views.get((offset, dtype, shape))
+        if view is None:
+            if len(self._views) >= MAX_KEPT_VIEWS:
+                self._views.clear()
             with torch.inference_mode(False):
-                self._typed[dtype] = self._typed[torch.uint8].view(dtype)
+                view = self._views[offset, dtype, shape] = self._view(offset, dtype, shape)
+        return view
+
+    def _view(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        if dtype not in self._typed:
+            self._typed[dtype] = self._typed[torch.uint8].view(dtype)
         strides, count = [], 1
         for size in reversed(shape):
             strides.append(count)

@@ -4,14 +4,17 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from averaging.tensors.buffers import aligned
-from averaging.tensors.slots import FLOATS, Role, Slot, unpack_active
+from averaging.tensors.codecs import Codec, Compression
+from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
 
 MIN_CHUNK, MAX_CHUNK = 64 << 10, 1 << 20
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
+CHUNK_SECONDS = 0.02  # on the slowest link, because the last chunk's way there and back overlaps with nothing
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
 
 
@@ -23,6 +26,9 @@ class Chunk:
     reducer: int
     scales: dict[int, float]  # weight / total for each member that contributes, by rank
     pieces: list[tuple[int, int, int]]  # a slot, and a range of bytes within it
+    codec: Codec | None
+    is_change: bool  # what travels is the difference from the last common average
+    has_feedback: bool
 
     @property
     def nbytes(self) -> int:
@@ -32,35 +38,96 @@ class Chunk:
     def shape(self) -> tuple[int]:
         return (self.nbytes // self.dtype.itemsize,)
 
+    @property
+    def wire_bytes(self) -> int:
+        return self.codec.nbytes(*self.shape, self.dtype) if self.codec else self.nbytes
+
+
+class Terms(NamedTuple):
+    """What a plan says. The first three have an entry for each member. One that contributes nothing has weight 0."""
+
+    weights: Sequence[float]
+    active: Sequence[bytes]
+    shares: Sequence[float]
+    slowest_rate: float | None = None  # in bytes a second
+    compression: Compression | None = None
+    references: bytes | None = None  # a bit for each slot whose last average all members hold
+
+
+class _Section(NamedTuple):
+    dtype: torch.dtype
+    contributors: tuple[int, ...]
+    counted: tuple[int, ...]  # whose weight is in the total
+    codec: Codec | None
+    is_change: bool
+    has_feedback: bool
+
 
 class Layout:
-    """Tensors with the same dtype and contributors lie together, so one chunk can span many of them."""
+    """Tensors that are treated alike lie together, so one chunk can span many of them."""
 
-    def __init__(
-        self, slots: Sequence[Slot], weights: Sequence[float], active: Sequence[bytes], shares: Sequence[float]
-    ) -> None:
-        """The last three arguments have an entry for each member. One that contributes nothing has weight 0."""
+    def __init__(self, slots: Sequence[Slot], terms: Terms) -> None:
         self.offsets: dict[int, int] = {}  # of each slot that takes part
-        self.nbytes = 0
+        self.remembered: set[int] = set()  # slots whose average is the next round's reference
+        self.with_feedback: set[int] = set()
+        self.shares_references = terms.references is not None
+        self.nbytes, wire_bytes = 0, 0
         self.chunks: list[Chunk] = []
-        sections = _sections(slots, weights, active)
-        for indices in sections.values():
-            self.nbytes = aligned(self.nbytes)
+        sections = self._sections(slots, terms)
+        for section, indices in sections.items():
+            start = self.nbytes = aligned(self.nbytes)
             for index in indices:
                 self.offsets[index] = self.nbytes
                 self.nbytes += slots[index].nbytes
-        self._shard_ends = _shard_ends(self.nbytes, shares)
-        wanted = aligned(self.nbytes // (len(shares) * CHUNKS_PER_SHARD), SHARD_UNIT)
-        self.chunk_bytes = min(MAX_CHUNK, max(MIN_CHUNK, wanted))
-        for (dtype, contributors, counted), indices in sections.items():
-            heaviest = max(weights[rank] for rank in counted)  # dividing by it first keeps the total finite
-            total = sum(weights[rank] / heaviest for rank in counted)
-            scales = {rank: weights[rank] / heaviest / total for rank in contributors}
-            self.chunks += self._cut(slots, indices, dtype, scales)
+            count = (self.nbytes - start) // section.dtype.itemsize
+            wire_bytes += section.codec.nbytes(count, section.dtype) if section.codec else self.nbytes - start
+        self._shard_ends = _shard_ends(self.nbytes, terms.shares)
+        wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
+        if terms.slowest_rate and wire_bytes:
+            wanted = min(wanted, terms.slowest_rate * CHUNK_SECONDS * self.nbytes / wire_bytes)
+        self.chunk_bytes = min(MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT)))
+        for section, indices in sections.items():
+            self.chunks += self._cut(slots, indices, section, terms.weights)
+
+    def _sections(self, slots: Sequence[Slot], terms: Terms) -> dict[_Section, list[int]]:
+        weighted = tuple(rank for rank, weight in enumerate(terms.weights) if weight)
+        columns = zip(*(unpack_flags(packed, len(slots)) for packed in terms.active), strict=True)
+        references = unpack_flags(terms.references or b"", len(slots))
+        sections: dict[_Section, list[int]] = {}
+        for index, (slot, wanted_by) in enumerate(zip(slots, columns, strict=True)):
+            if not any(wanted_by) or slot.dtype not in FLOATS:
+                continue
+            contributors = weighted if slot.role is Role.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
+            if counted := contributors if slot.role is Role.STATISTIC else weighted:
+                coding = self._coding(index, slot, terms.compression, bool(references[index]))
+                sections.setdefault(_Section(slot.dtype, contributors, counted, *coding), []).append(index)
+        return sections
+
+    def _coding(
+        self, index: int, slot: Slot, compression: Compression | None, has_reference: bool
+    ) -> tuple[Codec | None, bool, bool]:
+        is_counter = slot.role is Role.STATISTIC and not slot.shape
+        # Rounding could push a variance among the extra tensors below zero.
+        if compression is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
+            return None, False, False
+        if compression.signed.bits >= 8 * slot.dtype.itemsize:
+            return None, False, False
+        if slot.floor is Floor.ALWAYS:
+            return compression.second_moments, False, False
+        is_change = slot.role is not Role.GRADIENT
+        if is_change:
+            self.remembered.add(index)
+        if is_change and not has_reference:
+            return None, False, False  # rounding whole weights would move even those that all members agree on
+        self.with_feedback.add(index)
+        return compression.signed, is_change, True
 
     def _cut(
-        self, slots: Sequence[Slot], indices: list[int], dtype: torch.dtype, scales: dict[int, float]
+        self, slots: Sequence[Slot], indices: list[int], section: _Section, weights: Sequence[float]
     ) -> Iterator[Chunk]:
+        heaviest = max(weights[rank] for rank in section.counted)  # dividing by it first keeps the total finite
+        total = sum(weights[rank] / heaviest for rank in section.counted)
+        scales = {rank: weights[rank] / heaviest / total for rank in section.contributors}
         ends = [self.offsets[index] + slots[index].nbytes for index in indices]
         start = self.offsets[indices[0]]
         while start < ends[-1]:
@@ -70,24 +137,8 @@ class Layout:
             for position in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop) + 1):
                 offset = self.offsets[indices[position]]
                 pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
-            yield Chunk(start, stop, dtype, reducer, scales, pieces)
+            yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:])
             start = stop
-
-
-_Section = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # with who contributes, and whose weight counts
-
-
-def _sections(slots: Sequence[Slot], weights: Sequence[float], active: Sequence[bytes]) -> dict[_Section, list[int]]:
-    weighted = tuple(rank for rank, weight in enumerate(weights) if weight)
-    columns = zip(*(unpack_active(packed, len(slots)) for packed in active), strict=True)
-    sections: dict[_Section, list[int]] = {}
-    for index, (slot, wanted_by) in enumerate(zip(slots, columns, strict=True)):
-        if not any(wanted_by) or slot.dtype not in FLOATS:
-            continue
-        contributors = weighted if slot.role is Role.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
-        if counted := contributors if slot.role is Role.STATISTIC else weighted:
-            sections.setdefault((slot.dtype, contributors, counted), []).append(index)
-    return sections
 
 
 def _shard_ends(nbytes: int, shares: Sequence[float]) -> list[int]:

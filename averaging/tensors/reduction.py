@@ -47,4 +47,4 @@ class Reducer:
         for part in parts:
             self._incoming.bytes[position : position + len(part)] = part
             position += len(part)
-        return self._incoming.tensor(0, chunk.dtype, [position // chunk.dtype.itemsize])
+        return self._incoming.tensor(0, chunk.dtype, (position // chunk.dtype.itemsize,))

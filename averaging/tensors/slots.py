@@ -95,9 +95,10 @@ def digest_of(schema: tuple[tuple[str, str], ...]) -> bytes:
     return blake3.blake3(msgspec.msgpack.encode(schema)).digest(16)
 
 
-def pack_active(slots: Sequence[Slot]) -> bytes:
-    return np.packbits(np.array([slot.active for slot in slots], dtype=bool)).tobytes()
+def pack_flags(flags: Sequence[bool]) -> bytes:
+    return np.packbits(np.array(flags, dtype=bool)).tobytes()
 
 
-def unpack_active(packed: bytes, count: int) -> list[int]:
-    return list(np.unpackbits(np.frombuffer(packed, np.uint8), count=count).tolist())
+def unpack_flags(packed: bytes, count: int) -> list[int]:
+    """Flags past the end of `packed` are 0."""
+    return list(np.unpackbits(np.frombuffer(packed or b"\0", np.uint8), count=count).tolist())

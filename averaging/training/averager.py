@@ -17,7 +17,7 @@ from averaging.tensors.sources import as_tuple
 from averaging.training import handover
 from averaging.training.hooks import StepHooks, stepping_part
 from averaging.training.pauses import Pauses
-from averaging.training.source import OptimizerSource, Selection
+from averaging.training.source import OptimizerSource, Selection, steps_taken
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class TrainingAverager(DecentralizedAverager):
         selection = Selection(average_parameters, average_gradients, self.opt_statistics)
         self._source = OptimizerSource(opt, selection, self.extra_tensors, parameter_names)
         self.parameter_names = tuple(self._source.named_parameters())
-        self._optimizer_steps = _steps_taken(opt)
+        self._optimizer_steps = steps_taken(opt)
         self._hooks: StepHooks | None = None
         start = kwargs.pop("start", True)
         super().__init__((), start=False, **kwargs)
@@ -167,8 +167,3 @@ class TrainingAverager(DecentralizedAverager):
 
     def _capture_state(self) -> Image:
         return self._pauses.capture(self.get_current_state)
-
-
-def _steps_taken(optimizer: torch.optim.Optimizer) -> int:
-    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-    return max((int(state.get("step", 0)) for state in states), default=0)

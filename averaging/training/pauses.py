@@ -25,6 +25,9 @@ class Pauses:
         self._lock, self._watched = lock, watched
         self._parked, self._may_go = threading.Event(), threading.Event()
         self._may_go.set()
+        # SAM moves these away and back between two steps, so they are copied only as a hook last saw them.
+        self.trial_moves: Callable[[], Iterable[torch.Tensor]] = tuple
+        self._settled: list[int] | None = None
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
         self._steps, self._touches, self._last_step, self._step_seconds = 0, 0, 0.0, 0.0
 
@@ -36,12 +39,15 @@ class Pauses:
         now = time.monotonic()
         self._last_step, self._step_seconds = now, now - self._last_step if self._steps else 0.0
         self._steps, self._in_step = self._steps + 1, False
+        self._settled = _versions(self.trial_moves())
 
     def touch(self) -> None:
         """Note a change outside a step. The caller holds the lock."""
         self._touches += 1
+        self._settled = _versions(self.trial_moves())
 
     def park(self) -> None:
+        self._settled = _versions(self.trial_moves())
         if not self._may_go.is_set():
             self._parked.set()
             self._may_go.wait(LONGEST_PARKING)
@@ -66,7 +72,7 @@ class Pauses:
 
     def _copy_if_still(self, current_state: Callable[[], Any]) -> Image | None:
         before = self._mark()
-        if self._in_step:
+        if self._in_step or self._settled not in (None, _versions(self.trial_moves())):
             return None
         try:
             metadata, tensors, *_ = current_state()
@@ -79,5 +85,8 @@ class Pauses:
             return None  # it tripped over a step that began meanwhile
 
     def _mark(self) -> list[int]:
-        versions = (each._version for each in self._watched() if not each.is_inference())
-        return [self._in_step, self._steps, self._touches, *versions]
+        return [self._in_step, self._steps, self._touches, *_versions(self._watched())]
+
+
+def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]

@@ -124,7 +124,7 @@ class OptimizerSource:
         is_absent = statistic not in self._names_seen and (known or self.has_trained)
         if is_absent and not self.selection.statistics_may_be_absent:
             raise ValueError(
-                f"average_opt_statistics names {statistic!r}, which {type(self.optimizer).__name__} does not keep. "
+                f"{type(self.optimizer).__name__} keeps no statistic named {statistic!r}. "
                 f"Its state has: {', '.join(known) or 'nothing'}."
             )
         slots = []
@@ -174,3 +174,8 @@ def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 def _scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:
     return parameter.device if group.get("capturable") or group.get("fused") else torch.device("cpu")
+
+
+def steps_taken(optimizer: torch.optim.Optimizer) -> int:
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    return max((int(state.get("step", 0)) for state in states), default=0)

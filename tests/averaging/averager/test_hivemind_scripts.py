@@ -73,8 +73,29 @@ def test_every_argument_of_hivemind_is_accepted_in_its_position(ours, theirs, me
                 assert (list(own)[position], own[name].kind) == (name, parameter.kind)
 
 
-def test_hivemind_s_broken_8_bit_codec_cannot_spoil_a_round(run, caplog):
-    tensors = [[torch.zeros(3)], [torch.ones(3)]]
-    step_all(run.group(tensors, compression=hivemind.compression.Uniform8BitQuantization()))
-    assert all(own[0].eq(0.5).all() for own in tensors)
-    assert "Uniform8BitQuantization is not applied" in caplog.text
+codecs = hivemind.compression
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (codecs.NoCompression(), None),
+        (codecs.Float16Compression(), "fp16"),
+        (codecs.ScaledFloat16Compression(), " FP16 "),
+        (codecs.Uniform8BitQuantization(), "int8"),
+        (codecs.BlockwiseQuantization(), "int8"),
+        (codecs.SizeAdaptiveCompression(9, codecs.NoCompression(), codecs.Quantile8BitQuantization()), "int8"),
+        (codecs.RoleAdaptiveCompression(parameter=codecs.Float16Compression()), "fp16"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_hivemind_s_codecs_map_to_the_nearest_of_ours_and_give_a_true_mean(run, theirs, ours):
+    tensors = [[torch.zeros(3)], [torch.zeros(3)]]
+    averagers = [
+        run.averager(own, compression=codec, target_group_size=2)
+        for own, codec in zip(tensors, (theirs, ours), strict=True)
+    ]
+    for _ in range(2):
+        tensors[1][0] += 1
+        step_all(averagers)
+    torch.testing.assert_close(tensors[0][0], torch.ones(3))

@@ -242,3 +242,50 @@ def test_the_first_peer_logs_an_address_that_the_environment_can_pass_on(caplog,
             averaging.attach(first.optimizer, run="r", strategy=LocalSGD(1))
     assert_one_model([first, second])
     assert not handle.node.is_alive()
+
+
+@each_strategy
+def test_flush_waits_for_a_peer_that_pauses_and_covers_what_rounds_do_not_average(run, strategy):
+    def with_teacher(seed):
+        model = nn.Sequential(nn.BatchNorm1d(6), small_model(seed))
+        model.register_parameter("teacher", nn.Parameter(torch.zeros(1), requires_grad=False))
+        return model
+
+    def train(each):
+        each.train(range(3 + 2 * each.rank))
+        each.model.teacher += each.rank
+        time.sleep(2 * each.rank)
+        each.handle.flush()
+
+    trainees = team(run, strategy, 2, model=with_teacher, options={"min_peers": 1})
+    together(train, trainees)
+    assert all_same(each.model.state_dict().values() for each in trainees)
+
+
+def test_weights_loaded_after_attach_are_not_averaged_into_the_run(run):
+    early = Trainee().attach(run, LocalSGD(1), **QUICK)
+    early.train(range(3))
+    late = Trainee(1, optimizer=lambda each: torch.optim.Adam(each, 0.0)).attach(run, LocalSGD(1), **QUICK)
+    late.model.load_state_dict(small_model(5).state_dict())
+    before = copies(early.weights)
+    finish([early, late], [])
+    assert all_same([before, early.weights, late.weights])
+
+
+def test_a_restored_optimizer_outranks_an_untrained_peer_that_came_first(run):
+    untrained, restored = Trainee().attach(run, SyncGradients(), **QUICK), Trainee(1, seed=1)
+    restored.train(range(3))
+    before = copies(restored.weights)
+    finish([untrained, restored.attach(run, SyncGradients(), **QUICK)], [])
+    assert all_same([before, untrained.weights, restored.weights])
+
+
+def test_a_late_peer_with_the_same_start_takes_the_progress_before_the_first_round(run):
+    Trainee(scheduler=decaying).attach(run, DiLoCo(100)).train(range(9))
+    late = Trainee(scheduler=decaying).attach(run, DiLoCo(100))
+    assert late.handle.steps == late.scheduler.last_epoch == 9
+
+
+def test_a_misspelt_statistic_is_refused_even_when_alone(run):
+    with pytest.raises(ValueError, match="exp_avg_sq"):
+        Trainee().attach(run, LocalSGD(1, statistics=["second"])).train([0])

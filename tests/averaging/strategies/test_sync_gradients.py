@@ -272,3 +272,31 @@ def test_alone_with_a_target_it_accumulates_and_flush_steps_on_the_rest(run):
         reference.step(torch.cat([batch(0, step) for step in steps]))
     assert_one_model([trainee], reference)
     assert trainee.scheduler.last_epoch == trainee.handle.steps == 3
+
+
+def test_a_target_works_with_a_finite_schedule_and_an_optimizer_that_counts_in_its_groups(run):
+    details = {
+        "optimizer": lambda each: pytorch_optimizer.AdaBelief(each, 0.01),
+        "scheduler": lambda each: torch.optim.lr_scheduler.OneCycleLR(each, 0.02, total_steps=5),
+    }
+    trainee, reference = Trainee(**details).attach(run, SyncGradients(target_batch_size=8)), Trainee(**details)
+    trainee.train(range(10))
+    for first in range(0, 10, 2):
+        reference.step(torch.cat([batch(0, first), batch(0, first + 1)]))
+    assert_one_model([trainee], reference)
+    assert trainee.scheduler.last_epoch == 5
+
+
+def test_a_joiner_never_gets_sam_s_trial_weights(run):
+    def sam(parameters):
+        return pytorch_optimizer.SAM(parameters, torch.optim.SGD, rho=0.3, lr=0.0)
+
+    donor = Trainee(optimizer=sam).attach(run, SyncGradients(), min_matchmaking_time=0.1)
+    donor.loss(batch(0, 0)).backward()
+    donor.optimizer.step(lambda: donor.loss(batch(0, 0)).backward())
+    real = copies(donor.weights)
+    donor.optimizer.first_step()
+    finishing = threading.Timer(1.5, donor.optimizer.second_step)
+    finishing.start()
+    assert all_same([Trainee(seed=1, optimizer=sam).attach(run, SyncGradients()).weights, real])
+    finishing.join()

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from averaging.tensors import trees
 from averaging.tensors.buffers import Buffer, BufferPool
-from averaging.tensors.layout import Layout
+from averaging.tensors.layout import Layout, Terms
 from averaging.tensors.reduction import Reducer
-from averaging.tensors.slots import FLOATS, Role, Slot, pack_active
+from averaging.tensors.slots import FLOATS, Role, Slot, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from tests.helpers import random
 
@@ -38,7 +38,7 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
         for rank in range(MEMBERS)
     ]
     snapshots = [Snapshot(own, BufferPool()) for own in slots]
-    layout = Layout(slots[0], weights, [pack_active(own) for own in slots], shares)
+    layout = Layout(slots[0], Terms(weights, [pack_flags([each.active for each in own]) for own in slots], shares))
     result, reducer = Buffer(layout.nbytes), Reducer(layout.chunk_bytes)
     for chunk in layout.chunks:
         assert shares[chunk.reducer] and chunk.nbytes <= layout.chunk_bytes
@@ -50,7 +50,7 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
         assert (index in layout.offsets) == bool(any(has) and total)
         if index in layout.offsets:
             expected = sum(values[index][rank].double() * weights[rank] * has[rank] for rank in range(MEMBERS)) / total
-            torch.testing.assert_close(result.tensor(layout.offsets[index], dtype, [size]), expected.to(dtype))
+            torch.testing.assert_close(result.tensor(layout.offsets[index], dtype, (size,)), expected.to(dtype))
 
 
 leaves = (

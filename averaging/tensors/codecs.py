@@ -1,0 +1,140 @@
+"""Values in fewer bytes. Decoding uses only exactly rounded operations, so every processor gets the same bits."""
+
+import abc
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which codecs work on a tensor of `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Codec(abc.ABC):
+    """A block's header, then its codes. All the headers come first, which keeps both parts aligned."""
+
+    block: int
+    bits: int
+    header_values: int
+
+    def nbytes(self, count: int, dtype: torch.dtype) -> int:
+        blocks = -(-count // self.block)
+        return blocks * (self.header_values * wide(dtype).itemsize + self.block * self.bits // 8)
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """Turn a flat, finite tensor of a wide type into bytes."""
+        padding = -len(values) % self.block
+        headers, codes = self._encode(
+            (functional.pad(values, (0, padding)) if padding else values).view(-1, self.block)
+        )
+        return torch.cat([headers.reshape(-1).view(torch.uint8), codes.reshape(-1).view(torch.uint8)])
+
+    def decode(self, data: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+        blocks = -(-count // self.block)
+        split = blocks * self.header_values * wide(dtype).itemsize
+        return self._decode(data[:split].view(wide(dtype)).view(blocks, -1), data[split:].view(blocks, -1)).view(-1)[
+            :count
+        ]
+
+    @abc.abstractmethod
+    def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    @abc.abstractmethod
+    def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class Integers(Codec):
+    """Whole multiples of each block's step. Zero stays exactly zero."""
+
+    bits: int
+    block: int
+    header_values: int = 1
+
+    def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        most, limits = 2 ** (self.bits - 1) - 1, torch.finfo(blocks.dtype)
+        steps = (blocks.abs().amax(1, keepdim=True) / most).clamp_(limits.tiny, limits.max / (most + 1))
+        codes = (blocks / steps).round_().clamp_(-most, most).to(torch.int8)
+        if self.bits == 4:
+            low, high = codes.chunk(2, dim=1)
+            codes = (high << 4) | (low & 15)
+        return steps, codes
+
+    def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        codes = codes.view(torch.int8)
+        if self.bits == 4:
+            codes = torch.cat([(codes << 4) >> 4, codes >> 4], dim=1)
+        return codes.to(headers.dtype).mul_(headers)
+
+
+@dataclass(frozen=True)
+class Halves(Codec):
+    """16-bit floats, times a power of two for each block, so that their range is no limit."""
+
+    dtype: torch.dtype
+    bits: int = 16
+    block: int = 512
+    header_values: int = 1
+
+    def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        limits = torch.finfo(blocks.dtype)
+        largest = blocks.abs().amax(1, keepdim=True).clamp_(min=limits.tiny * 2**15)
+        mantissas, _ = torch.frexp(largest)
+        scales = largest / 2**15 / mantissas  # a power of two that puts the largest value just below 2 ** 15
+        most = (limits.max / scales).clamp_(max=2**16) * (
+            1 - torch.finfo(self.dtype).eps
+        )  # or it could round to infinity
+        return scales, (blocks / scales).clamp_(-most, most).to(self.dtype)
+
+    def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        return codes.view(self.dtype).to(headers.dtype).mul_(headers)
+
+
+@dataclass(frozen=True)
+class Logarithms(Codec):
+    """For values that are never negative and span many orders of magnitude. Only zero becomes zero.
+
+    A positive float's bits, read as an integer, grow almost like its logarithm, and integer arithmetic is exact.
+    """
+
+    bits: int
+    block: int = 256
+    header_values: int = 2
+
+    def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logs, is_positive = blocks.view(_BITS[blocks.dtype]), blocks > 0
+        highest = logs.amax(1, keepdim=True).clamp_(min=1)
+        lowest = torch.where(is_positive, logs, highest).amin(1, keepdim=True)
+        levels = 2 ** min(self.bits, 15) - 2
+        steps = ((highest - lowest) // levels).add_(1)
+        codes = ((logs.clamp(lowest) - lowest + steps // 2) // steps).clamp_(max=(highest - lowest) // steps).add_(1)
+        return torch.cat([lowest, steps], dim=1), codes.mul_(is_positive).to(
+            torch.uint8 if self.bits == 8 else torch.int16
+        )
+
+    def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        lowest, steps = headers.view(_BITS[headers.dtype]).chunk(2, dim=1)
+        codes = (codes if self.bits == 8 else codes.view(torch.int16)).to(steps.dtype)
+        return (codes - 1).mul_(steps).add_(lowest).mul_(codes > 0).clamp_(min=0).view(headers.dtype)
+
+
+@dataclass(frozen=True)
+class Compression:
+    name: str
+    signed: Codec
+    second_moments: Codec
+
+
+COMPRESSIONS = {
+    each.name: each
+    for each in (
+        Compression("fp16", Halves(torch.float16), Logarithms(16)),
+        Compression("bf16", Halves(torch.bfloat16), Logarithms(16)),
+        Compression("int8", Integers(8, block=256), Logarithms(8)),
+        Compression("int4", Integers(4, block=128), Logarithms(8)),
+    )
+}

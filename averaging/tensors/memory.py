@@ -1,0 +1,48 @@
+"""What compression carries from one committed round to the next."""
+
+from collections.abc import Sequence
+
+import torch
+
+from averaging.tensors.buffers import Buffer
+from averaging.tensors.codecs import Compression
+from averaging.tensors.layout import Layout
+from averaging.tensors.slots import Slot, pack_flags
+
+
+class Memory:
+    """The last common average, from which changes are measured, and the rounding errors that are still owed.
+
+    An error is kept as what it took from the mean, so that it is repaid in full whatever the weights become.
+    """
+
+    def __init__(self, compression: Compression) -> None:
+        self.compression = compression
+        self.round = b""  # peers that name the same one hold the same references
+        self.references: dict[str, torch.Tensor] = {}
+        self.errors: dict[str, torch.Tensor] = {}
+
+    def known(self, slots: Sequence[Slot]) -> bytes:
+        return pack_flags([fitting(self.references, slot) is not None for slot in slots])
+
+    def commit(self, digest: bytes, slots: Sequence[Slot], layout: Layout, result: Buffer, errors: Buffer) -> None:
+        if not layout.shares_references:
+            self.references = {}
+        for index, offset in layout.offsets.items():
+            slot = slots[index]
+            if index in layout.remembered:
+                average, reference = result.tensor(offset, slot.dtype, slot.shape), fitting(self.references, slot)
+                self.references[slot.name] = average.clone() if reference is None else reference.copy_(average)
+            if index in layout.with_feedback:
+                self.errors[slot.name] = errors.tensor(offset, slot.dtype, slot.shape)
+            else:
+                self.errors.pop(slot.name, None)
+        self.round = digest
+
+    def forget(self) -> None:
+        self.round, self.references, self.errors = b"", {}, {}
+
+
+def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:
+    tensor = kept.get(slot.name)
+    return tensor if tensor is not None and (tensor.shape, tensor.dtype) == (slot.shape, slot.dtype) else None
