@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from peers import forks
 from peers.errors import LinkError
 from peers.guest import disable_grpc_fork_handlers
-from peers.packets import MAX_PACKET
+from peers.packets import MAX_PACKET, MAX_WINDOW
 
 disable_grpc_fork_handlers()
 
@@ -30,7 +30,13 @@ CONNECT_SECONDS = 3.0
 MAX_OPEN_CALLS = 4096
 
 _SERVICE, _METHOD, _TLS_NAME = "peermean.Link", "Open", "peermean.invalid"
-_OPTIONS = [("grpc.max_receive_message_length", MAX_PACKET), ("grpc.enable_retries", 0)]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_PACKET),
+    ("grpc.enable_retries", 0),
+    # Our own window paces the link. gRPC's would start small and take many round trips to grow.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MAX_WINDOW),
+]
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 

@@ -91,12 +91,19 @@ class Link:
     def traffic(self) -> tuple[int, int]:
         return self._packer.traffic
 
+    @property
+    def round_trip(self) -> float:
+        return self._packer.window.round_trip
+
     def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
         self._packer.enqueue(parts, bulk_tag)
         if self._packer.is_backed_up:
             self._end("it does not read what it asks for")
         self._wake_writer.set()
+
+    def expect(self, rate: float | None, slack: float) -> None:
+        self._packer.window.expect(rate, slack, time.monotonic())
 
     def discard(self, bulk_tag: object) -> None:
         self._packer.discard(bulk_tag)

@@ -23,6 +23,7 @@ MIN_WINDOW, FIRST_WINDOW, MAX_WINDOW = 32 << 10, 64 << 10, 8 << 20
 QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
 IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 ACK_BYTES = 8 << 10
+SMALLEST_PACKET = 17 << 10  # that a window allows: a chunk of 64 KiB and its headers make four
 
 _HEADER = struct.Struct("!BI")
 _COUNT = struct.Struct("!Q")
@@ -67,6 +68,28 @@ class Window:
         self._packets: collections.deque[tuple[int, float]] = collections.deque()
         self._least_delay = float("inf")
         self._last_active = float("-inf")
+        self._ceiling, self._largest_packet = MAX_WINDOW, MAX_PACKET
+
+    @property
+    def packet_bytes(self) -> int:
+        return min(self._largest_packet, max(SMALLEST_PACKET, self.size // 4))
+
+    @property
+    def round_trip(self) -> float:
+        return 0.0 if self._least_delay == float("inf") else self._least_delay
+
+    def expect(self, rate: float | None, slack: float, now: float) -> None:
+        """Keep only enough in flight for `rate` bytes a second, with `slack` seconds of queue. None lifts that.
+
+        Links that share a bottleneck then share it evenly. With long queues TCP starves some, and those finish alone.
+        """
+        self._ceiling, self._largest_packet = MAX_WINDOW, MAX_PACKET
+        if rate is not None and self._least_delay < float("inf"):
+            self.size = self._ceiling = int(max(MIN_WINDOW, min(MAX_WINDOW, rate * max(3 * self._least_delay, slack))))
+            self._largest_packet = int(
+                max(SMALLEST_PACKET, min(MAX_PACKET, rate * max(self._least_delay / 16, slack / 2)))
+            )
+            self._last_active = now
 
     def is_open(self, now: float) -> bool:
         in_flight = self._sent - self.acknowledged
@@ -95,7 +118,7 @@ class Window:
         self._least_delay = min(self._least_delay, now - sent_at)
         queueing = now - sent_at - self._least_delay
         if queueing < QUEUE_SECONDS and was_filled:
-            self.size = min(MAX_WINDOW, self.size + count)
+            self.size = min(self._ceiling, self.size + count)
         elif queueing > 2 * QUEUE_SECONDS:
             self.size = max(MIN_WINDOW, self.size - count // 2)
 
@@ -105,7 +128,7 @@ class Packer:
 
     def __init__(self) -> None:
         self.said_goodbye = False
-        self._window = Window()
+        self.window = Window()
         self._control: collections.deque[_Outgoing] = collections.deque()
         self._bulk: collections.deque[_Outgoing] = collections.deque()
         self._partial = {Kind.CONTROL: bytearray(), Kind.BULK: bytearray()}
@@ -118,7 +141,7 @@ class Packer:
     @property
     def traffic(self) -> tuple[int, int]:
         """The bulk bytes that the other side has acknowledged, and those received from it."""
-        return self._window.acknowledged, self._received
+        return self.window.acknowledged, self._received
 
     @property
     def is_backed_up(self) -> bool:
@@ -139,13 +162,13 @@ class Packer:
 
     def next_packet(self, now: float, *, heartbeat: bool = False) -> bytes | None:
         """Return the next packet, or None if nothing needs to or may be sent."""
-        may_send_bulk = self._window.is_open(now)
-        room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self._window.size // 4)
+        may_send_bulk = self.window.is_open(now)
+        room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self.window.packet_bytes)
         pieces: list[Buffer] = []
         control_bytes = self._fill(pieces, self._control, Kind.CONTROL, Kind.CONTROL_PART, room)
         room, self._control_bytes = room - control_bytes, self._control_bytes - control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Kind.BULK, Kind.BULK_PART, room)):
-            self._window.on_sent(count, now)
+            self.window.on_sent(count, now)
         unreported = self._received - self._reported
         if heartbeat or unreported >= ACK_BYTES or (pieces and unreported):
             pieces += [_HEADER.pack(Kind.ACK, _COUNT.size), _COUNT.pack(self._received)]
@@ -174,7 +197,7 @@ class Packer:
 
     def _read_record(self, kind: int, body: memoryview, now: float) -> memoryview | None:
         if kind == Kind.ACK and len(body) == _COUNT.size:
-            self._window.on_acknowledged(_COUNT.unpack(body)[0], now)
+            self.window.on_acknowledged(_COUNT.unpack(body)[0], now)
         elif kind == Kind.GOODBYE:
             self.said_goodbye = True
         elif kind in (Kind.CONTROL, Kind.CONTROL_PART):

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Protocol
 
 import msgspec
@@ -102,6 +102,15 @@ class Roster:
     def discard(self, bulk_tag: object) -> None:
         for link in self.links.values():
             link.discard(bulk_tag)
+
+    def expect(self, rates: Mapping[str, float], slack: float) -> None:
+        """Tell the links how many bytes a second they are about to carry, where that is known."""
+        for peer, link in self.links.items():
+            link.expect(rates.get(peer), slack)
+
+    def round_trip(self, peers: Iterable[str]) -> float:
+        """Return the longest round trip to any of `peers`, as far as it is known."""
+        return max((link.round_trip for peer in peers if (link := self.links.get(peer))), default=0.0)
 
     def traffic(self) -> tuple[int, int]:
         """Return the bulk bytes that have been uploaded and downloaded on the present links."""

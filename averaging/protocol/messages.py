@@ -53,6 +53,7 @@ class Offer(Struct, frozen=True, array_like=True):
     metrics: Annotated[tuple[tuple[Name, float], ...], Meta(max_length=MAX_METRICS)] = ()
     outline: Annotated[bytes, Meta(max_length=MAX_OUTLINE_BYTES)] = b""  # the shape of its optimizer's state
     measured_rate: Amount | None = None  # of its link, in bytes a second
+    measured_lag: Amount = 0.0  # how late its event loop runs, in seconds
     last_round: Digest = b""  # under compression, the round whose averages it keeps as references
     references: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that has one
 

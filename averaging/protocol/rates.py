@@ -1,11 +1,15 @@
-"""A link's speed, judged from the bytes that crossed it during a round."""
+"""A link's speed, judged from the bytes that crossed it during a round, and what to expect of it in the next."""
 
 import bisect
 from collections.abc import Sequence
 
+from averaging.protocol.messages import AveragingMode, Plan, Seat
+
 MIN_BYTES = 512 << 10
 MIN_SECONDS = 0.08
 WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
+QUEUE_SECONDS, LAGS_PER_ANSWER = 0.005, 6
+LEAD_SECONDS, LEAD_ROUND_TRIPS = 0.1, 1.5
 
 Sample = tuple[float, int, int]  # a time, and the bytes that had been uploaded and downloaded by then
 
@@ -31,3 +35,28 @@ def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
         for start, end in enumerate(ends)
         if end < len(times)
     )
+
+
+def expected_rates(plan: Plan, me: str) -> dict[str, float]:
+    """Return the bytes a second between this peer and each member, if each spreads its link over its traffic."""
+
+    def load(one: Seat, other: Seat) -> float:
+        return sum(a.share * (b.offer.mode is not AveragingMode.AUX) for a, b in ((one, other), (other, one)))
+
+    totals = {seat.peer: sum(load(seat, other) for other in plan.seats if other is not seat) for seat in plan.seats}
+    own = plan.seats[plan.peers.index(me)]
+    return {
+        seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
+        for seat in plan.seats
+        if seat is not own and load(own, seat) and own.offer.measured_rate and seat.offer.measured_rate
+    }
+
+
+def slack(plan: Plan) -> float:
+    """Return how long a queue keeps a link busy. Busy processes are slow to acknowledge, and need a longer one."""
+    return QUEUE_SECONDS + LAGS_PER_ANSWER * min(1.0, max(seat.offer.measured_lag for seat in plan.seats))
+
+
+def lead_seconds(plan: Plan, round_trip: float) -> float:
+    """Return how far a member's contributions may run ahead of the means that it has received."""
+    return LEAD_SECONDS + LEAD_ROUND_TRIPS * (round_trip + slack(plan))

@@ -18,6 +18,7 @@ from averaging.protocol import events, wire
 from averaging.protocol.commit import STALL_SECONDS
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
 from averaging.protocol.participant import Participant
+from averaging.protocol.rates import lead_seconds
 from averaging.rounds.early import EarlyChunks
 from averaging.rounds.exchange import Exchange, ExchangeError
 from averaging.rounds.meter import Meter
@@ -95,7 +96,11 @@ class Driver:
         memory = self._settings.memory
         last_round, references = (memory.round, memory.known(snapshot.slots)) if memory else (b"", b"")
         return msgspec.structs.replace(
-            offer, measured_rate=self._meter.rate, last_round=last_round, references=references
+            offer,
+            measured_rate=self._meter.rate,
+            measured_lag=self._meter.lag,
+            last_round=last_round,
+            references=references,
         )
 
     def on_message(
@@ -148,7 +153,7 @@ class Driver:
         exchange = step.exchange = Exchange(
             self._roster.me, plan, step.snapshot, self._pool, self._settings.memory, self._send
         )
-        self._meter.start()
+        self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():
             exchange.on_chunk(*arrival)
@@ -160,7 +165,10 @@ class Driver:
             if lost_chunks:
                 raise ExchangeError(f"the plan reached {me} too long after the data")
             async with asyncio.timeout(self._settings.allreduce_timeout):
-                digest = await exchange.run(self._settings.next_chunk_timeout or STALL_SECONDS)
+                digest = await exchange.run(
+                    self._settings.next_chunk_timeout or STALL_SECONDS,
+                    lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
+                )
         except ExchangeError as error:
             self.handle(events.ReduceFailed(round_id, str(error), error.excluded))
         except TimeoutError:

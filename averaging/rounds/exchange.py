@@ -20,6 +20,7 @@ from averaging.tensors.workspace import Workspace
 
 WINDOW_BYTES = 32 << 20  # of contributions that wait at one reducer
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
+LEAST_LEAD = 2  # chunks
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out
 
 SendChunk = Callable[[str, Contribution | Mean, Sequence[memoryview]], None]
@@ -35,7 +36,14 @@ class _Shard:
     """A reducer's chunks, which are consecutive, and how far each stage has come through them."""
 
     def __init__(self, first: int) -> None:
-        self.end = self.sent = self.arrived = self.stored = first
+        self.first = self.end = self.sent = self.arrived = self.stored = first
+
+    @property
+    def progress(self) -> float:
+        return (self.stored - self.first) / (self.end - self.first) if self.end > self.first else 1.0
+
+    def index_at(self, progress: float) -> int:
+        return self.first + int(min(1.0, progress) * (self.end - self.first))
 
 
 class Exchange:
@@ -64,9 +72,10 @@ class Exchange:
             self._inbox.append((peer, message, payload))
             self._has_mail.set()
 
-    async def run(self, stall_seconds: float) -> bytes:
+    async def run(self, stall_seconds: float, lead_seconds: float) -> bytes:
         """Return the digest of the result, which is empty on an auxiliary peer."""
         await compute(self._prepare, len(self._snapshot.slots) * BYTES_PER_SLOT + self._frozen_bytes())
+        self._lead = lead_seconds / self.layout.least_seconds if self.layout.least_seconds else 1.0
         own = self._shards.setdefault(self._rank, _Shard(0))
         awaited = list(self._shards.values()) if self._is_trainer else [own]
         clock = asyncio.get_running_loop()
@@ -114,8 +123,15 @@ class Exchange:
         """Send the next few chunks that the windows allow, and return whether there were any."""
         chunks = self.layout.chunks
         due: list[int] = []
+        # Shards move abreast. Otherwise some links finish early, and the rest cannot use the bandwidth that they free.
+        front = min(shard.progress for shard in self._shards.values()) + self._lead
         for shard in self._shards.values():
-            limit = min(shard.end, shard.stored + self._window, shard.sent + max(1, self._batch // len(self._shards)))
+            limit = min(
+                shard.end,
+                shard.index_at(front) + LEAST_LEAD,
+                shard.stored + self._window,
+                shard.sent + max(1, self._batch // len(self._shards)),
+            )
             due += range(shard.sent, limit)
             shard.sent = max(shard.sent, limit)
         ours = [index for index in due if self._rank in chunks[index].scales]

@@ -14,7 +14,7 @@ from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
 
 MIN_CHUNK, MAX_CHUNK = 64 << 10, 1 << 20
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
-CHUNK_SECONDS = 0.02  # on the slowest link, because the last chunk's way there and back overlaps with nothing
+CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
 
 
@@ -83,8 +83,9 @@ class Layout:
             wire_bytes += section.codec.nbytes(count, section.dtype) if section.codec else self.nbytes - start
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
         wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
-        if terms.slowest_rate and wire_bytes:
-            wanted = min(wanted, terms.slowest_rate * CHUNK_SECONDS * self.nbytes / wire_bytes)
+        self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
+        if self.least_seconds:
+            wanted = min(wanted, self.nbytes * CHUNK_SECONDS / self.least_seconds)
         self.chunk_bytes = min(MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT)))
         for section, indices in sections.items():
             self.chunks += self._cut(slots, indices, section, terms.weights)
