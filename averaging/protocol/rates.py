@@ -45,6 +45,8 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
 
     totals = {seat.peer: sum(load(seat, other) for other in plan.seats if other is not seat) for seat in plan.seats}
     own = plan.seats[plan.peers.index(me)]
+    if len(plan.seats) <= 2:
+        return {}  # a single link competes with no other, and large packets cost less CPU time
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
         for seat in plan.seats

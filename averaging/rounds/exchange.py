@@ -18,7 +18,7 @@ from averaging.tensors.slots import Role
 from averaging.tensors.snapshot import Snapshot
 from averaging.tensors.workspace import Workspace
 
-WINDOW_BYTES = 32 << 20  # of contributions that wait at one reducer
+WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
 LEAST_LEAD = 2  # chunks
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from averaging.errors import AveragingError
@@ -10,6 +11,7 @@ from averaging.tensors.buffers import Buffer
 from averaging.tensors.slots import Floor, Role, Slot, Source
 from averaging.tensors.snapshot import Snapshot
 
+LARGE = 1 << 17  # elements
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -118,4 +120,9 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     bits = _BITS[one.dtype.itemsize]
+    if (
+        one.numel() >= LARGE and one.is_contiguous()
+    ):  # NumPy compares several times faster
+        pieces = (tensor.detach().view(bits).view(-1).split(LARGE) for tensor in (one, other))
+        return all(np.array_equal(ours.numpy(), theirs.numpy()) for ours, theirs in zip(*pieces, strict=True))
     return torch.equal(one.view(bits), other.view(bits))

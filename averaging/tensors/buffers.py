@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 ALIGNMENT = 8  # the widest element
@@ -11,6 +12,11 @@ MAX_KEPT_VIEWS = 1 << 14
 
 def aligned(offset: int, width: int = ALIGNMENT) -> int:
     return -(-offset // width) * width
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Unlike assigning to a slice, this lets go of the GIL."""
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 class Buffer:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from averaging.tensors.buffers import Buffer
+from averaging.tensors.buffers import Buffer, copy_bytes
 from averaging.tensors.layout import Chunk
 from averaging.tensors.snapshot import is_finite
 
@@ -27,12 +27,14 @@ class Reducer:
         bounds: tuple[torch.Tensor, torch.Tensor] | None = None
         for rank, scale in chunk.scales.items():
             values = self._stage(chunk, contributions[rank])
-            if not is_finite(values):
-                raise NonFiniteContributionError(rank)
             total.add_(term.copy_(values), alpha=scale)
             if chunk.dtype is wide:
                 low, high = bounds or (values, values)
                 bounds = torch.minimum(low, values), torch.maximum(high, values)
+        if not is_finite(total):  # one pass over the sum is cheaper than one over each term
+            for rank in chunk.scales:
+                if not is_finite(self._stage(chunk, contributions[rank])):
+                    raise NonFiniteContributionError(rank)
         if bounds is not None:
             # float64 has no wider type, so rounding could carry the mean past every value, even to infinity.
             low, high = bounds
@@ -45,6 +47,6 @@ class Reducer:
     def _stage(self, chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:
         position = 0
         for part in parts:
-            self._incoming.bytes[position : position + len(part)] = part
+            copy_bytes(self._incoming.bytes[position : position + len(part)], part)
             position += len(part)
         return self._incoming.tensor(0, chunk.dtype, (position // chunk.dtype.itemsize,))

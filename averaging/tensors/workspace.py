@@ -6,7 +6,7 @@ import blake3
 import numpy as np
 import torch
 
-from averaging.tensors.buffers import Buffer, BufferPool
+from averaging.tensors.buffers import Buffer, BufferPool, copy_bytes
 from averaging.tensors.codecs import Codec, wide
 from averaging.tensors.layout import Chunk, Layout
 from averaging.tensors.memory import Memory, fitting
@@ -71,7 +71,7 @@ class Workspace:
             self.result.tensor(chunk.start, chunk.dtype, chunk.shape),
         )
         if chunk.codec is None:
-            np.copyto(np.frombuffer(place, np.uint8), np.frombuffer(mean, np.uint8))  # which lets go of the GIL
+            copy_bytes(place, mean)
         else:
             values = chunk.codec.decode(_joined([mean]), len(out), chunk.dtype)
             if not is_finite(values):
