@@ -10,6 +10,7 @@ MIN_SECONDS = 0.08
 WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
 QUEUE_SECONDS, LAGS_PER_ANSWER = 0.005, 6
 LEAD_SECONDS, LEAD_ROUND_TRIPS = 0.1, 1.5
+FAST_LINK = 50e6  # bytes a second. Past this the processor is the limit, and pacing only adds to its work.
 
 Sample = tuple[float, int, int]  # a time, and the bytes that had been uploaded and downloaded by then
 
@@ -37,6 +38,12 @@ def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
     )
 
 
+def limiting_rate(plan: Plan) -> float | None:
+    """Return the rate of the slowest link, if it is known and is what limits the round."""
+    slowest = min(filter(None, (seat.offer.measured_rate for seat in plan.seats)), default=FAST_LINK)
+    return slowest if slowest < FAST_LINK else None
+
+
 def expected_rates(plan: Plan, me: str) -> dict[str, float]:
     """Return the bytes a second between this peer and each member, if each spreads its link over its traffic."""
 
@@ -45,7 +52,7 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
 
     totals = {seat.peer: sum(load(seat, other) for other in plan.seats if other is not seat) for seat in plan.seats}
     own = plan.seats[plan.peers.index(me)]
-    if len(plan.seats) <= 2:
+    if len(plan.seats) <= 2 or not limiting_rate(plan):
         return {}  # a single link competes with no other, and large packets cost less CPU time
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))

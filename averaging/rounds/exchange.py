@@ -9,6 +9,7 @@ import msgspec
 
 from averaging.background import compute
 from averaging.protocol.messages import AveragingMode, Contribution, Mean, Plan
+from averaging.protocol.rates import limiting_rate
 from averaging.rounds.early import Arrival
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.layout import Layout, Terms
@@ -211,7 +212,7 @@ def _terms(plan: Plan, memory: Memory | None) -> Terms:
         [offer.counted_weight for offer in offers],
         [offer.active for offer in offers],
         [seat.share for seat in plan.seats],
-        min(filter(None, (offer.measured_rate for offer in offers)), default=None),
+        limiting_rate(plan),
         memory.compression if memory else None,
         references.pop()[1] if len(references) == 1 else None,
     )
