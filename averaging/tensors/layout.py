@@ -15,6 +15,7 @@ from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
 MIN_CHUNK, MAX_CHUNK = 64 << 10, 1 << 20
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
 CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
+CODED_CHUNK_SECONDS = 0.012  # coding has a cost for each chunk
 PAIR_CHUNK_SECONDS = 0.04  # two members have no links to keep abreast
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
 
@@ -86,7 +87,8 @@ class Layout:
         wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
         if self.least_seconds:
-            seconds = CHUNK_SECONDS if len(terms.shares) > 2 else PAIR_CHUNK_SECONDS
+            seconds = CODED_CHUNK_SECONDS if wire_bytes < self.nbytes // 2 else CHUNK_SECONDS
+            seconds = seconds if len(terms.shares) > 2 else PAIR_CHUNK_SECONDS
             wanted = min(wanted, self.nbytes * seconds / self.least_seconds)
         self.chunk_bytes = min(MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT)))
         for section, indices in sections.items():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from averaging.tensors.buffers import Buffer
+from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.codecs import Compression
 from averaging.tensors.layout import Layout
 from averaging.tensors.slots import Slot, pack_flags
@@ -21,6 +21,7 @@ class Memory:
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
         self.errors: dict[str, torch.Tensor] = {}
+        self.scratch = BufferPool()  # for an attempt's errors
 
     def known(self, slots: Sequence[Slot]) -> bytes:
         return pack_flags([fitting(self.references, slot) is not None for slot in slots])
@@ -31,13 +32,14 @@ class Memory:
         for index, offset in layout.offsets.items():
             slot = slots[index]
             if index in layout.remembered:
-                average, reference = result.tensor(offset, slot.dtype, slot.shape), fitting(self.references, slot)
-                self.references[slot.name] = average.clone() if reference is None else reference.copy_(average)
+                _keep(self.references, slot, result.tensor(offset, slot.dtype, slot.shape))
             if index in layout.with_feedback:
-                self.errors[slot.name] = errors.tensor(offset, slot.dtype, slot.shape)
+                _keep(self.errors, slot, errors.tensor(offset, slot.dtype, slot.shape))
             else:
                 self.errors.pop(slot.name, None)
         self.round = digest
+        self.scratch.clear()
+        self.scratch.give(errors)
 
     def forget(self) -> None:
         self.round, self.references, self.errors = b"", {}, {}
@@ -46,3 +48,8 @@ class Memory:
 def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:
     tensor = kept.get(slot.name)
     return tensor if tensor is not None and (tensor.shape, tensor.dtype) == (slot.shape, slot.dtype) else None
+
+
+def _keep(kept: dict[str, torch.Tensor], slot: Slot, value: torch.Tensor) -> None:
+    place = fitting(kept, slot)
+    kept[slot.name] = value.clone() if place is None else place.copy_(value)

@@ -26,7 +26,8 @@ class Workspace:
         self._references, self._owed = (dict(memory.references), dict(memory.errors)) if memory else ({}, {})
         self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
         self.result = pool.take(layout.nbytes, pinned=snapshot.pinned) if snapshot.has_values else None
-        self._errors = Buffer(layout.nbytes if self.result and layout.with_feedback else 0)
+        has_errors = self.result and layout.with_feedback
+        self._errors = memory.scratch.take(layout.nbytes, pinned=False) if memory and has_errors else Buffer(0)
 
     def commit(self, digest: bytes) -> None:
         if self._memory and self.result:
@@ -42,13 +43,15 @@ class Workspace:
             values -= self._gather(self._references, chunk)
         if not chunk.has_feedback:
             return [chunk.codec.encode(values).numpy().data]
-        scale, owed = chunk.scales[self._rank], self._gather(self._owed, chunk).to(values.dtype)
-        if scale >= LEAST_SCALE_TO_REPAY:
-            values += owed / scale
-            owed.zero_()
+        scale, owed = chunk.scales[self._rank], self._gather(self._owed, chunk)
+        if repays := scale >= LEAST_SCALE_TO_REPAY:
+            values.add_(owed, alpha=1 / scale)
         encoded = chunk.codec.encode(values.nan_to_num_())
         values -= chunk.codec.decode(encoded, len(values), chunk.dtype)
-        self._error_of(chunk).copy_(owed.add_(values, alpha=scale))
+        if repays:
+            torch.mul(values, scale, out=self._error_of(chunk))
+        else:
+            torch.add(owed, values, alpha=scale, out=self._error_of(chunk))
         return [encoded.numpy().data]
 
     def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
@@ -83,7 +86,7 @@ class Workspace:
             if chunk.has_feedback and self._rank not in chunk.scales:
                 self._error_of(chunk).copy_(self._gather(self._owed, chunk))
         self.hashes[index] = blake3.blake3(place).digest()
-        return is_finite(out)
+        return chunk.codec is not None or is_finite(out)
 
     def _reduce_coded(self, index: int, codec: Codec, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         chunk = self.layout.chunks[index]
@@ -108,7 +111,7 @@ class Workspace:
         return self._errors.tensor(chunk.start, chunk.dtype, chunk.shape)
 
     def _gather(self, kept: dict[str, torch.Tensor], chunk: Chunk) -> torch.Tensor:
-        """Return a copy of this chunk's part of the kept tensors, with zeros for those that are missing."""
+        """Return this chunk's part of the kept tensors, for reading, with zeros for those that are missing."""
         width, parts = chunk.dtype.itemsize, []
         for index, start, stop in chunk.pieces:
             tensor = fitting(kept, self._snapshot.slots[index])
@@ -116,7 +119,7 @@ class Workspace:
                 parts.append(torch.zeros((stop - start) // width, dtype=chunk.dtype, device="cpu"))
             else:
                 parts.append(tensor.view(-1)[start // width : stop // width])
-        return torch.cat(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _joined(parts: Sequence[memoryview]) -> torch.Tensor:
