@@ -21,6 +21,7 @@ from averaging.strategies.base import Strategy
 from averaging.tensors.sources import as_tuple
 from averaging.training.hooks import Call, StepHooks, stepping_part
 from peers import Node
+from peers.access import AccessKey
 from peers.addresses import Addresses, is_loopback, parse_peers
 from peers.libp2p import HivemindDHT, PeerID
 
@@ -43,6 +44,9 @@ def attach(
     min_peers: int = 1,
     extra_tensors: Iterable[torch.Tensor] = (),
     compression: str | None = None,
+    aggregator: str = "mean",
+    access_key: AccessKey = None,
+    target_group_size: int | None = None,
     timeout: float | None = None,
     min_matchmaking_time: float = 5.0,
     bandwidth: float | None = None,
@@ -60,6 +64,9 @@ def attach(
     :param min_peers: the fewest peers in a round. With 1, a peer that is alone trains on.
     :param extra_tensors: more tensors to average and to give to joiners.
     :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
+    :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
+    :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
+    :param target_group_size: past this many peers (64), `LocalSGD` averages in groups, and the others refuse more.
     :param timeout: the most seconds for a round. The default waits for `min_peers` without limit.
     :param min_matchmaking_time: the least wait for a straggler. It grows to twice the slowest peer's usual time.
     :param bandwidth: as for `DecentralizedAverager`.
@@ -86,6 +93,9 @@ def attach(
             min_matchmaking_time=min_matchmaking_time,
             bandwidth=bandwidth,
             compression=compression,
+            aggregator=aggregator,
+            access_key=access_key,
+            target_group_size=target_group_size,
             max_state_bytes=max_state_bytes,
             **options,
         )
@@ -118,7 +128,7 @@ class Attachment:
     ) -> None:
         self._member, self._running = member, strategy._start(member, timeout)
         cleanup.callback(self._running.close)
-        member.enter(self._running)
+        member.enter(self._running, in_one_group=self._running.needs_one_group)
         self._batch: Tally | None = None
         self._is_local = False
         self._step_ended, self._pace = time.monotonic(), 0.0

@@ -1,7 +1,9 @@
 """Multiaddresses, as people paste them."""
 
+import contextlib
 import ipaddress
 import re
+import socket
 from collections.abc import Iterable
 
 from peers.libp2p import Multiaddr
@@ -36,6 +38,16 @@ def listen_address(host: str, port: int) -> str:
     except ValueError:
         raise ValueError(f"{host!r} is not an IP address of this machine, such as 0.0.0.0 or 192.168.1.5") from None
     return f"/ip{address.version}/{address}/tcp/{port}"
+
+
+def with_free_port(address: str) -> str:
+    """Replace TCP port 0 with one that is free now."""
+    family = socket.AF_INET6 if address.startswith("/ip6/") else socket.AF_INET
+    if address.endswith("/tcp/0"):
+        with contextlib.suppress(OSError), socket.socket(family) as probe:  # the daemon explains a bad host better
+            probe.bind((host_of(address) or "", 0))
+            return f"{address[:-1]}{probe.getsockname()[1]}"
+    return address
 
 
 def host_of(address: str) -> str | None:

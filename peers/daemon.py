@@ -24,7 +24,6 @@ MAX_SOCKET_FOLDER = 60  # the path of a Unix socket has about 100 bytes
 class Settings:
     host_maddrs: list[str]
     announce_maddrs: list[str]
-    identity_path: Path | None
     client_mode: bool
     nat_port_map: bool
     auto_nat: bool
@@ -44,15 +43,13 @@ class Settings:
         ]
         if self.announce_maddrs:
             flags.append(f"-announceAddrs={','.join(self.announce_maddrs)}")
-        if self.identity_path:
-            flags.append(f"-id={self.identity_path}")
         return flags
 
 
 class Daemon(asyncio.Protocol):
     """Starts the daemon, reads its output and ends it."""
 
-    def __init__(self, program: Path, settings: Settings) -> None:
+    def __init__(self, program: Path, settings: Settings, key_file: str) -> None:
         folder = tempfile.gettempdir()
         self.socket = Path(folder if len(folder) <= MAX_SOCKET_FOLDER else "/tmp", f"peermean-{secrets.token_hex(8)}")
         self._output: collections.deque[bytes] = collections.deque(maxlen=4)
@@ -60,7 +57,7 @@ class Daemon(asyncio.Protocol):
         self._pipe: asyncio.BaseTransport | None = None
         try:
             self._process = subprocess.Popen(
-                [str(program), f"-listen=/unix{self.socket}", *settings.flags()],
+                [str(program), f"-listen=/unix{self.socket}", f"-id={key_file}", *settings.flags()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from peers import forks
-from peers.errors import LinkError
+from peers.errors import LinkError, NodeError
 from peers.guest import disable_grpc_fork_handlers
 from peers.packets import MAX_PACKET, MAX_WINDOW
 
@@ -99,7 +99,7 @@ class GrpcTransport:
 class Listener:
     """A node's gRPC server. It admits only calls that carry a token from `invite`."""
 
-    def __init__(self, hosts: list[str]) -> None:
+    def __init__(self, hosts: list[str], wanted_port: int = 0) -> None:
         key, certificate = _self_signed()
         credentials = grpc.ssl_server_credentials([(key, certificate)])
         handler = grpc.stream_stream_rpc_method_handler(self._serve)
@@ -111,7 +111,9 @@ class Listener:
         port = 0
         for host in hosts:
             with contextlib.suppress(RuntimeError):  # peers that reach us at this host fall back to libp2p
-                port = self._server.add_secure_port(_target(host, port), credentials)
+                port = self._server.add_secure_port(_target(host, port or wanted_port), credentials)
+        if wanted_port and not port:
+            raise NodeError(f"Cannot listen on the gRPC port {wanted_port}. It is in use or reserved: choose another.")
         self.card = Invitation(port, certificate) if port else None
         self._invited: dict[bytes, asyncio.Future[GrpcTransport]] = {}
 

@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import os
+from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 import msgspec
 
 from peers import addresses, grpc_link
+from peers.access import RunKey
+from peers.directory import WRONG_KEY, key_mismatch
 from peers.errors import LinkError
 from peers.libp2p import Stream
 from peers.link import StreamTransport, Transport
+from peers.roles import Card
 from peers.text import printable
 
 PROTOCOL_VERSION = 1  # covers everything that travels on a link
@@ -17,18 +22,29 @@ HANDSHAKE_SECONDS = 10.0
 MAX_GREETING = 4096
 
 T = TypeVar("T")
+_Short = Annotated[bytes, msgspec.Meta(max_length=32)]
 
 
 class Greeting(msgspec.Struct):
-    """The first message each way. Every version must keep `version` and `refusal`."""
+    """Every version must keep `version` and `refusal`."""
 
     version: int
     refusal: Annotated[str, msgspec.Meta(max_length=500)] = ""
     invitation: grpc_link.Invitation | None = None
+    card: Card = Card()
+    nonce: _Short = b""  # from a peer that has an access key
+    proof: _Short = b""
 
 
 class Choice(msgspec.Struct):
     direct: bool
+
+
+@dataclass(frozen=True)
+class Credentials:
+    me: str
+    card: Card
+    key: RunKey | None = None
 
 
 class RefusedError(LinkError):
@@ -43,20 +59,21 @@ class VersionError(RefusedError):
         )
 
 
-async def dial(stream: Stream, *, direct: bool) -> Transport:
-    fallback = StreamTransport(stream.reader, stream.writer)
+async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Transport, Card]:
+    fallback, nonce = StreamTransport(stream.reader, stream.writer), os.urandom(32) if own.key else b""
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
-        await _say(fallback, Greeting(PROTOCOL_VERSION))
-        answer = await _hear(fallback, Greeting)
-        if answer.version != PROTOCOL_VERSION:
-            raise VersionError(answer.version)
-        if answer.refusal:
-            raise RefusedError(f"it refused the link: {printable(answer.refusal)}")
+        answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, card=own.card, nonce=nonce))
+        if own.key:
+            challenge = answer.nonce
+            proof = own.key.proof(own.me, stream.peer, nonce, challenge)
+            answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, proof=proof)) if challenge else answer
+            if not own.key.is_proof(answer.proof, stream.peer, own.me, challenge, nonce):
+                raise RefusedError(WRONG_KEY if challenge else key_mismatch(we_have_one=True))
         chosen: Transport = fallback
         # We dial only the host that libp2p has authenticated, never one that the peer names.
         host = addresses.host_of(stream.address)
-        if direct and answer.invitation and host and not _is_relayed(stream):
+        if direct and answer.invitation and host and not stream.is_relayed:
             with contextlib.suppress(LinkError, TimeoutError):
                 chosen = await grpc_link.dial(host, answer.invitation)
                 on_failure.push_async_callback(chosen.close)
@@ -65,16 +82,25 @@ async def dial(stream: Stream, *, direct: bool) -> Transport:
         on_failure.pop_all()
     if chosen is not fallback:
         await fallback.close()
-    return chosen
+    return chosen, answer.card
 
 
-async def accept(stream: Stream, listener: grpc_link.Listener | None, refusal: str) -> Transport:
+async def accept(
+    stream: Stream, own: Credentials, listener: grpc_link.Listener | None, refusal: str
+) -> tuple[Transport, Card]:
     fallback = StreamTransport(stream.reader, stream.writer)
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
-        hello = await _hear(fallback, Greeting)
-        if _is_relayed(stream):
+        hello, proof = await _hear(fallback, Greeting), b""
+        if stream.is_relayed:
             refusal = "it is reached only through a relay, and relays cut long transfers short"
+        elif bool(hello.nonce) != bool(own.key):
+            refusal = key_mismatch(we_have_one=bool(hello.nonce))
+        elif own.key and not refusal and hello.version == PROTOCOL_VERSION:
+            nonce = os.urandom(32)
+            shown = await _ask(fallback, Greeting(PROTOCOL_VERSION, nonce=nonce))
+            refusal = "" if own.key.is_proof(shown.proof, stream.peer, own.me, hello.nonce, nonce) else WRONG_KEY
+            proof = own.key.proof(own.me, stream.peer, nonce, hello.nonce)
         if refusal or hello.version != PROTOCOL_VERSION:
             await _say(fallback, Greeting(PROTOCOL_VERSION, refusal))
             with contextlib.suppress(LinkError):
@@ -83,7 +109,7 @@ async def accept(stream: Stream, listener: grpc_link.Listener | None, refusal: s
         chosen: Transport = fallback
         with listener.invite() if listener else contextlib.nullcontext((None, None)) as (invitation, guest):
             try:
-                await _say(fallback, Greeting(PROTOCOL_VERSION, invitation=invitation))
+                await _say(fallback, Greeting(PROTOCOL_VERSION, invitation=invitation, card=own.card, proof=proof))
                 choice = await _hear(fallback, Choice)
             finally:
                 if guest and guest.done():
@@ -97,11 +123,17 @@ async def accept(stream: Stream, listener: grpc_link.Listener | None, refusal: s
                 await fallback.read(limit=0)
             await fallback.close()
         on_failure.pop_all()
-    return chosen
+    return chosen, hello.card
 
 
-def _is_relayed(stream: Stream) -> bool:
-    return "/p2p-circuit" in stream.address
+async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
+    await _say(transport, greeting)
+    answer = await _hear(transport, Greeting)
+    if answer.version != PROTOCOL_VERSION:
+        raise VersionError(answer.version)
+    if answer.refusal:
+        raise RefusedError(f"it refused the link: {printable(answer.refusal)}")
+    return answer
 
 
 async def _say(transport: StreamTransport, message: Greeting | Choice) -> None:

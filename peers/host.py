@@ -3,21 +3,31 @@
 import asyncio
 import atexit
 import contextlib
+import itertools
 import logging
 import os
+from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 
-from peers import addresses, grpc_link, loop
+from peers import addresses, grpc_link, loop, reach
+from peers.access import RunKey
+from peers.connector import PUBLISH_SECONDS, Site
 from peers.errors import NodeError, duplicate_identity
 from peers.hints import MAX_ADDRESSES
+from peers.identity import Identity
 from peers.libp2p import Overlay
-from peers.roster import PUBLISH_SECONDS, Roster
+from peers.overlays import OwnOverlay, peer_id_in
+from peers.records import Records
+from peers.roles import Card
+from peers.roster import Roster
+from peers.tap import Tap
 
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 15.0
+MINUTES_BETWEEN_DIAL_BACKS = 5
 
 _running: dict["Host", int] = {}  # with the process that owns each, for a forked child must leave them alone
 
@@ -29,15 +39,26 @@ class _Claim(msgspec.Struct):
     card: grpc_link.Invitation
 
 
+@dataclass(frozen=True)
+class Options:
+    direct: bool = True
+    grpc_port: int = 0
+    has_lasting_identity: bool = False
+    announces: bool = False
+    insists_on_listening: bool = False  # whatever a dial-back finds
+
+
 class Host:
-    def __init__(self, overlay: Overlay, *, direct: bool = True, has_lasting_identity: bool = False) -> None:
-        self.overlay = overlay
+    def __init__(self, overlay: Overlay, identity: Identity | None, options: Options) -> None:
+        self.overlay, self._options = overlay, options
         self.failure: NodeError | None = None
-        self._direct, self._has_lasting_identity = direct and not grpc_link.obstacle(), has_lasting_identity
-        self._listener: grpc_link.Listener | None = None
+        direct = options.direct and not grpc_link.obstacle()
+        self.site = Site(
+            overlay, Records(overlay, identity), reach.Reach(overlay, options.insists_on_listening), Tap(), direct
+        )
         self._rosters: dict[str, Roster] = {}
         self._tasks = loop.Tasks()
-        if direct and not self._direct:
+        if options.direct and not direct:
             logger.warning("Tensors take the slower libp2p route: %s", grpc_link.obstacle())
 
     @property
@@ -56,33 +77,52 @@ class Host:
         if self.is_running and _running.pop(self, None) is not None:
             loop.run(self._stop(), STOP_SECONDS)
 
-    def roster(self, run: str, *, listens: bool) -> Roster:
+    def roster(self, run: str, card: Card, key: RunKey | None) -> Roster:
         """Return a roster for `run`, not yet open."""
         if self.failure:
             raise self.failure
         self._rosters = {name: roster for name, roster in self._rosters.items() if not roster.closed}
         if run in self._rosters:
             raise ValueError(f"This node is already in the run {run!r}. Give each averager of a run its own node.")
-        self._rosters[run] = Roster(self.overlay, self._listener, run, listens=listens, direct=self._direct)
+        self._rosters[run] = Roster(self.site, run, card, key)
         return self._rosters[run]
 
     async def _start(self) -> None:
-        await self.overlay.start()
-        if self._direct and not self.overlay.client_mode:
-            self._listener = grpc_link.Listener(_hosts_in(self.overlay.host_maddrs))
-            await self._listener.start()
-        if self._has_lasting_identity and self._direct:
+        site = self.site
+        if site.direct and not self.overlay.client_mode:
+            site.listener = grpc_link.Listener(_hosts_in(self.overlay.host_maddrs), self._options.grpc_port)
+            await site.listener.start()
+            site.reach.grpc_port = site.listener.card.port if site.listener.card else None
+        await self.overlay.start(self._check_reach)
+        site.reach.on_change = self._on_reach_changed
+        if not self.overlay.client_mode and isinstance(self.overlay, OwnOverlay):
+            await self.overlay.listen(reach.PROTOCOL, site.reach.serve)
+        if self._options.has_lasting_identity and site.direct:
             await self._refuse_duplicate_identity()
             await self._claim_identity()
         self._tasks.spawn(self._watch_daemon())
         self._tasks.spawn(self._stay_in_the_dht())
 
+    async def _check_reach(self) -> bool:
+        initial_peers = self.overlay.initial_peers
+        is_in_doubt = self._options.announces or not all(map(addresses.is_loopback, initial_peers))
+        if is_in_doubt and not self.overlay.client_mode:
+            helpers: dict[str, list[str]] = {}
+            for address in initial_peers:
+                helpers.setdefault(str(peer_id_in(address)), []).append(address)
+            await self.site.reach.check(helpers)
+        return self.site.reach.is_reachable is not False
+
+    def _on_reach_changed(self) -> None:
+        for roster in self._rosters.values():
+            roster.on_reach_changed()
+
     async def _stop(self) -> None:
         await self._tasks.cancel()
         await self._fail(NodeError("The node was shut down."))
         try:
-            if self._listener is not None:
-                await self._listener.stop()
+            if self.site.listener is not None:
+                await self.site.listener.stop()
         finally:
             await self.overlay.stop()
 
@@ -94,15 +134,18 @@ class Host:
         self.failure = self.failure or error
         rosters = [roster for roster in self._rosters.values() if not roster.closed]
         for roster in rosters:
-            if roster.member is not None:
-                roster.member.on_node_failure(self.failure)
+            roster.fail(self.failure)
         await asyncio.gather(*(roster.close() for roster in rosters))
 
     async def _stay_in_the_dht(self) -> None:
-        while self.failure is None:
+        for minute in itertools.count(1):
             await asyncio.sleep(PUBLISH_SECONDS)
+            if self.failure:
+                return
             await self.overlay.rejoin()
-            if self._has_lasting_identity:
+            if minute % MINUTES_BETWEEN_DIAL_BACKS == 0:  # a laptop may have moved to another network
+                await self._check_reach()
+            if self._options.has_lasting_identity:
                 await self._claim_identity()
 
     @property
@@ -110,20 +153,22 @@ class Host:
         return f"peermean-identity/{self.overlay.peer_id}"
 
     async def _claim_identity(self) -> None:
-        if self._listener is not None and self._listener.card is not None:
+        if self.site.listener is not None and self.site.listener.card is not None:
             with contextlib.suppress(OSError, EOFError):  # the next try may work
                 hosts = _hosts_in([str(address) for address in await self.overlay.visible_maddrs()])
-                claim = _Claim(hosts[:MAX_ADDRESSES], self._listener.card)
-                await self.overlay.publish(self._identity_key, msgspec.msgpack.encode(claim))
+                claim = _Claim(hosts[:MAX_ADDRESSES], self.site.listener.card)
+                await self.site.records.publish(self._identity_key, msgspec.msgpack.encode(claim))
 
     async def _refuse_duplicate_identity(self) -> None:
         """libp2p cannot dial its own id, so we knock on the gRPC port of the identity's last holder."""
         try:
-            record = (await self.overlay.fetch(self._identity_key))[str(self.overlay.peer_id)]
+            record = (await self.site.records.fetch(self._identity_key))[str(self.overlay.peer_id)]
             claim = msgspec.msgpack.decode(record.value, type=_Claim)
         except Exception:  # no claim, or one that nobody running made
             return
-        if any(await asyncio.gather(*(grpc_link.answers(host, claim.card) for host in claim.hosts))):
+        if record.is_signed and any(
+            await asyncio.gather(*(grpc_link.answers(host, claim.card) for host in claim.hosts))
+        ):
             raise duplicate_identity(self.overlay.peer_id)
 
 

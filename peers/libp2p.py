@@ -3,25 +3,27 @@
 import abc
 import asyncio
 import contextlib
-import os
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from peers import forks
-from peers.daemon import Daemon, Settings
-from peers.errors import LinkError, NodeError, duplicate_identity
+from peers.errors import LinkError, NodeError
 from peers.guest import process_settings_kept
 from peers.text import printable
 
 with process_settings_kept():
     import hivemind
-    from hivemind.dht import DHTID, DHTNode
-    from hivemind.p2p import P2P
+    from hivemind.dht import DHTID as DHTID
+    from hivemind.dht import DHTNode as DHTNode
+    from hivemind.dht.storage import DHTLocalStorage as DHTLocalStorage
+    from hivemind.dht.validation import RecordValidatorBase as RecordValidatorBase
+    from hivemind.p2p import P2P as P2P
     from hivemind.p2p.p2p_daemon_bindings.utils import read_pbmsg_safe, write_pbmsg
+    from hivemind.proto import crypto_pb2 as crypto_pb2
     from hivemind.proto import p2pd_pb2
+    from hivemind.utils import MSGPackSerializer as MSGPackSerializer
 
 HivemindDHT: TypeAlias = hivemind.DHT
 Multiaddr: TypeAlias = hivemind.utils.multiaddr.Multiaddr
@@ -29,10 +31,7 @@ PeerID: TypeAlias = hivemind.p2p.PeerID
 
 DIAL_SECONDS = 5
 DHT_SECONDS = 20
-# libp2p refuses to dial a failed address again for 5 s, and a peer that starts with us deserves a second try.
-BOOTSTRAP_SECONDS = 6.5
-# Records expire by wall clock. An hour outlasts any likely skew, and a record is only a hint anyway.
-RECORD_SECONDS = 3600
+DAEMON_PROGRAM = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,9 @@ class Stream:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
-
-@dataclass(frozen=True)
-class Record:
-    value: bytes
-    expiration: float
+    @property
+    def is_relayed(self) -> bool:
+        return "/p2p-circuit" in self.address
 
 
 class _Client(P2P):  # type: ignore[misc]
@@ -68,11 +65,12 @@ class Overlay(abc.ABC):
 
     client_mode: bool
     host_maddrs: list[str]
+    initial_peers: list[str]
     _p2p: Any = None
-    _latest_expiration = 0.0
 
     @abc.abstractmethod
-    async def start(self) -> None: ...
+    async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
+        """`is_reachable` is awaited once streams can be opened, and before the DHT is joined."""
 
     @abc.abstractmethod
     async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None: ...
@@ -101,23 +99,20 @@ class Overlay(abc.ABC):
         """`P2P.is_alive` stays true when the daemon dies, but the connection to it ends."""
         await asyncio.wait([self._p2p._client.control._read_task])
 
-    async def publish(self, key: str, value: bytes) -> None:
-        """Store `value` as this peer's entry under `key`."""
-        # The DHT keeps the later expiration, so ours must grow even when the clock jumps back.
-        self._latest_expiration = max(time.time() + RECORD_SECONDS, self._latest_expiration + 0.001)
+    async def store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
         async with asyncio.timeout(DHT_SECONDS):
-            await self._store(key, str(self.peer_id), value, self._latest_expiration)
+            await self._store(key, subkey, value, expiration)
 
-    async def fetch(self, key: str) -> dict[str, Record]:
-        """Return every peer's entry under `key`. Anyone can write these, so they prove nothing."""
+    async def get(self, key: str) -> dict[str, tuple[bytes, float]]:
+        """Return the value and expiration of each subkey. Anyone can write these, so they prove nothing."""
         async with asyncio.timeout(DHT_SECONDS):
             found = await self._get(key)
         if found is None or not isinstance(found.value, dict):
             return {}
         return {
-            peer: Record(entry.value, entry.expiration_time)
-            for peer, entry in found.value.items()
-            if isinstance(peer, str) and isinstance(getattr(entry, "value", None), bytes)
+            subkey: (entry.value, entry.expiration_time)
+            for subkey, entry in found.value.items()
+            if isinstance(subkey, str) and isinstance(getattr(entry, "value", None), bytes)
         }
 
     async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
@@ -179,137 +174,5 @@ class Overlay(abc.ABC):
         raise LinkError(printable(" ".join(response.error.msg.split())))
 
 
-class OwnOverlay(Overlay):
-    """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
-
-    def __init__(self, settings: Settings, initial_peers: list[str]) -> None:
-        self.client_mode, self.host_maddrs = settings.client_mode, settings.host_maddrs
-        self._settings, self._initial_peers = settings, initial_peers
-        self._daemon: Daemon | None = None
-        self._dht: Any = None
-
-    async def start(self) -> None:
-        self._daemon = Daemon(Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd", self._settings)
-        await self._daemon.wait_until_listening()
-        await self._attach(Multiaddr(f"/unix{self._daemon.socket}"))
-        self._dht = await DHTNode.create(
-            p2p=self._p2p,
-            # The default id comes from the global `random`, so peers that seed alike would share it.
-            node_id=DHTID.generate(source=os.urandom(32)),
-            client_mode=self.client_mode,
-        )
-        if self._initial_peers:
-            await self._bootstrap()
-
-    async def stop(self) -> None:
-        if self._dht is not None and self._dht.cache_refresh_task is not None:
-            self._dht.cache_refresh_task.cancel()
-        await super().stop()
-        if self._daemon is not None:
-            await self._daemon.stop()
-
-    async def rejoin(self) -> None:
-        known = self._dht.protocol.routing_table.peer_id_to_uid
-        lost = [address for address in self._initial_peers if _peer_id_in(address) not in known]
-        await asyncio.gather(*map(self._greet, lost), return_exceptions=True)
-
-    async def _bootstrap(self) -> None:
-        others = [address for address in self._initial_peers if _peer_id_in(address) != self.peer_id]
-        if not others:
-            raise duplicate_identity(self.peer_id)
-        failures = dict.fromkeys(others, "no answer")
-
-        async def keep_greeting(address: str) -> None:
-            while True:
-                try:
-                    return await self._greet(address)
-                except LinkError as error:
-                    if "dial backoff" not in str(error):
-                        failures[address] = str(error)
-                await asyncio.sleep(0.25)
-
-        tries = [asyncio.create_task(keep_greeting(address)) for address in others]
-        try:
-            answered, _ = await asyncio.wait(tries, timeout=BOOTSTRAP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if answered:
-                await asyncio.wait(tries, timeout=0.5)  # the others may be our only way to a second half of the swarm
-        finally:
-            for attempt in tries:
-                attempt.cancel()
-        if not answered:
-            causes = "; ".join(f"{address}: {failure}" for address, failure in failures.items())
-            raise NodeError(
-                f"None of the initial peers answered. Check that one is running and that its port is open. {causes}"
-            )
-        await self._dht.find_nearest_nodes([self._dht.node_id])
-
-    async def _greet(self, address: str) -> None:
-        peer = _peer_id_in(address)
-        await self.connect(str(peer), [address])
-        # Validation would refuse a clock that is 3 s off.
-        if await self._dht.protocol.call_ping(peer, validate=False) is None:
-            raise LinkError("it accepts connections but does not serve the DHT: it is frozen, or in client mode")
-        self._dht.blacklist.register_success(peer)
-        await asyncio.sleep(0)  # the ping updates the routing table in a task of its own
-
-    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
-        await self._dht.store(key, value, expiration, subkey=subkey)
-
-    async def _get(self, key: str) -> Any:
-        return await self._dht.get(key, latest=True)
-
-
-class BorrowedOverlay(Overlay):
-    """A user's own `hivemind.DHT`. Its daemon cannot host a second DHT node, so we go through its process."""
-
-    def __init__(self, dht: HivemindDHT) -> None:
-        if not dht.is_alive():
-            raise NodeError("The hivemind.DHT is not running. Create it with start=True.")
-        dht.wait_until_ready()
-        self.client_mode = dht.client_mode
-        # A DHT on a daemon that the user started does not say where that daemon listens.
-        hosts = dht.kwargs.get("host_maddrs") or dht.get_visible_maddrs()
-        self.host_maddrs = [str(address) for address in hosts]
-        self._dht = dht
-        self._daemon_maddr = dht.run_coroutine(HivemindDHT._get_p2p_daemon_listen_maddr)
-
-    async def start(self) -> None:
-        await self._attach(self._daemon_maddr)
-
-    async def rejoin(self) -> None:
-        """Its routing table is the user's business."""
-
-    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
-        await self._dht.store(key, value, expiration, subkey=subkey, return_future=True)
-
-    async def _get(self, key: str) -> Any:
-        return await self._dht.get(key, latest=True, return_future=True)
-
-
-def ensure_identity(path: Path) -> None:
-    """Check the key at `path`, or write a new one there. The format is libp2p's, so hivemind's files work."""
-    try:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-            draft.touch(0o600)
-            P2P.generate_identity(str(draft))
-            draft.replace(path)
-        key = path.read_bytes()
-    except OSError as error:
-        raise NodeError(f"Cannot use the identity file {path}: {error.strerror}") from error
-    try:
-        PeerID.from_identity(key)
-    except Exception as error:
-        raise NodeError(
-            f"{path} is not an identity file (an RSA key in libp2p's format). "
-            "Give a path that does not exist yet, and a new identity is written there."
-        ) from error
-
-
 async def _hang_up(_info: object, _reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     writer.close()
-
-
-def _peer_id_in(address: str) -> PeerID:
-    return PeerID.from_base58(address.rpartition("/p2p/")[2])

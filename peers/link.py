@@ -9,6 +9,7 @@ from typing import Protocol
 
 from peers.errors import LinkError
 from peers.packets import MAX_PACKET, Buffer, Packer
+from peers.roles import Card
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
@@ -73,8 +74,8 @@ class Silence:
 
 
 class Link:
-    def __init__(self, peer: str, transport: Transport) -> None:
-        self.peer = peer
+    def __init__(self, peer: str, transport: Transport, card: Card, own_card: Card, address: str) -> None:
+        self.peer, self.card, self.own_card, self.address = peer, card, own_card, address
         self.route = transport.route
         self._transport = transport
         self._packer = Packer()
@@ -92,6 +93,10 @@ class Link:
         return self._packer.traffic
 
     @property
+    def bulk_backlog(self) -> int:
+        return self._packer.bulk_backlog
+
+    @property
     def round_trip(self) -> float:
         return self._packer.window.round_trip
 
@@ -99,7 +104,7 @@ class Link:
         """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
         self._packer.enqueue(parts, bulk_tag)
         if self._packer.is_backed_up:
-            self._end("it does not read what it asks for")
+            self.drop("it does not read what it asks for")
         self._wake_writer.set()
 
     def expect(self, rate: float | None, slack: float) -> None:
@@ -113,7 +118,7 @@ class Link:
         self._leaving = True
         self._wake_writer.set()
         await asyncio.wait([self._ended], timeout=GOODBYE_SECONDS)
-        self._end("we left")
+        self.drop("we left")
 
     async def run(self, on_message: Callable[[memoryview], None]) -> str:
         """Serve the link until it closes, and return the reason. `on_message` may close it by raising LinkError."""
@@ -123,12 +128,13 @@ class Link:
         try:
             return await asyncio.shield(self._ended)
         finally:
-            self._end("we left")
+            self.drop("we left")
             for task in tasks:
                 task.cancel()
             await self._transport.close()
 
-    def _end(self, reason: str) -> None:
+    def drop(self, reason: str) -> None:
+        """Close without a goodbye, so that the other side may open another link."""
         if not self._ended.done():
             self._ended.set_result(reason)
 
@@ -136,7 +142,7 @@ class Link:
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, LinkError):
             task.get_loop().call_exception_handler({"message": f"The link to {self.peer} failed", "exception": error})
-        self._end("it left" if self.peer_left else str(error or "its connection closed"))
+        self.drop("it left" if self.peer_left else str(error or "its connection closed"))
 
     async def _read(self, on_message: Callable[[memoryview], None]) -> None:
         while not self.peer_left:

@@ -8,8 +8,10 @@ from peers import addresses, loop
 from peers.addresses import Addresses
 from peers.daemon import Settings
 from peers.errors import NodeError
-from peers.host import Host
-from peers.libp2p import Multiaddr, OwnOverlay, PeerID, ensure_identity
+from peers.host import Host, Options
+from peers.identity import Identity
+from peers.libp2p import HivemindDHT, Multiaddr, PeerID
+from peers.overlays import OwnOverlay
 
 
 class Node:
@@ -19,10 +21,11 @@ class Node:
     :param host_maddrs: where to listen. The default is loopback, or every interface if an initial peer is remote.
     :param announce_maddrs: the addresses to tell others, where they differ from those listened on.
     :param identity_path: a file that keeps the peer id across restarts. It is created if it is missing.
-    :param client_mode: only dial out, for a machine that cannot accept connections.
+    :param client_mode: only dial out. The default asks a peer to dial back, and only dials out if that fails.
     :param nat_port_map: ask the local router to forward a port.
     :param auto_nat: let libp2p probe whether this machine can be reached.
     :param direct: carry tensors over gRPC where it connects. With False they always take the slower libp2p route.
+    :param grpc_port: the TCP port for gRPC. The default is any free one.
     :param start: start now. Otherwise call `run_in_background`.
     :raises NodeError: if the daemon does not start, no initial peer answers, or the identity is in use.
     """
@@ -34,22 +37,26 @@ class Node:
         host_maddrs: Addresses = None,
         announce_maddrs: Addresses = None,
         identity_path: str | os.PathLike[str] | None = None,
-        client_mode: bool = False,
+        client_mode: bool | None = None,
         nat_port_map: bool = False,
         auto_nat: bool = False,
         direct: bool = True,
+        grpc_port: int = 0,
         start: bool = True,
     ) -> None:
         self.initial_peers = addresses.parse_peers(initial_peers)
-        self.client_mode = client_mode
-        self._identity_path = None if identity_path is None else Path(identity_path).expanduser()
         announced = addresses.parse(announce_maddrs, "announce_maddrs")
         if any(address.endswith(("/tcp/0", "/udp/0")) for address in announced):
             raise ValueError("announce_maddrs: nobody can dial port 0. Give the port that host_maddrs listens on.")
+        if not isinstance(grpc_port, int) or not 0 <= grpc_port <= 65535:
+            raise ValueError(f"grpc_port must be a number from 0 to 65535, not {grpc_port!r}")
         hosts = addresses.parse(host_maddrs, "host_maddrs") or addresses.default_hosts(self.initial_peers)
-        settings = Settings(hosts, announced, self._identity_path, client_mode, nat_port_map, auto_nat)
-        overlay = OwnOverlay(settings, self.initial_peers)
-        self._host = Host(overlay, direct=direct, has_lasting_identity=identity_path is not None)
+        if announced:  # the daemon would then keep its real ports to itself, and we need them if those are wrong
+            hosts = [addresses.with_free_port(address) for address in hosts]
+        identity = Identity.temporary() if identity_path is None else Identity.kept_at(Path(identity_path).expanduser())
+        settings = Settings(hosts, announced, bool(client_mode), nat_port_map, auto_nat)
+        options = Options(direct, grpc_port, identity_path is not None, bool(announced), client_mode is False)
+        self._host = Host(OwnOverlay(settings, self.initial_peers, identity), identity, options)
         self._peer_id: PeerID | None = None
         if start:
             self.run_in_background()
@@ -59,10 +66,13 @@ class Node:
         if not self._host.is_running:
             if self._host.failure:
                 raise self._host.failure
-            if self._identity_path is not None:
-                ensure_identity(self._identity_path)
             self._host.start()
             self._peer_id = self._host.overlay.peer_id
+
+    @property
+    def client_mode(self) -> bool:
+        """Whether this node only dials out, because it was told to or because a peer could not dial back."""
+        return self._host.overlay.client_mode or self._host.site.reach.is_reachable is False
 
     @property
     def peer_id(self) -> PeerID:
@@ -92,3 +102,8 @@ def running_host(node: Node) -> Host:
     if not node.is_alive():
         raise node._host.failure or NodeError("The node is not running. Pass start=True or call run_in_background().")
     return node._host
+
+
+def never_listens(dht: Node | HivemindDHT) -> bool:
+    """Return whether the user asked for client mode. A node that fell back to it may become reachable again."""
+    return bool(dht._host.overlay.client_mode if isinstance(dht, Node) else dht.client_mode)

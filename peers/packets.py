@@ -132,7 +132,7 @@ class Packer:
         self._control: collections.deque[_Outgoing] = collections.deque()
         self._bulk: collections.deque[_Outgoing] = collections.deque()
         self._partial = {Kind.CONTROL: bytearray(), Kind.BULK: bytearray()}
-        self._received = self._reported = self._control_bytes = 0
+        self._received = self._reported = self._control_bytes = self._bulk_bytes = 0
 
     @property
     def has_control(self) -> bool:
@@ -142,6 +142,10 @@ class Packer:
     def traffic(self) -> tuple[int, int]:
         """The bulk bytes that the other side has acknowledged, and those received from it."""
         return self.window.acknowledged, self._received
+
+    @property
+    def bulk_backlog(self) -> int:
+        return self._bulk_bytes + BYTES_PER_MESSAGE * len(self._bulk)
 
     @property
     def is_backed_up(self) -> bool:
@@ -155,10 +159,12 @@ class Packer:
             raise ValueError(f"A message of {message.remaining} bytes is over the limit of {MAX_MESSAGE}")
         (self._control if bulk_tag is None else self._bulk).append(message)
         self._control_bytes += message.remaining if bulk_tag is None else 0
+        self._bulk_bytes += 0 if bulk_tag is None else message.remaining
 
     def discard(self, bulk_tag: object) -> None:
         """Drop the bulk messages with this tag that have not begun to leave."""
         self._bulk = collections.deque(message for message in self._bulk if message.begun or message.tag != bulk_tag)
+        self._bulk_bytes = sum(message.remaining for message in self._bulk)
 
     def next_packet(self, now: float, *, heartbeat: bool = False) -> bytes | None:
         """Return the next packet, or None if nothing needs to or may be sent."""
@@ -169,6 +175,7 @@ class Packer:
         room, self._control_bytes = room - control_bytes, self._control_bytes - control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Kind.BULK, Kind.BULK_PART, room)):
             self.window.on_sent(count, now)
+            self._bulk_bytes -= count
         unreported = self._received - self._reported
         if heartbeat or unreported >= ACK_BYTES or (pieces and unreported):
             pieces += [_HEADER.pack(Kind.ACK, _COUNT.size), _COUNT.pack(self._received)]

@@ -80,12 +80,19 @@ def run_name(value: Any, name: str) -> str:
     return value.strip()
 
 
-def mode_of(client_mode: bool, auxiliary: bool, node_is_client: bool) -> AveragingMode:
-    if node_is_client and not client_mode:
+def mode_of(client_mode: bool | None, auxiliary: bool, node_is_client: bool, never_listens: bool) -> AveragingMode:
+    client_mode = never_listens if client_mode is None else client_mode
+    if never_listens and not client_mode:
         raise ValueError("client_mode=False needs a node that accepts connections, and this one is in client mode")
-    if client_mode and auxiliary:
+    if auxiliary and (client_mode or node_is_client):
         raise ValueError("An auxiliary peer must accept connections, so it cannot be in client mode")
     return AveragingMode.CLIENT if client_mode else AveragingMode.AUX if auxiliary else AveragingMode.NODE
+
+
+def aggregator(choice: object) -> str:
+    if not isinstance(choice, str) or choice.strip().lower() not in ("mean", "clip"):
+        raise ValueError(f'aggregator must be "mean" or "clip", not {choice!r}')
+    return choice.strip().lower()
 
 
 def compression(choice: object) -> Compression | None:

@@ -18,7 +18,7 @@ from averaging.averager.membership import Membership
 from averaging.averager.stepper import DataLock, Stepper
 from averaging.errors import AveragingError
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import SETTING, AveragingMode, Offer, Schema
+from averaging.protocol.messages import MAX_GROUP, SETTING, AveragingMode, Offer, Schema
 from averaging.rounds.driver import RoundSettings
 from averaging.state.donor import Sharing
 from averaging.state.download import NoStateError
@@ -27,13 +27,16 @@ from averaging.tensors.memory import Memory
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import TensorList
 from peers import loop
-from peers.host import STOP_SECONDS, Host
-from peers.libp2p import BorrowedOverlay, HivemindDHT, PeerID
-from peers.node import Node, running_host
+from peers.access import AccessKey, key_for
+from peers.host import STOP_SECONDS, Host, Options
+from peers.libp2p import HivemindDHT, PeerID
+from peers.node import Node, never_listens, running_host
+from peers.overlays import BorrowedOverlay
+from peers.roles import Card
 
 logger = logging.getLogger(__name__)
 
-COMPRESSION = f"{SETTING}compression"
+COMPRESSION, AGGREGATOR = f"{SETTING}compression", f"{SETTING}aggregator"
 STATE_ALLOWANCE, LEAST_STATE_LIMIT = 16, 1 << 30
 
 
@@ -44,7 +47,7 @@ class DecentralizedAverager:
     :param dht: a `peers.Node`, or a running `hivemind.DHT`.
     :param start: join the run now. Otherwise call `run_in_background`.
     :param prefix: the name of the run.
-    :param target_group_size: the most members that a round may have. The default takes everyone, up to 64.
+    :param target_group_size: with more peers than this, they average in changing groups. The default is 64.
     :param min_group_size: the fewest members that a round may have.
     :param min_matchmaking_time: the longest wait for peers that are in the run but have not called `step`.
     :param averaging_alpha: move only this fraction of the way to the average.
@@ -52,9 +55,12 @@ class DecentralizedAverager:
     :param next_chunk_timeout: abort an attempt, or leave a donor, after this long without progress.
     :param bandwidth: this peer's link speed, in any unit that all peers share. The default is to measure it.
     :param auxiliary: only help to reduce. The tensors give their shapes and are never read or written.
-    :param allow_state_sharing: let others download this peer's state. On by default, except for clients and helpers.
+    :param allow_state_sharing: let others download this peer's state. On by default, except for auxiliary peers,
+        and for clients in a run that has no assisting node.
     :param client_mode: accept no connections and reduce nothing. The default is the node's mode.
     :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
+    :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
+    :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
     :param max_state_bytes: refuse to download more. The default is 16 times the tensors, and at least 1 GiB.
 
     The other arguments tune hivemind's averager, and change nothing here.
@@ -79,6 +85,8 @@ class DecentralizedAverager:
         client_mode: bool | None = None,
         max_state_bytes: int | None = None,
         compression: object = None,
+        aggregator: str = "mean",
+        access_key: AccessKey = None,
         state_compression: object = None,
         tensor_infos: Sequence[object] | None = None,
         initial_group_bits: str = "",
@@ -93,10 +101,10 @@ class DecentralizedAverager:
     ) -> None:
         if not isinstance(dht, Node | HivemindDHT):
             raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(dht).__name__}")
-        chosen = arguments.compression(compression)
+        chosen, aggregator = arguments.compression(compression), arguments.aggregator(aggregator)
         self.dht, self.prefix = dht, arguments.run_name(prefix, "prefix")
-        self.client_mode = bool(dht.client_mode if client_mode is None else client_mode)
-        self.mode = arguments.mode_of(self.client_mode, auxiliary, dht.client_mode)
+        self._key = key_for(self.prefix, access_key)
+        self._mode = arguments.mode_of(client_mode, auxiliary, dht.client_mode, never_listens(dht))
         self.bandwidth = None if bandwidth is None else arguments.amount(bandwidth, "bandwidth")
         self._sizes = arguments.group_sizes(min_group_size, target_group_size)
         self._straggler_wait = arguments.amount(min_matchmaking_time, "min_matchmaking_time")
@@ -105,18 +113,19 @@ class DecentralizedAverager:
             arguments.seconds(allreduce_timeout, "allreduce_timeout"),
             arguments.seconds(next_chunk_timeout, "next_chunk_timeout"),
             Memory(chosen) if chosen else None,
+            aggregator == "clip",
+            (self._sizes[0], min(MAX_GROUP, self._sizes[1] or MAX_GROUP)),
         )
         self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
         # Settings that the members of a round must share.
-        self._agreed: Schema = ((COMPRESSION, chosen.name if chosen else "none"),)
+        self._agreed: Schema = ((COMPRESSION, chosen.name if chosen else "none"), (AGGREGATOR, aggregator))
         self._group_bits, self._tensor_infos = initial_group_bits, tensor_infos
         self._ledger = Ledger(self._make_source(averaged_tensors), self._on_round_applied)
         self._ledger.slots()  # refuses now what a step would refuse later
         self._rounds_applied, self._donating = 0, threading.local()
-        self._sharing = Sharing(self._capture_state, self._progress, allowed=False)
-        self.allow_state_sharing = (
-            self.mode is AveragingMode.NODE if allow_state_sharing is None else allow_state_sharing
-        )
+        if allow_state_sharing is None and self._mode is not AveragingMode.CLIENT:
+            allow_state_sharing = self._mode is AveragingMode.NODE
+        self._sharing = Sharing(self._capture_state, self._progress, allow_state_sharing)
         self._host: Host | None = None
         self._running: tuple[Membership, Stepper] | None = None
         self._is_shut_down, self._process = False, os.getpid()
@@ -132,7 +141,8 @@ class DecentralizedAverager:
         if isinstance(self.dht, Node):
             self._host = running_host(self.dht)
         else:
-            self._host = Host(BorrowedOverlay(self.dht))
+            overlay = BorrowedOverlay(self.dht)
+            self._host = Host(overlay, overlay.identity(), Options())
             self._host.start()
         try:
             loop.run(self._join(self._host), timeout)
@@ -187,14 +197,23 @@ class DecentralizedAverager:
         return future.wait() if wait else future
 
     @property
+    def mode(self) -> AveragingMode:
+        """NODE, CLIENT or AUX. A peer that others turn out to be unable to reach is a CLIENT."""
+        is_cut_off = self._running is not None and not self._running[0].roster.is_reachable
+        return AveragingMode.CLIENT if is_cut_off and self._mode is AveragingMode.NODE else self._mode
+
+    @property
+    def client_mode(self) -> bool:
+        """Whether this peer only dials out, and so reduces nothing."""
+        return self.mode is AveragingMode.CLIENT
+
+    @property
     def allow_state_sharing(self) -> bool:
         """Whether other peers may download this peer's state."""
-        return self._sharing.allowed
+        return self._sharing.is_on(self._running[0].roster if self._running else None)
 
     @allow_state_sharing.setter
     def allow_state_sharing(self, allowed: bool) -> None:
-        if allowed and self.client_mode:
-            raise ValueError("A peer in client mode cannot share its state, because joiners cannot call it")
         self._sharing.allowed = bool(allowed)
 
     @property
@@ -249,7 +268,7 @@ class DecentralizedAverager:
         self.shutdown()
 
     async def _join(self, host: Host) -> None:
-        roster = host.roster(self.prefix, listens=not self.client_mode)
+        roster = host.roster(self.prefix, Card(listens=self._mode is not AveragingMode.CLIENT), self._key)
         membership = Membership(
             roster, self._ledger.pool, self._settings, self._sharing, lambda error: stepper.stop(str(error))
         )

@@ -1,11 +1,13 @@
 """An averager's place in a run: its roster, and who handles each message."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection
 
 from averaging.averager.board import Board
-from averaging.protocol import events, wire
-from averaging.protocol.messages import Notice
+from averaging.protocol import events, grid, wire
+from averaging.protocol.assist_messages import AskBlueprint
+from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Notice
 from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.rounds.driver import Driver, RoundSettings
 from averaging.state.donor import Donor, Sharing
@@ -13,6 +15,7 @@ from averaging.state.download import STALL_SECONDS, Download, NoStateError, Vet
 from averaging.state.image import State
 from averaging.tensors.buffers import BufferPool
 from peers.errors import LinkError, NodeError
+from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
 
@@ -36,6 +39,9 @@ class Membership:
         self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
         self._stall_seconds = settings.next_chunk_timeout or STALL_SECONDS
         self._on_node_failure = on_node_failure
+        self._in_rounds: set[str] = set()  # neither observers nor relayed peers
+        self._gridded: object = None
+        self._depths = grid.UNDIVIDED
 
     async def close(self) -> None:
         await self._donor.close()
@@ -47,42 +53,66 @@ class Membership:
         download = Download(self.roster, vet, max_bytes, self._stall_seconds, timeout)
         try:
             async with asyncio.timeout(timeout), self._download_turn:
-                if not self.roster.links:
+                if not self.roster.peers(Role.MEMBER):
                     await self.roster.refresh()
                 self._download = download
                 try:
-                    return await download.run(
-                        self.roster.links.keys() if donors is None else self.roster.links.keys() & donors
-                    )
+                    members = self.roster.peers(Role.MEMBER)
+                    return await download.run(peer for peer in members if donors is None or peer in donors)
                 finally:
                     self._download = None
         except TimeoutError:
             raise NoStateError(f"the timeout of {timeout:.3g} s ran out ({download.problems()})") from None
 
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
+        sizes = self.driver.settings.group_sizes
+        if (others, sizes) != self._gridded:
+            self._gridded = others, sizes
+            depths = grid.depths_for(self.roster.me, others, *sizes) if sizes else grid.UNDIVIDED
+            if depths != self._depths:
+                self._depths = depths
+                self.driver.handle(events.Regridded(depths))
+        return functools.partial(grid.are_neighbours, self.roster.me, self._depths)
+
     def on_peer_up(self, peer: str) -> None:
-        self.board.on_peer_up(peer)
-        self.driver.handle(events.PeerUp(peer))
+        role = self.roster.role_of(peer)
+        if role is not Role.OBSERVER:
+            self.board.on_peer_up(peer)
+        if role is not Role.OBSERVER and peer in self.roster.links:
+            self._in_rounds.add(peer)
+            self.driver.handle(events.PeerUp(peer, role is Role.ASSISTANT))
 
     def on_peer_down(self, peer: str, reason: str) -> None:
-        self.driver.handle(events.PeerDown(peer, reason))
+        if peer in self._in_rounds:
+            self._in_rounds.remove(peer)
+            self.driver.handle(events.PeerDown(peer, reason))
         self.board.on_peer_down(peer)
         self._donor.release(peer)
         if self._download:
             self._download.on_peer_down(peer, reason)
 
     def on_message(self, peer: str, message: memoryview) -> None:
-        try:
-            decoded, data = wire.decode(message)
-        except wire.MalformedError as error:
-            raise LinkError(f"it sent a malformed message: {printable(error)}") from error
-        if isinstance(decoded, Notice):
-            self.board.on_notice(peer, decoded)
-        if isinstance(decoded, ToDonor):
-            self._donor.on_message(peer, decoded)
-        elif not isinstance(decoded, ToJoiner):
-            self.driver.on_message(peer, decoded, data)
-        elif self._download and self._download.id == decoded.download:
-            self._download.on_message(peer, decoded, data)
+        self._dispatch(peer, *decode(message))
 
     def on_node_failure(self, error: NodeError) -> None:
         self._on_node_failure(error)
+
+    def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
+        if isinstance(message, Notice):
+            self.board.on_notice(peer, message)
+        if isinstance(message, ToDonor):
+            self._donor.on_message(peer, message)
+        elif isinstance(message, ToJoiner):
+            if self._download and self._download.id == message.download:
+                self._download.on_message(peer, message, data)
+        elif peer in self._in_rounds and isinstance(message, AskBlueprint):
+            self.driver.describe_step(peer, message.schema_digest)
+        elif peer in self._in_rounds and isinstance(message, MatchMessage | CommitMessage | Contribution | Mean):
+            self.driver.on_message(peer, message, data)
+
+
+def decode(message: memoryview) -> tuple[wire.AnyMessage, memoryview]:
+    try:
+        return wire.decode(message)
+    except wire.MalformedError as error:
+        raise LinkError(f"it sent a malformed message: {printable(error)}") from error

@@ -10,13 +10,19 @@ from averaging.protocol.messages import Amount, Count, Digest
 
 T = TypeVar("T")
 
+MAX_LAG = 8  # rounds
+
 
 class Position(msgspec.Struct, frozen=True, order=True, array_like=True):
     """A point in a run's history. Of two, the greater wins: the one that has learned from more samples."""
 
     samples: Amount
     rounds: Count
-    id: Digest  # of the last round or, before the first, of the weights
+    id: Digest  # of the last round that the whole swarm shared or, before the first, of the weights
+
+    def keeps_up_with(self, best: "Position") -> bool:
+        """Peers that average in small groups keep one id, and are never at quite the same point."""
+        return self == best or (self.id == best.id and best.rounds > 0 and best.rounds - self.rounds <= MAX_LAG)
 
 
 class Status(msgspec.Struct, frozen=True, array_like=True):
@@ -53,7 +59,7 @@ def read(data: object, kind: type[T]) -> T | None:
 def in_step(cards: Mapping[str, Card], non_finite: Collection[str]) -> set[str]:
     """Return the members whose model goes on. If that is not all of them, the round does not count."""
     best = max(card.position for card in cards.values())
-    ahead = {peer: card for peer, card in cards.items() if card.position == best}
+    ahead = {peer: card for peer, card in cards.items() if card.position.keeps_up_with(best)}
     votes: collections.Counter[bytes] = collections.Counter()
     for peer, card in ahead.items():
         if card.fingerprint:

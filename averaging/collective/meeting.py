@@ -95,7 +95,9 @@ class Meeting:
                     if self._future:
                         self._future.result()
                     if outcome.samples:
-                        member.advance(outcome.samples, bytes.fromhex(outcome.result.digest)[:16])
+                        start, result = max(card.position for card in outcome.cards.values()), outcome.result
+                        digest = start.id if result.is_partial else bytes.fromhex(result.digest)[:16]
+                        member.advance(outcome.samples, digest, start if self._future else None)
                     member.has_met_others |= len(outcome.cards) > 1
                     on_counted(outcome)
                     member.pauses.touch()
@@ -109,6 +111,11 @@ class Meeting:
         if len(shown) < len(result):
             member.discard_results()
             raise AveragingError("A member of the round is not an attached optimizer, so the round did not count.")
+        try:
+            member.check_swarm_size(is_too_large=result.is_partial)
+        except AveragingError:
+            member.discard_results()
+            raise
         in_step = cards.in_step(shown, set(map(str, result.excluded)))
         if len(in_step) < len(shown):
             member.discard_results()
@@ -120,12 +127,11 @@ class Meeting:
             return None
         for peer in result:
             result[peer] = None
-            result.weights[peer] = 0.0 if peer in result.excluded else shown[str(peer)].weight
+            most = result.weights[peer] if peer in result.excluded or peer in result.clipped else math.inf
+            result.weights[peer] = min(most, shown[str(peer)].weight)
         return Outcome(result, shown)
 
     def _alone(self) -> Outcome:
         me, metrics = str(self._member.peer_id), tuple(self._tally.metrics.items())
         offer = Offer(weight=self._card.weight, gather=trees.pack(None), metrics=metrics)
-        return Outcome(
-            RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),)), b"", 1, 0.0, 0), {me: self._card}
-        )
+        return Outcome(RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),))), {me: self._card})

@@ -1,5 +1,6 @@
 """The averager under an attached optimizer. It knows where it stands in the run's history, and can catch up."""
 
+import dataclasses
 import logging
 import os
 import threading
@@ -16,8 +17,8 @@ from averaging.collective import cards, record
 from averaging.collective.cards import Position, Status
 from averaging.collective.record import StrategyState
 from averaging.collective.replica import Replica
-from averaging.errors import AveragingError, SchemaMismatchError
-from averaging.protocol.messages import MAX_NAME, SETTING, Notice
+from averaging.errors import AveragingError, NoGroupError, SchemaMismatchError
+from averaging.protocol.messages import MAX_GROUP, MAX_NAME, SETTING, Notice
 from averaging.state.image import Image, State
 from averaging.tensors.slots import Source
 from averaging.training.pauses import Pauses
@@ -32,6 +33,14 @@ POLL_SECONDS = 0.005
 MAX_DOWNLOADS = 6
 
 
+class TooManyPeersError(NoGroupError):
+    def __init__(self, settings: str, limit: int) -> None:
+        super().__init__(
+            f"{settings.partition('(')[0]} needs one mean over all peers, so this run takes at most {limit} peers "
+            f"(target_group_size, at most {MAX_GROUP}). Use fewer peers, or LocalSGD, which averages in groups."
+        )
+
+
 class Member(DecentralizedAverager):
     strategy: StrategyState
 
@@ -43,7 +52,8 @@ class Member(DecentralizedAverager):
         self._weights_at_entry: bytes | None = None
         self.has_met_others = False
         super().__init__((), start=False, **options)
-        self._min_peers = self._sizes[0]
+        self._min_peers, self._target_size = self._sizes
+        self._in_one_group = True
         self._sharing.allowed = True  # even on a client, whose model may be the one that goes on
         self.lock = self._ledger.lock
         self.pauses = Pauses(self.lock, self._shared_tensors)
@@ -53,9 +63,11 @@ class Member(DecentralizedAverager):
         self._unfit: set[str] = set()
         self._read: dict[str, tuple[bytes, Status | None]] = {}
 
-    def enter(self, strategy: StrategyState) -> None:
+    def enter(self, strategy: StrategyState, *, in_one_group: bool) -> None:
         """Join the run, and take the model of whoever is already there."""
-        self.strategy = strategy
+        self.strategy, self._in_one_group = strategy, in_one_group
+        if in_one_group:
+            self._settings = dataclasses.replace(self._settings, group_sizes=None)
         self._agreed += (
             (f"{SETTING}strategy", strategy.settings()[:MAX_NAME]),
             (f"{SETTING}optimizer", type(self.replica.optimizer).__name__),
@@ -68,6 +80,7 @@ class Member(DecentralizedAverager):
         deadline = time.monotonic() + FIRST_NOTICES_SECONDS
         while None in board.read().values() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
+        self.check_swarm_size(is_too_large=len(self.statuses()) >= self._largest_group)
         if present := {peer: status for peer, (status, _) in self.statuses().items()}:
             best = max(status.position for status in present.values())
             donors = [peer for peer, status in present.items() if status.position == best]
@@ -77,6 +90,14 @@ class Member(DecentralizedAverager):
                 self.catch_up(donors)
         self._weights_at_entry = self.replica.fingerprint(whole_model=True) if self.has_met_others else self.position.id
         self.post(force=True)
+
+    def check_swarm_size(self, *, is_too_large: bool) -> None:
+        if is_too_large and self._in_one_group:
+            raise TooManyPeersError(self.strategy.settings(), self._largest_group)
+
+    @property
+    def _largest_group(self) -> int:
+        return min(MAX_GROUP, self._target_size or MAX_GROUP)
 
     def begin(self) -> bool:
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
@@ -103,7 +124,7 @@ class Member(DecentralizedAverager):
         return self.least_group() == 1 and not self._parts()[0].board.read()
 
     def start_round(self, least_group: int, card: bytes, weight: float, **options: Any) -> StepFuture:
-        self._sizes = least_group, None
+        self._sizes = least_group, None if self._status.is_flushing else self._target_size
         future: StepFuture = self.step(card, weight=weight, wait=False, **options)
         self._round = future
         self.post()
@@ -151,10 +172,10 @@ class Member(DecentralizedAverager):
     def period(self) -> float:
         return self._status.period
 
-    def advance(self, samples: float, digest: bytes | None) -> None:
+    def advance(self, samples: float, digest: bytes | None, start: Position | None = None) -> None:
         """Move on by one round. One taken alone has no digest."""
-        total = min(self.position.samples + samples, 1e308)
-        self.position = Position(total, self.position.rounds + 1, digest or os.urandom(16))
+        start = start or self.position
+        self.position = Position(min(start.samples + samples, 1e308), start.rounds + 1, digest or os.urandom(16))
         self.tenure += 1
 
     def peers_ahead(self) -> list[str]:
@@ -162,7 +183,8 @@ class Member(DecentralizedAverager):
         self._unfit &= self._parts()[0].board.read().keys()
         fit = {peer: position for peer, position in positions.items() if peer not in self._unfit}
         best = max(fit.values(), default=self.position)
-        return [peer for peer, position in fit.items() if position == best and best > self.position]
+        is_behind = best > self.position and not self.position.keeps_up_with(best)
+        return [peer for peer, position in fit.items() if position == best and is_behind]
 
     def catch_up(self, donors: Collection[str] = ()) -> bool:
         """Load the state of `donors`, and then of whoever is still ahead. Return whether anything was loaded.

@@ -1,43 +1,61 @@
 """Who is linked, who is looking for a group, and how long each is worth waiting for."""
 
+import statistics
 from dataclasses import dataclass
 
-from averaging.protocol.messages import Announce
+from averaging.protocol import grid
+from averaging.protocol.messages import Announce, Depths
 
 QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
 HOLD_SECONDS = 1800.0  # the longest that a group waits for a peer that is loading state
+TURN_MEMORY_SECONDS = 120.0
 
 
 @dataclass
 class Attendee:
+    is_assistant: bool
+    closeness: Depths
     announce: Announce | None = None
     follows_another: bool = False  # so there is no use in joining it
     absences: int = 0
     announced_lately: bool = False  # since our own last plan
-    excused: bool = False  # it found a full group while we were looking
+    announced_at: float = float("-inf")
+    turn: int = 0
+    depths: Depths = grid.UNDIVIDED
     is_holding: bool = False
     due_from: float = float("-inf")  # when its hold ends or ended
 
 
 class Attendance:
-    def __init__(self, now: float) -> None:
+    def __init__(self, me: str, now: float) -> None:
         self.peers: dict[str, Attendee] = {}
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
-        self._most_peers = 0
+        self.turn = 0  # counts rounds, and picks the axis of a divided swarm
+        self.depths = grid.UNDIVIDED
+        self._me, self._most_peers, self._latest_turn = me, 0, 0
         self._last_arrival = now
 
-    def on_up(self, peer: str, now: float) -> None:
-        self.peers[peer] = Attendee()
-        self._most_peers = max(self._most_peers, len(self.peers))
+    def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
+        self.peers[peer] = Attendee(is_assistant, grid.closeness(self._me, peer))
+        self._most_peers = max(self._most_peers, sum(not each.is_assistant for each in self.peers.values()))
         self._last_arrival = now
 
     def on_down(self, peer: str) -> None:
         del self.peers[peer]
 
-    def on_announce(self, peer: str, announce: Announce) -> None:
-        self.peers[peer] = Attendee(announce, announced_lately=True)
+    def on_announce(self, peer: str, announce: Announce, now: float) -> None:
+        self.peers[peer] = Attendee(
+            self.peers[peer].is_assistant,
+            self.peers[peer].closeness,
+            announce,
+            announced_lately=True,
+            announced_at=now,
+            turn=announce.turn,
+            depths=announce.depths,
+        )
+        self._latest_turn = max(self._latest_turn, announce.turn)
 
     def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
         attendee = self.peers[peer]
@@ -45,28 +63,45 @@ class Attendance:
             attendee.is_holding, attendee.absences = is_holding, 0
             attendee.due_from = now + HOLD_SECONDS * is_holding
 
-    def on_withdraw(self, peer: str, ticket: bytes, *, excused: bool = False) -> None:
+    def on_withdraw(self, peer: str, ticket: bytes) -> None:
         attendee = self.peers.get(peer)
         if attendee and attendee.announce and attendee.announce.ticket == ticket:
-            attendee.announce, attendee.excused = None, excused
-
-    def on_begin(self) -> None:
-        for attendee in self.peers.values():
-            attendee.excused = False
+            attendee.announce = None
 
     def on_grouped(self, tickets: dict[str, bytes]) -> None:
         self.is_veteran = True
-        for peer, attendee in self.peers.items():
+        for peer, attendee in self.cell().items():
             if peer in tickets:
                 self.on_withdraw(peer, tickets[peer])
             elif not (attendee.announce or attendee.announced_lately):
                 attendee.absences = min(MAX_ABSENCES, attendee.absences + 1)
             attendee.announced_lately = False
 
+    def cell(self) -> dict[str, Attendee]:
+        """Return the peers that we meet in this turn. Where two disagree on the grid, the finer cut holds."""
+        axis = self.turn % grid.AXES
+        own = self.depths[axis]
+        return {peer: each for peer, each in self.peers.items() if own <= each.closeness[axis] >= each.depths[axis]}
+
+    def turns_ahead(self, attendee: Attendee) -> int:
+        """Turns do not matter in a swarm that is not divided."""
+        return attendee.turn - self.turn if any(self.depths) or any(attendee.depths) else 0
+
+    def catch_up(self, now: float) -> bool:
+        """Move on to the turn that most of our cell has reached, and return whether that is a later one."""
+        if self._latest_turn <= self.turn:
+            return False
+        active = [
+            each for each in self.cell().values() if each.announce or now - each.announced_at < TURN_MEMORY_SECONDS
+        ]
+        ahead = max(0, statistics.median_low([0, *map(self.turns_ahead, active)]))
+        self.turn += ahead
+        return ahead > 0
+
     def patience_for(self, peer: str, schema_digest: bytes) -> float:
         """Return the fraction of the wait for stragglers that `peer` gets."""
         attendee = self.peers[peer]
-        if attendee.excused or (attendee.announce and attendee.announce.schema_digest != schema_digest):
+        if self.turns_ahead(attendee) > 0 or (attendee.announce and attendee.announce.schema_digest != schema_digest):
             return 0.0
         return PATIENCE_DECAY**attendee.absences
 

@@ -21,10 +21,12 @@ from averaging.protocol.messages import (
     Query,
     Ready,
 )
+from averaging.protocol.spoilers import Blame
 
 TURN_SECONDS = 0.1  # voters start their ballots one after another
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 4.0
 STALL_SECONDS = 600.0  # a member that is alive is waited for this long
+ROLL_CALL_SECONDS = 2.0
 MAX_BALLOT = 1 << 32
 NEVER = float("inf")
 
@@ -35,7 +37,8 @@ class Commit:
         self.decision: Decided | None = None
         self.digest: bytes | None = None  # set once this member is ready
         self.trouble = ""  # why ballot 0 may never finish
-        self.troubled_since = self.next_deadline = NEVER
+        self.blame: Blame | None = None  # for the first trouble
+        self.troubled_since = self._next_ballot = self._next_roll_call = NEVER
         self.uninformed = set(plan.contacts(me))  # linked, and not yet known to have the decision
         self._me, self._send = me, send
         self._round, self._voters, self._contacts = plan.round_id, plan.voters, plan.contacts(me)
@@ -49,30 +52,40 @@ class Commit:
         self._inbox: collections.deque[tuple[str, CommitMessage]] = collections.deque()
 
     @property
+    def next_deadline(self) -> float:
+        return NEVER if self.decision else min(self._next_ballot, self._next_roll_call)
+
+    @property
     def result_digest(self) -> bytes:
         """Our own digest or, on an auxiliary peer, the one that the others reported."""
         return self.digest or max(self._readies.values(), default=b"")
 
+    def keep_calling_the_roll(self, now: float) -> None:
+        """With the leader in another group, no link closes here when a member misses the plan, so we must ask."""
+        self._next_roll_call = now + ROLL_CALL_SECONDS
+
     def on_reduced(self, digest: bytes, now: float) -> None:
         if self.decision is None and self.digest is None:
-            self.digest, self.next_deadline = digest, now + STALL_SECONDS
+            self.digest, self._next_ballot = digest, now + STALL_SECONDS
             self._broadcast(Ready(self._round, digest), self._voters)
             self._drain(now)
 
-    def on_trouble(self, reason: str, now: float) -> None:
+    def on_trouble(self, reason: str, now: float, blame: Blame | None = None) -> None:
         """Something may keep the round from finishing by itself."""
         if self.decision is not None:
             return
+        if not self.trouble:
+            self.blame = blame
         if self.digest is None:
             self._decide(False, reason)
         elif not self.trouble:
             self.trouble, self.troubled_since = reason, now
-            self.next_deadline = now + self._turn()
+            self._next_ballot = now + self._turn()
 
     def on_peer_down(self, peer: str, reason: str, now: float) -> None:
         self.uninformed.discard(peer)
         if peer in self._contacts:
-            self.on_trouble(f"{self._me} lost {peer}: {reason}", now)
+            self.on_trouble(f"{self._me} lost {peer}: {reason}", now, Blame(peer))
 
     def on_message(self, peer: str, message: CommitMessage, now: float) -> None:
         if isinstance(message, Decided):
@@ -82,19 +95,25 @@ class Commit:
             self._drain(now)
 
     def on_tick(self, now: float) -> None:
-        if now < self.next_deadline:
+        if self.decision is None and now >= self._next_roll_call:
+            self.keep_calling_the_roll(now)
+            self._ask_around(is_routine=True)
+        if self.decision is not None or now < self._next_ballot:
             return
         self.on_trouble(f"the other members did not finish within {STALL_SECONDS:.0f} s", now)
         self._postpone(now)
         self._retry_delay = min(MAX_RETRY_SECONDS, 2 * self._retry_delay)
-        for seat in self.plan.seats:
-            if seat.peer in self._contacts:
-                self._send(seat.peer, Query(self._round, seat.ticket))
+        self._ask_around(is_routine=False)
         if self._me in self._voters:
             count, rank = len(self._voters), self._voters.index(self._me)
             self._ballot, self._promises = (self._promised // count + 1) * count + rank, {}
             self._broadcast(Prepare(self._round, self._ballot), self._voters)
             self._drain(now)
+
+    def _ask_around(self, *, is_routine: bool) -> None:
+        for seat in self.plan.seats:
+            if seat.peer in self._contacts:
+                self._send(seat.peer, Query(self._round, seat.ticket, is_routine))
 
     def _drain(self, now: float) -> None:
         while self._inbox and self.decision is None:
@@ -115,14 +134,18 @@ class Commit:
             case Accepted() if peer in self._voters:
                 self._on_accepted(peer, message.ballot, message.commit)
             case Decided():
+                self.blame = self.blame or Blame(peer, message.is_own_fault)
                 self._decide(message.commit, message.reason)
-            case Query():
+            case Query(is_routine=False):
                 self.on_trouble(f"{peer} lost contact with a member", now)
 
     def _on_ready(self, peer: str, digest: bytes, now: float) -> None:
         self._readies.setdefault(peer, digest)
-        if len(set(self._readies.values()) - {b""}) > 1:
+        counts = collections.Counter(filter(None, self._readies.values()))
+        if len(counts) > 1:
+            odd = [member for member, each in self._readies.items() if counts[each] == 1]
             self.on_trouble("the members received different results", now)
+            self.blame = Blame(odd[0], is_certain=False) if len(odd) == 1 else self.blame
         elif len(self._readies) == len(self.plan.seats):
             self._accept(0, True)
 
@@ -166,8 +189,8 @@ class Commit:
     def _decide(self, commit: bool, reason: str) -> None:
         if commit and self.digest is None:
             commit, reason = False, "a member claimed a commit before this peer was ready"
-        self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON])
-        self.next_deadline = NEVER
+        is_own_fault = not commit and self.blame == Blame(self._me)
+        self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON], is_own_fault)
         self._broadcast(self.decision, self._contacts)
 
     def _broadcast(self, message: CommitMessage, peers: list[str]) -> None:
@@ -181,4 +204,4 @@ class Commit:
         return TURN_SECONDS * (self._voters.index(self._me) if self._me in self._voters else len(self._voters))
 
     def _postpone(self, now: float) -> None:
-        self.next_deadline = now + self._retry_delay + self._turn()
+        self._next_ballot = now + self._retry_delay + self._turn()

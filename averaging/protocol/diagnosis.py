@@ -1,6 +1,7 @@
 """Words for a search that has not found a group."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from averaging.errors import NoGroupError, SchemaMismatchError
@@ -27,13 +28,17 @@ def first_difference(ours: Schema, theirs: Schema, peer: str) -> str:
 class Findings:
     """What one step has learned about why it has no group."""
 
+    me: str
     request: Begin
     attendance: Attendance
     mismatches: dict[str, str] = field(default_factory=dict)
+    shunned: Collection[str] = ()
     last_abort: str = ""
 
     def is_outvoted(self) -> bool:
         """Return whether waiting is hopeless: too few peers may fit, and at least as many are known not to."""
+        if not self.mismatches:
+            return False
         may_fit = 1 + len(self.attendance.peers.keys() - self.mismatches.keys())
         return may_fit < self.request.min_size and may_fit <= len(self.mismatches)
 
@@ -45,7 +50,7 @@ class Findings:
         if not peers:
             summary += " Check that all peers use the same prefix, and initial peers from one swarm."
         if not peers and self.request.offer.mode is AveragingMode.CLIENT:
-            summary += " Clients cannot see each other, so at least one peer of the run must accept connections."
+            summary += " This peer only dials out, so another must accept connections: run `peermean node --assist`."
         return f"{summary} The last attempt was aborted: {self.last_abort}." if self.last_abort else summary
 
     def error(self, seconds: float) -> NoGroupError:
@@ -59,6 +64,13 @@ class Findings:
     def _state(self, peer: str) -> str:
         if peer in self.mismatches:
             return "has different tensors or settings"
-        if self.attendance.peers[peer].is_holding:
+        attendee = self.attendance.peers[peer]
+        if peer in self.shunned:
+            return "is left out for spoiling rounds"
+        if attendee.announce and self.me in attendee.announce.shunned:
+            return "leaves this peer out for a while, for spoiling rounds"
+        if attendee.is_assistant:
+            return "only assists"
+        if attendee.is_holding:
             return "is loading the swarm's state"
-        return "is looking for a group too" if self.attendance.peers[peer].announce else "has not called step"
+        return "is looking for a group too" if attendee.announce else "has not called step"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
-from averaging.protocol.messages import MAX_GROUP, CommitMessage, MatchMessage, Offer, Plan, Schema
+from averaging.protocol.messages import MAX_GROUP, CommitMessage, Depths, MatchMessage, Offer, Plan, Schema
+from averaging.protocol.spoilers import Blame
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Cancel:
 @dataclass(frozen=True)
 class PeerUp:
     peer: str
+    is_assistant: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class PeerDown:
 
     peer: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Regridded:
+    """The swarm has grown or shrunk so much that this peer's cells are others."""
+
+    depths: Depths
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,7 @@ class ReduceFailed:
     round_id: bytes
     reason: str
     excluded: str = ""  # set if this peer's own values turned out to be unusable
+    blame: Blame | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,7 @@ class Tick:
     """The time that `next_deadline` gave has come."""
 
 
-Event = Begin | Cancel | PeerUp | PeerDown | Received | Reduced | ReduceFailed | Tick
+Event = Begin | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Tick
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,12 @@ class Retrying:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    peer: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Waiting:
     reason: str
 
@@ -106,4 +122,4 @@ class Failed:
     error: AveragingError
 
 
-Effect = Send | StartReduce | Retrying | Waiting | Committed | Failed
+Effect = Send | StartReduce | Retrying | LeftOut | Waiting | Committed | Failed

@@ -1,41 +1,62 @@
-"""Which of the peers that want to average can be in one group, and whether a leader's plan is sound."""
+"""How a leader turns the peers that joined it into groups, and whether a leader's plan is sound."""
 
+import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from averaging.protocol.messages import AveragingMode, Join, Offer, Plan
+import msgspec
 
+from averaging.protocol.messages import MAX_ASSISTANTS, MAX_GROUP, AveragingMode, Join, Offer, Plan
 
-def choose_group(leader: str, joins: Mapping[str, Join]) -> list[str]:
-    """Return the members, leader first, or nobody. Those who joined earlier are preferred.
+NODE, CLIENT, AUX = AveragingMode
 
-    Every two members have a link, unless both are clients, and the size suits each of them.
-    """
-    candidates = [peer for peer in joins if peer != leader]
-    while True:
-        group = [leader]
-        for peer in candidates:
-            has_room = len(group) < min(joins[member].max_size for member in [*group, peer])
-            if has_room and all(_can_talk(peer, member, joins) for member in group):
-                group.append(peer)
-        unhappy = [member for member in group if joins[member].min_size > len(group)]
-        if leader in unhappy:
-            return []
-        if not unhappy:
-            has_values = any(joins[member].offer.mode is not AveragingMode.AUX for member in group)
-            return group if has_values else []
-        candidates.remove(max(unhappy, key=lambda member: joins[member].min_size))
+Group = dict[str, Offer]
 
 
-def flaw_in(plan: Plan, me: str, join: Join) -> str:
+class Seating(NamedTuple):
+    groups: list[Group]
+    lacks_links: bool  # some peers could not reach each other, and may yet
+
+
+def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collection[str]]) -> Seating:
+    """Return no groups if the leader would not be in one. Where somebody must wait, it is who joined last."""
+    joins = _without_spoilers(leader, {leader: joins[leader], **joins}, shuns)
+    wanted = len(joins)
+    joins = {peer: join for peer, join in joins.items() if peer == leader or leader in join.linked}
+    cut_off = _cut_off(joins)
+    joins = {peer: join for peer, join in joins.items() if join.offer.mode is not AUX or peer not in cut_off}
+    lacks_links = bool(cut_off) or len(joins) < wanted
+    joins = _content(leader, joins)
+    if all(join.offer.mode is AUX for join in joins.values()):
+        return Seating([], lacks_links)
+    cut_off = _cut_off(joins)
+    # A member that cannot reach all the others can still take part as a client does.
+    offers = {
+        peer: msgspec.structs.replace(join.offer, mode=CLIENT) if peer in cut_off else join.offer
+        for peer, join in joins.items()
+    }
+    least, most = max(join.min_size for join in joins.values()), min(join.max_size for join in joins.values())
+    return Seating(_split(offers, least, most), lacks_links)
+
+
+def largest_group(min_size: int, max_size: int) -> int:
+    """A group outgrows its target where somebody would otherwise be left alone, unless its size is pinned."""
+    return max_size if min_size == max_size != 2 else MAX_GROUP
+
+
+def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
     """Return what is wrong with a plan that answers `join`, or an empty string."""
     own = next((seat for seat in plan.seats if seat.peer == me), None)
     if len(set(plan.peers)) != len(plan.seats):
         return "it lists a member twice"
-    if own is None or own.ticket != join.ticket or _terms(own.offer) != _terms(join.offer):
+    if own is None or own.ticket != join.ticket or not _is_as_offered(own.offer, join.offer):
         return "it does not hold this peer's offer"
-    if not join.min_size <= len(plan.seats) <= join.max_size:
+    size = sum(not seat.offer.is_assistant for seat in plan.seats)
+    if not join.min_size <= size <= largest_group(join.min_size, join.max_size):
         return "its size is not one that this peer asked for"
+    if any(peer in shunned for peer in plan.peers):
+        return "it seats a peer that is left out"
     if any(len(seat.offer.active) != len(join.offer.active) for seat in plan.seats):
         return "its members list different numbers of tensors"
     voters = plan.voters
@@ -46,18 +67,74 @@ def flaw_in(plan: Plan, me: str, join: Join) -> str:
     return ""
 
 
-def _terms(offer: Offer) -> tuple[object, ...]:
-    return (
-        offer.mode,
-        offer.weight,
-        offer.excluded,
-        offer.active,
-        offer.last_round,
-        offer.references,
-    )  # not the metrics: NaN never equals itself
+def _is_as_offered(seated: Offer, offered: Offer) -> bool:
+    # Not the metrics: NaN never equals itself.
+    terms = "weight", "excluded", "active", "last_round", "references", "is_assistant"
+    has_role = seated.mode is offered.mode or (offered.mode, seated.mode) == (NODE, CLIENT)
+    return has_role and all(getattr(seated, term) == getattr(offered, term) for term in terms)
 
 
-def _can_talk(one: str, other: str, joins: Mapping[str, Join]) -> bool:
-    if joins[one].offer.mode is joins[other].offer.mode is AveragingMode.CLIENT:
-        return True
-    return other in joins[one].linked and one in joins[other].linked
+def _without_spoilers(leader: str, joins: dict[str, Join], shuns: Mapping[str, Collection[str]]) -> dict[str, Join]:
+    """Drop whoever is in the most quarrels, so that accusing everybody only removes the accuser."""
+    quarrels = [(one, other) for one in joins for other in sorted(shuns.get(one, ())) if other in joins.keys() - {one}]
+    while quarrels:
+        counts = collections.Counter(peer for accuser, accused in quarrels for peer in (accused, accuser))
+        dropped = next(peer for peer, _ in counts.most_common() if peer != leader)
+        del joins[dropped]
+        quarrels = [pair for pair in quarrels if dropped not in pair]
+    return joins
+
+
+def _cut_off(joins: Mapping[str, Join]) -> set[str]:
+    """Return the members, other than clients and the leader, that lack a link to another member."""
+    everyone, clients = set(joins), {peer for peer, join in joins.items() if join.offer.mode is CLIENT}
+    ends: set[str] = set()
+    for peer, join in joins.items():
+        if missing := (everyone - clients if peer in clients else everyone) - join.linked - {peer}:
+            ends |= {peer, *missing}
+    return ends - clients - set(list(joins)[:1])
+
+
+def _content(leader: str, joins: dict[str, Join]) -> dict[str, Join]:
+    """Drop members until the size suits all the rest."""
+    while True:
+        count = sum(not join.offer.is_assistant for join in joins.values())
+        most_demanding = max(joins, key=lambda peer: joins[peer].min_size)
+        smallest = min(joins, key=lambda peer: joins[peer].max_size)
+        if joins[most_demanding].min_size <= min(count, joins[smallest].max_size):
+            return joins
+        if most_demanding == leader and joins[leader].min_size > count:
+            return {}
+        del joins[smallest if most_demanding == leader else most_demanding]
+
+
+def _split(offers: Group, least: int, most: int) -> list[Group]:
+    assistants = [peer for peer, offer in offers.items() if offer.is_assistant]
+    members = [peer for peer in offers if peer not in assistants]
+    voters = [peer for peer in members if offers[peer].mode is not CLIENT]
+    trainers, company = sum(offers[peer].mode is not AUX for peer in members), min(2, most)
+    bounds = math.ceil(len(members) / most), len(members) // least, trainers // company, len(voters + assistants)
+    count = max(1, min(bounds))
+    members = list(dict.fromkeys([*voters[:count], *members]))[: count * largest_group(least, most)]
+    if count > 1:
+        # Dealt out like cards, those who were together last time part now. On a full grid that is Moshpit's exact mean.
+        members.sort(key=lambda peer: (offers[peer].mode is AUX, offers[peer].last_group, -offers[peer].weight, peer))
+    hands = [members[start::count] for start in range(count)]
+    for hand in hands:
+        if not any(peer in voters for peer in hand):
+            _give_a_reducer(hand, hands, voters, assistants)
+    for position, assistant in enumerate(assistants[: count * (MAX_ASSISTANTS - 1)]):
+        hands[position % count].append(assistant)
+    order = list(offers).index  # so that the leader is the first voter, who breaks ties
+    groups = [{peer: offers[peer] for peer in sorted(hand, key=order)} for hand in hands]
+    return groups if all(any(offer.mode is not AUX for offer in group.values()) for group in groups) else []
+
+
+def _give_a_reducer(hand: list[str], hands: list[list[str]], voters: list[str], assistants: list[str]) -> None:
+    if assistants:
+        hand.append(assistants.pop(0))
+        return
+    for other in hands:
+        if spare := [position for position, peer in enumerate(other) if peer in voters][1:]:
+            hand[-1], other[spare[-1]] = other[spare[-1]], hand[-1]
+            return

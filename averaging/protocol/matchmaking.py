@@ -1,17 +1,18 @@
 """One search for a group.
 
 A peer announces a single-use ticket and joins the lowest that it knows. Joins go only downward, so there are no
-cycles. A follower stays with its leader until it is released, so a ticket is never in two plans.
+cycles. A follower stays with its leader until it is released, so a ticket is never in two plans. The leader gathers
+everyone that it expects, and makes as many groups of them as it takes.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import msgspec
 
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
-from averaging.protocol.grouping import choose_group
+from averaging.protocol.grouping import Seating, arrange
 from averaging.protocol.messages import (
     Announce,
     AveragingMode,
@@ -28,9 +29,11 @@ from averaging.protocol.shares import shares
 
 LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
 STUCK_SECONDS = 12.0  # a peer that is stepping may follow a frozen leader until its link to that one times out
+LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip
 REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
 
-VETERAN, NEWCOMER, CLIENT = range(3)  # veterans lead, because they know who to expect
+# Assistants lead because everyone can reach them, and veterans because they know who to expect.
+ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)
 NEVER = float("inf")
 
 
@@ -42,6 +45,7 @@ class Search:
         offer: Offer,
         deadline: float,
         attendance: Attendance,
+        shunned: Mapping[str, float],
         rng: random.Random,
         send: Callable[[str, MatchMessage], None],
     ) -> None:
@@ -49,23 +53,33 @@ class Search:
         self.leader: str | None = None
         self.wants_new_ticket = False
         self.next_deadline = NEVER
+        self.shunned = shunned  # until when
         self._me, self._request, self._offer, self._deadline = me, request, offer, deadline
         self._attendance, self._rng, self._send = attendance, rng, send
         tier = CLIENT if offer.mode is AveragingMode.CLIENT else VETERAN if attendance.is_veteran else NEWCOMER
-        self._announce = Announce(self.ticket, tier, request.schema_digest)
+        self._announce = Announce(
+            self.ticket,
+            ASSISTANT if offer.is_assistant else tier,
+            request.schema_digest,
+            attendance.turn,
+            attendance.depths,
+            frozenset(shunned),
+        )
         self._leader_ticket = self.ticket
         self._followers: dict[str, Join] = {}
+        self._seating: Seating | None = None  # until the followers or their links change
         self._must_close_by: dict[str, float] = {}
         self._has_turned_away = False
         self._viable_since: float | None = None
-        self._last_join = -NEVER
+        self._last_join, self._listen_until = -NEVER, NEVER
         self._announce_to_all()
 
     def own_join(self, now: float) -> Join:
         # Half of the time left goes to stragglers, and half to the round.
         patience = None if self._deadline == NEVER else max(0.0, self._deadline - now) / 2
-        sizes = self._request.min_size, self._request.max_size
-        return Join(self._leader_ticket, self.ticket, self._offer, *sizes, patience, frozenset(self._attendance.peers))
+        request, linked = self._request, frozenset(self._attendance.peers)
+        sizes = request.min_size, request.max_size
+        return Join(self._leader_ticket, self.ticket, self._offer, *sizes, patience, linked, request.straggler_wait)
 
     def on_peer_up(self, peer: str) -> None:
         self._send(peer, self._announce)
@@ -73,6 +87,7 @@ class Search:
 
     def on_peer_down(self, peer: str) -> None:
         self._followers.pop(peer, None)
+        self._seating = None
         if peer == self.leader:
             self.wants_new_ticket = True  # the old one may be in a plan that never reached us
         else:
@@ -84,9 +99,10 @@ class Search:
             announce is not None
             and (announce.ticket, announce.schema_digest) == (join.ticket, self._request.schema_digest)
             and len(join.offer.active) == len(self._offer.active)
+            and peer not in self.shunned
         )
         if is_sound and join.leader_ticket == self.ticket and self.leader is None and self._announce.tier != CLIENT:
-            self._followers[peer], self._last_join = join, now
+            self._followers[peer], self._last_join, self._seating = join, now, None
             self._must_close_by[peer] = NEVER if join.patience is None else now + join.patience
         else:
             self._turn_away(peer, join)
@@ -94,6 +110,7 @@ class Search:
     def on_relink(self, peer: str, relink: Relink) -> None:
         if peer in self._followers:
             self._followers[peer] = msgspec.structs.replace(self._followers[peer], linked=relink.linked)
+            self._seating = None
 
     def on_release(self, peer: str, release: Release) -> None:
         if (peer, release.leader_ticket, release.ticket) == (self.leader, self._leader_ticket, self.ticket):
@@ -105,6 +122,7 @@ class Search:
     def on_withdraw(self, peer: str, ticket: bytes) -> None:
         if peer in self._followers and self._followers[peer].ticket == ticket:
             del self._followers[peer]
+            self._seating = None
         if (peer, ticket) == (self.leader, self._leader_ticket):
             self._stop_following()
 
@@ -113,66 +131,92 @@ class Search:
         members = plan.peers if plan else []
         for peer in self._attendance.peers:
             if peer not in members:
-                self._send(peer, Withdraw(self.ticket, len(members) == self._request.max_size))
+                self._send(peer, Withdraw(self.ticket))
 
-    def advance(self, now: float) -> Plan | None:
-        """Act on all that is known. As the leader, return the plan once the group closes."""
+    def advance(self, now: float) -> list[Plan]:
+        """Act on all that is known. As the leader, return the plans once the groups close."""
         self.next_deadline = NEVER
         if self.leader is not None:
-            return None
+            return []
+        self.next_deadline = min(self.shunned.values(), default=NEVER)
+        if now >= self.next_deadline or self._attendance.catch_up(now):
+            self.wants_new_ticket = True
+            return []
         if lower := self._lowest_other_ticket():
+            self._listen_until = min(self._listen_until, now + LISTEN_SECONDS)
+            is_all_heard = all(each.announce or each.absences for each in self._attendance.cell().values())
+            if now < self._listen_until and not is_all_heard:
+                self.next_deadline = min(self.next_deadline, self._listen_until)
+                return []
             self.leader, self._leader_ticket = lower
             self._send(self.leader, self.own_join(now))
             for peer, join in self._followers.items():
                 self._turn_away(peer, join)
-            self._followers, self._viable_since = {}, None
-            return None
+            self._followers, self._viable_since, self._seating, self.next_deadline = {}, None, None, NEVER
+            return []
         if self._has_turned_away:
             self._announce_to_all()
         return self._lead(now)
 
-    def _lead(self, now: float) -> Plan | None:
+    def _lead(self, now: float) -> list[Plan]:
         joins = {self._me: self.own_join(now), **self._followers}
-        group = choose_group(self._me, joins)
-        if not group:
+        seating = self._seating = self._seating or arrange(self._me, joins, self._shuns())
+        if not seating.groups:
             self._viable_since = None
             if self._followers:
-                self.next_deadline = self._last_join + REDRAW_SECONDS
+                self.next_deadline = min(self.next_deadline, self._last_join + REDRAW_SECONDS)
                 self.wants_new_ticket = now >= self.next_deadline
-            return None
+            return []
         if self._viable_since is None:
             self._viable_since = now
             self._must_close_by[self._me] = now + (self._deadline - now) / 2
-        self.next_deadline = self._closing_time(group, joins, self._viable_since)
-        if now < self.next_deadline:
-            return None
-        offers = [joins[peer].offer for peer in group]
-        seats = map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers))
-        return Plan(self._rng.randbytes(16), tuple(seats))
+        closing_time = self._closing_time(seating, joins, self._viable_since)
+        if now < closing_time:
+            self.next_deadline = min(self.next_deadline, closing_time)
+            return []
+        is_partial = len(seating.groups) > 1 or any(self._announce.depths)
+        round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
+        plans = []
+        for round_id, group in zip(round_ids, seating.groups, strict=True):
+            offers = list(group.values())
+            seats = map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers))
+            plans.append(Plan(round_id, tuple(seats), is_partial))
+        return plans
 
-    def _closing_time(self, group: list[str], joins: dict[str, Join], since: float) -> float:
-        if len(group) == min(joins[peer].max_size for peer in group):
-            return since
-        wait, attendance = self._request.straggler_wait, self._attendance
+    def _closing_time(self, seating: Seating, joins: dict[str, Join], since: float) -> float:
+        attendance, wait = self._attendance, self._request.straggler_wait
+        if self._offer.is_assistant:  # it has no settings of its own
+            wait = max(join.straggler_wait for join in joins.values() if not join.offer.is_assistant)
         reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait))]
-        for peer in attendance.peers.keys() - joins.keys():
-            is_stepping = attendance.peers[peer].announce is not None
-            patience = attendance.patience_for(peer, self._request.schema_digest)
-            due_from = max(since, attendance.peers[peer].due_from)
-            reasons_to_wait.append(due_from + patience * (max(wait, STUCK_SECONDS) if is_stepping else wait))
-        if len(group) < len(joins):
+        unwelcome = set().union(*self._shuns().values())
+        for peer, attendee in attendance.cell().items():
+            if peer not in joins and peer not in unwelcome and self._is_on_terms_with(peer):
+                patience = attendance.patience_for(peer, self._request.schema_digest)
+                longest = max(wait, STUCK_SECONDS) if attendee.announce else wait
+                reasons_to_wait.append(max(since, attendee.due_from) + patience * longest)
+        if seating.lacks_links:
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
             reasons_to_wait.append(min(since + wait, grace))
-        return min(max(reasons_to_wait), *(self._must_close_by[peer] for peer in group))
+        return min(max(reasons_to_wait), *(self._must_close_by[peer] for group in seating.groups for peer in group))
+
+    def _shuns(self) -> dict[str, frozenset[str]]:
+        announces = {peer: self._attendance.peers[peer].announce for peer in self._followers}
+        return {peer: each.shunned for peer, each in {self._me: self._announce, **announces}.items() if each}
+
+    def _is_on_terms_with(self, peer: str) -> bool:
+        announce = self._attendance.peers[peer].announce
+        return peer not in self.shunned and not (announce and self._me in announce.shunned)
 
     def _lowest_other_ticket(self) -> tuple[str, bytes] | None:
         open_to_us = [
             (announce.tier, announce.ticket, peer)
-            for peer, attendee in self._attendance.peers.items()
+            for peer, attendee in self._attendance.cell().items()
             if (announce := attendee.announce)
             and announce.tier != CLIENT
             and announce.schema_digest == self._request.schema_digest
             and not attendee.follows_another
+            and not self._attendance.turns_ahead(attendee)
+            and self._is_on_terms_with(peer)
         ]
         _, ticket, peer = min([*open_to_us, (self._announce.tier, self.ticket, self._me)])
         return None if peer == self._me else (peer, ticket)

@@ -7,6 +7,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 MAX_GROUP = 64
+MAX_ASSISTANTS = 4  # in one group, besides its members
+MAX_SEATS = MAX_GROUP + MAX_ASSISTANTS
+MAX_SHUNNED = 32
+MAX_DEPTH = 16
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
 MAX_OUTLINE_BYTES = 256 << 10
@@ -26,6 +30,8 @@ Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 GroupSize = Annotated[int, Meta(ge=1, le=MAX_GROUP)]
 Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
+Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
+Depths = tuple[Depth, Depth]  # how often the swarm is halved on each axis of the grid
 Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS + 8)]  # settings, then tensors
 
 
@@ -56,6 +62,8 @@ class Offer(Struct, frozen=True, array_like=True):
     measured_lag: Amount = 0.0  # how late its event loop runs, in seconds
     last_round: Digest = b""  # under compression, the round whose averages it keeps as references
     references: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that has one
+    last_group: Digest = b""  # the id of its last round
+    is_assistant: bool = False  # an auxiliary peer that is no member: it counts towards no group size
 
     @property
     def counted_weight(self) -> float:
@@ -76,8 +84,11 @@ class Announce(Message, frozen=True):
     """I am looking for a group. The lowest `(tier, ticket)` leads, and my earlier ticket is void."""
 
     ticket: Id
-    tier: Annotated[int, Meta(ge=0, le=2)]
+    tier: Annotated[int, Meta(ge=0, le=3)]
     schema_digest: Digest
+    turn: Annotated[int, Meta(ge=0, lt=1 << 61)] = 0
+    depths: Depths = (0, 0)
+    shunned: Annotated[frozenset[Name], Meta(max_length=MAX_SHUNNED)] = frozenset()  # I will not sit with these
 
 
 class Notice(Message, frozen=True):
@@ -85,11 +96,11 @@ class Notice(Message, frozen=True):
 
     body: Annotated[bytes, Meta(max_length=MAX_NOTICE_BYTES)]
     hold: bool
+    wants_answer: bool = False
 
 
 class Withdraw(Message, frozen=True):
     ticket: Id
-    group_was_full: bool = False
 
 
 class Describe(Message, frozen=True):
@@ -108,6 +119,7 @@ class Join(Message, frozen=True):
     max_size: GroupSize
     patience: Amount | None  # seconds that I can spare for stragglers
     linked: Peers
+    straggler_wait: Amount = 0.0
 
 
 class Relink(Message, frozen=True):
@@ -129,7 +141,8 @@ class RoundMessage(Message, frozen=True):
 
 
 class Plan(RoundMessage, frozen=True):
-    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_GROUP)]
+    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
+    is_partial: bool = False  # other groups of the swarm average beside this one
 
     @property
     def peers(self) -> list[str]:
@@ -156,6 +169,7 @@ class Mean(RoundMessage, frozen=True):
     """Followed by the average of one chunk."""
 
     chunk: Count
+    clipped: Annotated[tuple[Annotated[int, Meta(ge=0, lt=MAX_SEATS)], ...], Meta(max_length=MAX_SEATS)] = ()  # ranks
 
 
 class Ready(RoundMessage, frozen=True):
@@ -184,12 +198,14 @@ class Accepted(RoundMessage, frozen=True):
 class Decided(RoundMessage, frozen=True):
     commit: bool
     reason: Reason = ""
+    is_own_fault: bool = False
 
 
 class Query(RoundMessage, frozen=True):
     """What became of this round? The plan seated you with this ticket."""
 
     ticket: Id
+    is_routine: bool = False  # I only ask in case the plan never reached you
 
 
 class Unknown(RoundMessage, frozen=True):

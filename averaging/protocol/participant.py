@@ -13,6 +13,7 @@ from averaging.protocol.diagnosis import Findings, first_difference
 from averaging.protocol.grouping import flaw_in
 from averaging.protocol.matchmaking import Search
 from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
+from averaging.protocol.spoilers import Blame, Spoilers
 
 MAX_ATTEMPTS = 20
 DOUBT_SECONDS = 15.0  # from the first sign of trouble after Ready, until the step gives up
@@ -40,7 +41,8 @@ class _Step:
 class Participant:
     def __init__(self, me: str, rng: random.Random, now: float) -> None:
         self._me, self._rng = me, rng
-        self._attendance = Attendance(now)
+        self._attendance, self._spoilers = Attendance(me, now), Spoilers()
+        self._last_group = b""
         self._step: _Step | None = None
         self._search: Search | None = None
         self._round: Commit | None = None
@@ -53,6 +55,18 @@ class Participant:
     @property
     def awaits_plan(self) -> bool:
         return self._search is not None and self._search.leader is not None
+
+    @property
+    def is_searching(self) -> bool:
+        return self._search is not None
+
+    def demand(self) -> dict[bytes, list[str]]:
+        """Return the members that are looking for a group, by the digest of their tensors."""
+        demand: dict[bytes, list[str]] = {}
+        for peer, attendee in self._attendance.peers.items():
+            if attendee.announce and not attendee.is_assistant:
+                demand.setdefault(attendee.announce.schema_digest, []).append(peer)
+        return demand
 
     def next_deadline(self) -> float:
         """Return when a Tick is next due."""
@@ -71,8 +85,12 @@ class Participant:
                 self._begin(event, now)
             case events.Cancel():
                 self._end_step(now, f"{self._me} cancelled its step")
-            case events.PeerUp(peer):
-                self._attendance.on_up(peer, now)
+            case events.Regridded(depths):
+                self._attendance.depths = depths
+                if self._search:
+                    self._search.wants_new_ticket = True
+            case events.PeerUp(peer, is_assistant):
+                self._attendance.on_up(peer, is_assistant, now)
                 if self._search:
                     self._search.on_peer_up(peer)
             case events.PeerDown(peer, reason):
@@ -83,8 +101,8 @@ class Participant:
                 self._on_commit_message(peer, message, now)
             case events.Reduced(round_id, digest) if round_id in self._undecided:
                 self._undecided[round_id].on_reduced(digest, now)
-            case events.ReduceFailed(round_id, reason, excluded) if round_id in self._undecided:
-                self._undecided[round_id].on_trouble(reason, now)
+            case events.ReduceFailed(round_id, reason, excluded, blame) if round_id in self._undecided:
+                self._undecided[round_id].on_trouble(reason, now, blame)
                 if excluded and self._step:
                     self._step.offer = msgspec.structs.replace(self._step.offer, excluded=excluded)
         self._advance(now)
@@ -94,9 +112,11 @@ class Participant:
     def _begin(self, request: events.Begin, now: float) -> None:
         timeout = NEVER if request.timeout is None else request.timeout
         first_report = now + min(FIRST_REPORT_SECONDS, timeout / 2)
-        findings = Findings(request, self._attendance)
-        self._step = _Step(request, request.offer, findings, now, now + timeout, first_report)
-        self._attendance.on_begin()
+        findings = Findings(self._me, request, self._attendance)
+        offer = msgspec.structs.replace(request.offer, last_group=self._last_group)
+        self._step = _Step(request, offer, findings, now, now + timeout, first_report)
+        for peer in self._attendance.peers:
+            self._describe_schema(self._step, peer)
 
     def _on_peer_down(self, peer: str, reason: str, now: float) -> None:
         self._attendance.on_down(peer)
@@ -113,13 +133,15 @@ class Participant:
             case messages.Announce():
                 if search and (old := self._attendance.peers[peer].announce) and old.ticket != message.ticket:
                     search.on_withdraw(peer, old.ticket)
-                self._attendance.on_announce(peer, message)
+                self._attendance.on_announce(peer, message, now)
                 if step and message.schema_digest == step.request.schema_digest:
                     step.findings.mismatches.pop(peer, None)
+                elif step:
+                    self._describe_schema(step, peer)
             case messages.Notice():
                 self._attendance.on_hold(peer, message.hold, now)
             case messages.Withdraw():
-                self._attendance.on_withdraw(peer, message.ticket, excused=message.group_was_full)
+                self._attendance.on_withdraw(peer, message.ticket)
                 if search:
                     search.on_withdraw(peer, message.ticket)
             case messages.Describe() if step and message.schema != step.request.schema:
@@ -141,7 +163,7 @@ class Participant:
         if ticket in self._unused_tickets:
             self._send(peer, self._never_started(plan.round_id))
         elif self._step and self._search and (peer, ticket) == (self._search.leader, self._search.ticket):
-            flaw = flaw_in(plan, self._me, self._search.own_join(now))
+            flaw = flaw_in(plan, self._me, self._search.own_join(now), self._search.shunned)
             if plan.round_id in self._undecided or plan.round_id in self._decisions:
                 flaw = "it reuses a round id"
             if flaw:
@@ -149,6 +171,7 @@ class Participant:
                 self._attendance.peers[peer].announce = None
                 self._send(peer, self._never_started(plan.round_id))
                 self._drop_search()
+                self._strike(Blame(peer), now)
             else:
                 self._start_round(self._step, self._search, plan, now)
 
@@ -170,7 +193,7 @@ class Participant:
 
     def _never_started(self, round_id: bytes) -> Decided:
         """Only a ticket that we know we never used lets us say "abort" about a round that we do not know."""
-        return Decided(round_id, False, f"{self._me} withdrew as the group closed")
+        return Decided(round_id, False, f"{self._me} withdrew as the group closed", is_own_fault=True)
 
     def _advance(self, now: float) -> None:
         self._advance_rounds(now)
@@ -194,13 +217,17 @@ class Participant:
 
     def _conclude(self, step: _Step, commit: Commit, now: float) -> None:
         decision = commit.decision
+        if decision is not None and not decision.commit and commit.blame:
+            self._strike(commit.blame, now)
         if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
             self._fail(_gave_up(commit, now - step.started), now)
         elif decision is not None and decision.commit:
             step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
             if not commit.uninformed or now >= step.parting_at:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
-                self._step = self._round = None
+                self._spoilers.on_committed(commit.plan.peers)
+                self._attendance.turn += 1
+                self._step, self._round, self._last_group = None, None, commit.plan.round_id
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
             self._effects.append(events.Retrying(decision.reason))
             step.findings.last_abort, self._round = decision.reason, None
@@ -208,37 +235,42 @@ class Participant:
             cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."
             self._fail(AveragingError(f"{cause} Step again."), now)
 
+    def _strike(self, blame: Blame, now: float) -> None:
+        if blame.peer != self._me and (seconds := self._spoilers.on_aborted(blame, now)):
+            self._effects.append(events.LeftOut(blame.peer, seconds))
+
     def _advance_search(self, step: _Step, now: float) -> None:
         if not step.findings.is_outvoted():
             step.outvoted_at = NEVER
         elif step.outvoted_at == NEVER:
             step.outvoted_at = max(now, step.started + step.request.straggler_wait)
-        self._describe_schema(step)
         if now >= min(step.deadline, step.outvoted_at):
             self._fail(step.findings.error(now - step.started), now)
             return
-        plan = self._search.advance(now) if self._search and not self._search.wants_new_ticket else None
-        if self._search is None or self._search.wants_new_ticket:
+        plans = self._search.advance(now) if self._search and not self._search.wants_new_ticket else []
+        while self._search is None or self._search.wants_new_ticket:  # again only for a later turn
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
+            self._attendance.catch_up(now)
+            step.findings.shunned = shunned = self._spoilers.shunned(now)
             self._search = Search(
-                self._me, step.request, step.offer, step.deadline, self._attendance, self._rng, self._send
+                self._me, step.request, step.offer, step.deadline, self._attendance, shunned, self._rng, self._send
             )
-            plan = self._search.advance(now)
-        if plan is not None:
-            for peer in plan.peers[1:]:
+            plans = self._search.advance(now)
+        for plan in plans:
+            for peer in plan.peers:
                 self._send(peer, plan)
-            self._start_round(step, self._search, plan, now)
+        if plans:
+            self._start_round(step, self._search, next(plan for plan in plans if self._me in plan.peers), now)
         elif now >= step.next_report:
             step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
             self._effects.append(events.Waiting(step.findings.summary()))
 
-    def _describe_schema(self, step: _Step) -> None:
-        for peer, attendee in self._attendance.peers.items():
-            theirs = attendee.announce
-            differs = theirs is not None and theirs.schema_digest != step.request.schema_digest
-            if theirs and differs and step.described_to.get(peer) != theirs.ticket:
-                step.described_to[peer] = theirs.ticket
-                self._send(peer, messages.Describe(step.request.schema))
+    def _describe_schema(self, step: _Step, peer: str) -> None:
+        theirs = self._attendance.peers[peer].announce
+        differs = theirs is not None and theirs.schema_digest != step.request.schema_digest
+        if theirs and differs and step.described_to.get(peer) != theirs.ticket:
+            step.described_to[peer] = theirs.ticket
+            self._send(peer, messages.Describe(step.request.schema))
 
     def _start_round(self, step: _Step, search: Search, plan: Plan, now: float) -> None:
         search.withdraw(plan)
@@ -250,6 +282,8 @@ class Participant:
             error = _nothing_to_average(plan)
             self._fail(error, now, str(error))
             return
+        if search.leader is not None and search.leader not in plan.peers:
+            commit.keep_calling_the_roll(now)
         for peer in plan.contacts(self._me):
             if peer not in self._attendance.peers:
                 commit.on_peer_down(peer, "there is no link to it", now)
@@ -267,7 +301,7 @@ class Participant:
     def _end_step(self, now: float, reason: str) -> None:
         self._drop_search()
         if self._round and self._round.digest is None:
-            self._round.on_trouble(reason, now)
+            self._round.on_trouble(reason, now, Blame(self._me))
         self._step = self._round = None
 
     def _drop_search(self, *, withdraw: bool = True) -> None:

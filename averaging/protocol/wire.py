@@ -4,10 +4,11 @@ import struct
 
 import msgspec
 
+from averaging.protocol.assist_messages import AskBlueprint, Blueprint
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message
 from averaging.protocol.state_messages import Piece, ToDonor, ToJoiner
 
-AnyMessage = MatchMessage | CommitMessage | Contribution | Mean | ToDonor | ToJoiner
+AnyMessage = MatchMessage | CommitMessage | Contribution | Mean | ToDonor | ToJoiner | AskBlueprint | Blueprint
 
 _LENGTH = struct.Struct("!I")
 _DECODER = msgspec.msgpack.Decoder(AnyMessage)

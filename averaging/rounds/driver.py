@@ -13,12 +13,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from averaging.background import compute
 from averaging.errors import AveragingError, NoGroupError
 from averaging.protocol import events, wire
+from averaging.protocol.assist_messages import Blueprint
 from averaging.protocol.commit import STALL_SECONDS
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
+from averaging.rounds.blueprints import kinds_of
+from averaging.rounds.carry import Carry
 from averaging.rounds.early import EarlyChunks
 from averaging.rounds.exchange import Exchange, ExchangeError
 from averaging.rounds.meter import Meter
@@ -28,6 +32,7 @@ from averaging.tensors.buffers import BufferPool
 from averaging.tensors.memory import Memory
 from averaging.tensors.snapshot import Snapshot
 from peers.loop import Tasks
+from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
 
@@ -43,12 +48,14 @@ class RoundSettings:
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
     memory: Memory | None = None  # with compression
+    clips: bool = False
+    group_sizes: tuple[int, int] | None = None  # the least and the most, or None if the swarm must stay in one group
 
 
 @dataclass
 class _Step:
     snapshot: Snapshot
-    min_size: int
+    request: events.Begin
     outcome: asyncio.Future[events.Committed] = field(default_factory=asyncio.Future)
     exchange: Exchange | None = None
     task: asyncio.Task[None] | None = None
@@ -59,10 +66,11 @@ class Driver:
     """Every method runs on the event loop, and one step runs at a time."""
 
     def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings) -> None:
-        self._roster, self._pool, self._settings = roster, pool, settings
+        self._roster, self._pool, self.settings = roster, pool, settings
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
         self._early, self._meter = EarlyChunks(), Meter(roster)
+        self._carry: Carry | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
 
@@ -70,9 +78,12 @@ class Driver:
         self, request: events.Begin, snapshot: Snapshot, started: float
     ) -> tuple[RoundResult, Average | None]:
         """Return a committed round. An auxiliary peer gets no average."""
-        step = self._step = _Step(snapshot, request.min_size)
+        given = weight = request.offer.weight
+        if self._carry:
+            weight = await compute(functools.partial(self._carry.weight_for, given, snapshot), snapshot.buffer.nbytes)
+        step = self._step = _Step(snapshot, request)
         try:
-            self.handle(dataclasses.replace(request, offer=self._completed(request.offer, snapshot)))
+            self.handle(dataclasses.replace(request, offer=self._completed(request.offer, weight, snapshot)))
             committed = await step.outcome
             self._meter.stop(learn=True)
         finally:
@@ -80,23 +91,46 @@ class Driver:
             self.handle(events.Cancel())
             self._stop_exchange(step)
             self._step = None
-        plan, exchange = committed.plan, step.exchange
-        result = RoundResult(plan, committed.digest, committed.attempts, time.monotonic() - started, step.bytes_sent)
-        if exchange is None or (buffer := exchange.workspace.result) is None:
-            return result, None
+        plan, exchange, seconds = committed.plan, step.exchange, time.monotonic() - started
+        assert exchange is not None
+        result = RoundResult(
+            plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
+        )
+        average, self._carry = self._average_of(exchange, snapshot, committed.digest), None
+        if average and plan.is_partial:
+            carry = functools.partial(Carry.out_of, plan, exchange.weights, given, average)
+            self._carry = await compute(carry, average.buffer.nbytes)
+        return result, average
+
+    @property
+    def is_searching(self) -> bool:
+        return self._participant.is_searching
+
+    def demand(self) -> dict[bytes, list[str]]:
+        return self._participant.demand()
+
+    def describe_step(self, peer: str, schema_digest: bytes) -> None:
+        if (step := self._step) and step.request.schema_digest == schema_digest:
+            settings, kinds = self.settings, kinds_of(step.snapshot.slots)
+            compression = settings.memory.compression.name if settings.memory else ""
+            self._send(peer, Blueprint(step.request.schema, kinds, compression, settings.clips, settings.group_sizes))
+
+    def _average_of(self, exchange: Exchange, snapshot: Snapshot, digest: bytes) -> Average | None:
+        if (buffer := exchange.workspace.result) is None:
+            return None
+        plan = exchange.plan
         outlines = [seat.offer.outline for seat in plan.seats if seat.offer.counted_weight]
         heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
-        remember = functools.partial(exchange.workspace.commit, committed.digest)
-        return result, Average(
-            snapshot, buffer, exchange.layout.offsets, outlines, heals, self._settings.alpha, remember
-        )
+        remember = functools.partial(exchange.workspace.commit, digest)
+        return Average(snapshot, buffer, exchange.layout.offsets, outlines, heals, self.settings.alpha, remember)
 
-    def _completed(self, offer: Offer, snapshot: Snapshot) -> Offer:
+    def _completed(self, offer: Offer, weight: float, snapshot: Snapshot) -> Offer:
         """Add what depends on the rounds before, which may have ended after this step was queued."""
-        memory = self._settings.memory
+        memory = self.settings.memory
         last_round, references = (memory.round, memory.known(snapshot.slots)) if memory else (b"", b"")
         return msgspec.structs.replace(
             offer,
+            weight=weight,
             measured_rate=self._meter.rate,
             measured_lag=self._meter.lag,
             last_round=last_round,
@@ -134,6 +168,10 @@ class Driver:
             case events.Retrying(reason):
                 logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
                 self._stop_exchange(step)
+            case events.LeftOut(peer, seconds):
+                logger.warning("%s keeps spoiling rounds, so it is left out for %.0f s", peer, seconds)
+            case events.Waiting() if step.request.offer.is_assistant:
+                pass
             case events.Waiting(reason) if self._is_outvoted_by_another_version(step):
                 step.outcome.set_exception(NoGroupError(self._with_link_problems(reason)))
             case events.Waiting(reason):
@@ -145,13 +183,13 @@ class Driver:
                 step.outcome.set_exception(type(error)(text(str(error))))
 
     def _is_outvoted_by_another_version(self, step: _Step) -> bool:
-        compatible = 1 + len(self._roster.links)
-        return compatible < step.min_size and compatible <= self._roster.count_other_versions()
+        compatible = 1 + len(self._roster.peers(Role.MEMBER))
+        return compatible < step.request.min_size and compatible <= self._roster.problems.count_other_versions()
 
     def _start_exchange(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
         exchange = step.exchange = Exchange(
-            self._roster.me, plan, step.snapshot, self._pool, self._settings.memory, self._send
+            self._roster.me, plan, step.snapshot, self._pool, self.settings.memory, self.settings.clips, self._send
         )
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
@@ -164,13 +202,13 @@ class Driver:
         try:
             if lost_chunks:
                 raise ExchangeError(f"the plan reached {me} too long after the data")
-            async with asyncio.timeout(self._settings.allreduce_timeout):
+            async with asyncio.timeout(self.settings.allreduce_timeout):
                 digest = await exchange.run(
-                    self._settings.next_chunk_timeout or STALL_SECONDS,
+                    self.settings.next_chunk_timeout or STALL_SECONDS,
                     lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
                 )
         except ExchangeError as error:
-            self.handle(events.ReduceFailed(round_id, str(error), error.excluded))
+            self.handle(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
         except TimeoutError:
             self.handle(events.ReduceFailed(round_id, f"the allreduce_timeout of {me} ran out"))
         except Exception as error:  # such as running out of memory, which a retry would not mend
@@ -207,8 +245,7 @@ class Driver:
         self.handle(events.Tick())
 
     def _with_link_problems(self, text: str) -> str:
-        latest = list(self._roster.problems.items())[-MAX_LISTED_PROBLEMS:]
-        return _safe(" ".join([text, *(f"There is no link to {peer}: {problem}." for peer, problem in latest)]))
+        return _safe(" ".join([text, *self._roster.problems.sentences(MAX_LISTED_PROBLEMS)]))
 
 
 def _safe(text: str) -> str:

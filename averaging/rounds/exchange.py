@@ -10,7 +10,9 @@ import msgspec
 from averaging.background import compute
 from averaging.protocol.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.protocol.rates import limiting_rate
+from averaging.protocol.spoilers import Blame
 from averaging.rounds.early import Arrival
+from averaging.tensors import clipping
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.layout import Layout, Terms
 from averaging.tensors.memory import Memory
@@ -28,9 +30,13 @@ SendChunk = Callable[[str, Contribution | Mean, Sequence[memoryview]], None]
 
 
 class ExchangeError(Exception):
-    def __init__(self, reason: str, excluded: str = "") -> None:
+    def __init__(self, reason: str, blame: Blame | None = None, excluded: str = "") -> None:
         super().__init__(reason)
-        self.excluded = excluded
+        self.blame, self.excluded = blame, excluded
+
+
+def _caught(peer: str, deed: str) -> ExchangeError:
+    return ExchangeError(f"{peer} {deed}", Blame(peer))
 
 
 class _Shard:
@@ -54,11 +60,20 @@ class Exchange:
     workspace: Workspace
 
     def __init__(
-        self, me: str, plan: Plan, snapshot: Snapshot, pool: BufferPool, memory: Memory | None, send: SendChunk
+        self,
+        me: str,
+        plan: Plan,
+        snapshot: Snapshot,
+        pool: BufferPool,
+        memory: Memory | None,
+        clips: bool,
+        send: SendChunk,
     ) -> None:
         self.plan = plan
         self._snapshot, self._pool, self._memory, self._send = snapshot, pool, memory, send
-        self._peers = plan.peers
+        self._peers, self._clips = plan.peers, clips
+        weights = [seat.offer.counted_weight for seat in plan.seats]
+        self.weights = clipping.capped(weights) if clips else weights
         self._ranks = {peer: rank for rank, peer in enumerate(self._peers)}
         self._me, self._rank = me, self._ranks[me]
         self._trainers = [seat.peer for seat in plan.seats if seat.offer.mode is not AveragingMode.AUX]
@@ -93,18 +108,32 @@ class Exchange:
                 async with asyncio.timeout_at(last_progress + stall_seconds):
                     await self._has_mail.wait()
             except TimeoutError:
-                raise ExchangeError(f"{self._me} could finish no chunk for {stall_seconds:.3g} s") from None
+                reason = f"{self._me} could finish no chunk for {stall_seconds:.3g} s"
+                raise ExchangeError(reason, self._awaited_by(own)) from None
         if not self._is_trainer:
             return b""
         hashes = (self.workspace.hashes[index] for index in range(len(self.layout.chunks)))
-        return blake3.blake3(b"".join([msgspec.msgpack.encode(self.plan), *hashes])).digest()
+        return blake3.blake3(b"".join([msgspec.msgpack.encode([self.plan, self.clipped()]), *hashes])).digest()
+
+    def clipped(self) -> list[str]:
+        """Return the members whose values any reducer has clipped."""
+        ranks = set().union(*self.workspace.clipped.values())
+        return [peer for rank, peer in enumerate(self._peers) if rank in ranks]
+
+    def _awaited_by(self, own: _Shard) -> Blame | None:
+        """A sender may itself be waiting for another reducer, so only a lone absentee is suspect."""
+        if own.stored == own.end:
+            behind = [rank for rank, shard in self._shards.items() if shard.stored < shard.end]
+        else:
+            behind = list(self.layout.chunks[own.stored].scales.keys() - self._contributions.get(own.stored, {}))
+        return Blame(self._peers[behind[0]], own.stored < own.end) if len(behind) == 1 else None
 
     def _frozen_bytes(self) -> int:
         return sum(slot.nbytes for slot in self._snapshot.slots if slot.role is Role.VALUE and not slot.active)
 
     def _prepare(self) -> None:
         offers, snapshot = [seat.offer for seat in self.plan.seats], self._snapshot
-        layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self._memory))
+        layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self.weights, self._memory, self._clips))
         for index, chunk in enumerate(layout.chunks):
             self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
         self._window = max(2, WINDOW_BYTES // (len(offers) * layout.chunk_bytes))
@@ -118,7 +147,7 @@ class Exchange:
         if frozen:
             snapshot.add_frozen(frozen)
             if (name := snapshot.first_non_finite(frozen)) and not offers[self._rank].excluded:
-                raise ExchangeError(f"{self._me} holds non-finite values", f"{name} holds NaN or infinity")
+                raise ExchangeError(f"{self._me} holds non-finite values", excluded=f"{name} holds NaN or infinity")
 
     async def _contribute(self) -> bool:
         """Send the next few chunks that the windows allow, and return whether there were any."""
@@ -152,18 +181,18 @@ class Exchange:
         for peer, message, payload in inbox:
             index, rank = message.chunk, self._ranks[peer]
             if index >= len(self.layout.chunks) or len(payload) != self.layout.chunks[index].wire_bytes:
-                raise ExchangeError(f"{peer} sent a chunk that does not fit the plan")
+                raise _caught(peer, "sent a chunk that does not fit the plan")
             chunk = self.layout.chunks[index]
             if isinstance(message, Contribution):
                 if chunk.reducer != self._rank or rank not in chunk.scales or index >= own.stored + self._window:
-                    raise ExchangeError(f"{peer} sent a contribution that was not due")
+                    raise _caught(peer, "sent a contribution that was not due")
                 if index >= own.stored:
                     self._contributions.setdefault(index, {}).setdefault(rank, [payload])
             elif not self._may_be_ready(index, rank):
-                raise ExchangeError(f"{peer} sent a mean that was not due")
+                raise _caught(peer, "sent a mean that was not due")
             elif index == self._shards[rank].arrived:
                 self._shards[rank].arrived += 1
-                means[index] = payload
+                means[index], self.workspace.clipped[index] = payload, message.clipped
         return means
 
     def _may_be_ready(self, index: int, reducer: int) -> bool:
@@ -191,28 +220,29 @@ class Exchange:
         for index, mean in reduced.items():
             for peer in self._trainers:
                 if peer != self._me:
-                    self._send(peer, Mean(self.plan.round_id, index), [mean])
+                    self._send(peer, Mean(self.plan.round_id, index, self.workspace.clipped.get(index, ())), [mean])
 
     def _store_and_reduce(
         self, means: dict[int, memoryview], complete: dict[int, dict[int, Sequence[memoryview]]]
     ) -> dict[int, memoryview]:
         for index, mean in means.items():
             if not self.workspace.store(index, mean):
-                raise ExchangeError(f"{self._peers[self.layout.chunks[index].reducer]} sent a mean that is not finite")
+                raise _caught(self._peers[self.layout.chunks[index].reducer], "sent a mean that is not finite")
         try:
             return {index: self.workspace.reduce(index, contributions) for index, contributions in complete.items()}
         except NonFiniteContributionError as error:
-            raise ExchangeError(f"{self._peers[error.rank]} sent values that are not finite") from None
+            raise _caught(self._peers[error.rank], "sent values that are not finite") from None
 
 
-def _terms(plan: Plan, memory: Memory | None) -> Terms:
+def _terms(plan: Plan, weights: list[float], memory: Memory | None, clips: bool) -> Terms:
     offers = [seat.offer for seat in plan.seats]
     references = {(offer.last_round, offer.references) for offer in offers if offer.mode is not AveragingMode.AUX}
     return Terms(
-        [offer.counted_weight for offer in offers],
+        weights,
         [offer.active for offer in offers],
         [seat.share for seat in plan.seats],
         limiting_rate(plan),
         memory.compression if memory else None,
         references.pop()[1] if len(references) == 1 else None,
+        clips,
     )

@@ -8,6 +8,7 @@ from averaging.protocol.rates import Sample, expected_rates, link_rate, slack
 from peers.roster import Roster
 
 FIRST_INTERVAL, TIMER_RESOLUTION = 0.01, 0.001
+LEAP = 1.5
 SAMPLES_PER_DOUBLING = 50  # the interval grows with the round, so a long one has few samples
 
 
@@ -31,7 +32,9 @@ class Meter:
             self._timer = None
             self._roster.expect({}, 0.0)
             if learn and (rate := link_rate([*self._samples, (time.monotonic(), *self._roster.traffic())])):
-                self.rate, self.lag = rate, self._total_lag / len(self._samples)
+                # A link that has recovered shows only what its small shard asks of it, so we measure afresh.
+                has_leapt = self.rate is not None and rate > LEAP * self.rate
+                self.rate, self.lag = None if has_leapt else rate, self._total_lag / len(self._samples)
 
     def _sample(self) -> None:
         if self._timer:

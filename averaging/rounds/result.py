@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from averaging.protocol.messages import Plan, Seat
@@ -19,20 +19,41 @@ class RoundResult(dict[PeerID, Any]):
     :ivar weights: the weight that each member counted with. It is 0 for excluded and auxiliary members.
     :ivar metrics: the weighted mean of each metric, over the members that gave a finite value for it.
     :ivar excluded: why a member's values were left out. It still received the average.
+    :ivar clipped: with `aggregator="clip"`, the members whose values or weight were cut down, and which.
+    :ivar is_partial: whether the swarm averaged in several groups, so that this is only one group's mean.
     :ivar digest: a hash of the round's plan and average, the same on every member.
     :ivar attempts: how many groups this step joined.
     :ivar seconds: the time from the snapshot to the decision.
     :ivar bytes_sent: what this peer sent for the step, before encryption.
     """
 
-    def __init__(self, plan: Plan, digest: bytes, attempts: int, seconds: float, bytes_sent: int) -> None:
-        seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats}
+    def __init__(
+        self,
+        plan: Plan,
+        digest: bytes = b"",
+        attempts: int = 1,
+        seconds: float = 0.0,
+        bytes_sent: int = 0,
+        weights: Sequence[float] | None = None,
+        clipped: Collection[str] = (),
+    ) -> None:
+        counted = dict(zip(plan.peers, weights or (seat.offer.counted_weight for seat in plan.seats), strict=True))
+        seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats if not seat.offer.is_assistant}
         super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
-        self.weights = {peer: seat.offer.counted_weight for peer, seat in seats.items()}
+        self.weights = {peer: counted[seat.peer] for peer, seat in seats.items()}
         self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
-        self.metrics = _pooled_metrics(plan.seats)
-        self.digest = digest.hex()
+        reasons = {peer: _clipping(seat, counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()}
+        self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
+        self.metrics = _pooled_metrics(plan.seats, counted)
+        self.is_partial, self.digest = plan.is_partial, digest.hex()
         self.attempts, self.seconds, self.bytes_sent = attempts, seconds, bytes_sent
+
+
+def _clipping(seat: Seat, weight: float, was_far: bool) -> str:
+    reasons = ["its values lay far from the others'"] * was_far
+    if 0 < weight < seat.offer.counted_weight:
+        reasons.append(f"its weight of {seat.offer.weight:.4g} counted as {weight:.4g}")
+    return ", and ".join(reasons)
 
 
 def _gathered(seat: Seat) -> Any:
@@ -43,13 +64,13 @@ def _gathered(seat: Seat) -> Any:
         return None
 
 
-def _pooled_metrics(seats: Sequence[Seat]) -> dict[str, float]:
+def _pooled_metrics(seats: Sequence[Seat], weights: Mapping[str, float]) -> dict[str, float]:
     reports: dict[str, list[tuple[float, float]]] = {}
     for seat in seats:
         for name, value in dict(seat.offer.metrics).items():
             usable = reports.setdefault(name, [])
-            if seat.offer.counted_weight and math.isfinite(value):
-                usable.append((seat.offer.counted_weight, value))
+            if weights[seat.peer] and math.isfinite(value):
+                usable.append((weights[seat.peer], value))
     return {name: _weighted_mean(pairs) for name, pairs in reports.items()}
 
 

@@ -11,6 +11,7 @@ from averaging.protocol import wire
 from averaging.protocol.messages import MAX_REASON
 from averaging.state.image import Image
 from peers.loop import Tasks
+from peers.roles import Role
 from peers.roster import Roster
 
 logger = logging.getLogger(__name__)
@@ -25,8 +26,11 @@ class Sharing:
 
     capture: Callable[[], Image]
     progress: Callable[[], tuple[int, int]]
-    allowed: bool
+    allowed: bool | None  # None is for a client: only while the run has an assistant
     priority: float = 0.0
+
+    def is_on(self, roster: Roster | None) -> bool:
+        return bool(roster and roster.peers(Role.ASSISTANT)) if self.allowed is None else self.allowed
 
 
 @dataclass(eq=False)
@@ -52,7 +56,7 @@ class Donor:
             case messages.LetGo():
                 if lease:
                     self.release(peer)
-            case _ if not self._sharing.allowed:
+            case _ if not self._sharing.is_on(self._roster):
                 self._refuse(peer, message.download, "it does not share its state")
             case messages.AskRank():
                 self._send(peer, messages.Rank(message.download, self._sharing.priority, self._sharing.progress()))

@@ -15,6 +15,7 @@ from averaging.background import compute
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
 from averaging.state.image import Image, State
+from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
 
@@ -84,7 +85,7 @@ class Download:
 
     def problems(self) -> str:
         listed = "; ".join(f"{peer}: {problem}" for peer, problem in list(self._problems.items())[:8])
-        return listed or ("no donor finished" if self._roster.links else "no other peer is in this run")
+        return listed or ("no donor finished" if self._roster.peers(Role.MEMBER) else "no other peer is in this run")
 
     async def run(self, candidates: Iterable[str]) -> State:
         try:

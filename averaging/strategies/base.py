@@ -8,7 +8,7 @@ from typing import Any
 
 from averaging.collective.cards import Card, Status
 from averaging.collective.meeting import Meeting, Outcome, patience
-from averaging.collective.member import POLL_SECONDS, Member
+from averaging.collective.member import POLL_SECONDS, Member, TooManyPeersError
 from averaging.collective.tally import Tally
 from averaging.errors import AveragingError, NoGroupError, NonFiniteError, SchemaMismatchError
 from averaging.rounds.result import RoundResult
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 MAX_TRIES = 20  # rounds in a row that fail or do not count
 FLUSH_PATIENCE = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may be evaluating
 REPORT_SECONDS = 10.0
+FINAL_MIXES = 8
 
 
 class Strategy(abc.ABC):
@@ -31,6 +32,7 @@ class Running(abc.ABC):
     """A strategy at work on one optimizer. Every method runs on the training thread."""
 
     final_rounds = 1  # that it takes to make the peers' models one
+    needs_one_group = True
 
     def __init__(self, strategy: Strategy, member: Member, timeout: float | None) -> None:
         self.member, self.replica, self.timeout = member, member.replica, timeout
@@ -98,11 +100,15 @@ class Running(abc.ABC):
         try:
             self.member.post(is_flushing=True, has_flushed=False)
             self._end_background_round(timeout)
-            finals = repeats = 0
+            finals = repeats = mixes = 0
             while not is_done:
                 self._wait_to_be_needed(deadline)
                 self.timeout = usual_timeout if timeout is None else max(0.0, deadline - time.monotonic())
                 outcome = self._flush_round()
+                if outcome.result.is_partial:
+                    mixes += all(status.is_flushing for status in self._awaited().values())
+                    is_done = self._has_mixed_enough(mixes)
+                    continue
                 finals, repeats = (finals + 1, repeats + 1) if outcome.is_final else (0, 0)
                 if self._awaited().keys() - outcome.cards.keys():
                     finals = 0
@@ -115,6 +121,11 @@ class Running(abc.ABC):
         finally:
             self.is_flushing, self._compares_all, self.timeout = False, False, usual_timeout
             self.member.post(is_flushing=False, has_flushed=is_done)
+
+    def _has_mixed_enough(self, mixes: int) -> bool:
+        if mixes >= FINAL_MIXES:
+            logger.warning("The swarm is too large for one group, so flush() leaves its models close but not identical")
+        return mixes >= FINAL_MIXES
 
     def _awaited(self) -> dict[str, Status]:
         """Return the peers that have yet to flush, apart from those that seem to have stopped for good."""
@@ -165,7 +176,7 @@ class Running(abc.ABC):
 
     def _tolerate(self, error: AveragingError) -> None:
         """Let training go on after a failed round, unless no later round could work."""
-        if isinstance(error, SchemaMismatchError | NonFiniteError) or not self.member.is_alive():
+        if isinstance(error, SchemaMismatchError | NonFiniteError | TooManyPeersError) or not self.member.is_alive():
             raise error
         logger.warning("A round failed, and this peer keeps its work for the next one: %s", error)
 

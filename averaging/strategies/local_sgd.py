@@ -45,6 +45,8 @@ class LocalSGD(Strategy):
 
 
 class _Running(Running):
+    needs_one_group = False
+
     def __init__(self, strategy: LocalSGD, member: Member, timeout: float | None) -> None:
         super().__init__(strategy, member, timeout)
         self._every, self._rounds_per_statistics = strategy.every, (strategy.statistics_every or 0) // strategy.every

@@ -120,9 +120,7 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     bits = _BITS[one.dtype.itemsize]
-    if (
-        one.numel() >= LARGE and one.is_contiguous()
-    ):  # NumPy compares several times faster
+    if one.numel() >= LARGE and one.is_contiguous():  # NumPy compares several times faster
         pieces = (tensor.detach().view(bits).view(-1).split(LARGE) for tensor in (one, other))
         return all(np.array_equal(ours.numpy(), theirs.numpy()) for ours, theirs in zip(*pieces, strict=True))
     return torch.equal(one.view(bits), other.view(bits))

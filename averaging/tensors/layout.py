@@ -13,6 +13,7 @@ from averaging.tensors.codecs import Codec, Compression
 from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
 
 MIN_CHUNK, MAX_CHUNK = 64 << 10, 1 << 20
+MAX_CLIPPED_CHUNK = 128 << 10  # clipping holds every member's chunk several times over
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
 CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
 CODED_CHUNK_SECONDS = 0.012  # coding has a cost for each chunk
@@ -31,6 +32,8 @@ class Chunk:
     codec: Codec | None
     is_change: bool  # what travels is the difference from the last common average
     has_feedback: bool
+    is_non_negative: bool  # only told apart where means are clipped
+    absent: dict[int, float]  # the scales of members that lack these gradients, and count as zeros
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +57,7 @@ class Terms(NamedTuple):
     slowest_rate: float | None = None  # in bytes a second
     compression: Compression | None = None
     references: bytes | None = None  # a bit for each slot whose last average all members hold
+    clips: bool = False
 
 
 class _Section(NamedTuple):
@@ -63,6 +67,7 @@ class _Section(NamedTuple):
     codec: Codec | None
     is_change: bool
     has_feedback: bool
+    is_non_negative: bool
 
 
 class Layout:
@@ -72,6 +77,7 @@ class Layout:
         self.offsets: dict[int, int] = {}  # of each slot that takes part
         self.remembered: set[int] = set()  # slots whose average is the next round's reference
         self.with_feedback: set[int] = set()
+        self.clips = terms.clips
         self.shares_references = terms.references is not None
         self.nbytes, wire_bytes = 0, 0
         self.chunks: list[Chunk] = []
@@ -90,7 +96,9 @@ class Layout:
             seconds = CODED_CHUNK_SECONDS if wire_bytes < self.nbytes // 2 else CHUNK_SECONDS
             seconds = seconds if len(terms.shares) > 2 else PAIR_CHUNK_SECONDS
             wanted = min(wanted, self.nbytes * seconds / self.least_seconds)
-        self.chunk_bytes = min(MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT)))
+        self.chunk_bytes = min(
+            MAX_CLIPPED_CHUNK if terms.clips else MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT))
+        )
         for section, indices in sections.items():
             self.chunks += self._cut(slots, indices, section, terms.weights)
 
@@ -105,7 +113,10 @@ class Layout:
             contributors = weighted if slot.role is Role.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
             if counted := contributors if slot.role is Role.STATISTIC else weighted:
                 coding = self._coding(index, slot, terms.compression, bool(references[index]))
-                sections.setdefault(_Section(slot.dtype, contributors, counted, *coding), []).append(index)
+                section = _Section(
+                    slot.dtype, contributors, counted, *coding, terms.clips and slot.floor is Floor.ALWAYS
+                )
+                sections.setdefault(section, []).append(index)
         return sections
 
     def _coding(
@@ -133,6 +144,7 @@ class Layout:
         heaviest = max(weights[rank] for rank in section.counted)  # dividing by it first keeps the total finite
         total = sum(weights[rank] / heaviest for rank in section.counted)
         scales = {rank: weights[rank] / heaviest / total for rank in section.contributors}
+        absent = {rank: weights[rank] / heaviest / total for rank in section.counted if rank not in scales}
         ends = [self.offsets[index] + slots[index].nbytes for index in indices]
         start = self.offsets[indices[0]]
         while start < ends[-1]:
@@ -142,7 +154,7 @@ class Layout:
             for position in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop) + 1):
                 offset = self.offsets[indices[position]]
                 pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
-            yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:])
+            yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:], absent)
             start = stop
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from averaging.tensors.buffers import Buffer, BufferPool, copy_bytes
+from averaging.tensors.clipping import clipped_mean
 from averaging.tensors.codecs import Codec, wide
 from averaging.tensors.layout import Chunk, Layout
 from averaging.tensors.memory import Memory, fitting
 from averaging.tensors.reduction import NonFiniteContributionError, Reducer
 from averaging.tensors.snapshot import Snapshot, is_finite
 
+TELLING_BYTES = 1024
 LEAST_SCALE_TO_REPAY = 1e-4  # a lighter member would have to send its error enormously magnified
 
 
@@ -22,6 +24,7 @@ class Workspace:
     def __init__(self, layout: Layout, rank: int, snapshot: Snapshot, pool: BufferPool, memory: Memory | None) -> None:
         self.layout = layout
         self.hashes: dict[int, bytes] = {}
+        self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
         self._rank, self._snapshot, self._memory = rank, snapshot, memory
         self._references, self._owed = (dict(memory.references), dict(memory.errors)) if memory else ({}, {})
         self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
@@ -60,7 +63,12 @@ class Workspace:
         if chunk.codec:
             return self._reduce_coded(index, chunk.codec, contributions)
         buffer, start = (self.result, chunk.start) if self.result else (Buffer(chunk.nbytes), 0)
-        self._reducer.reduce(chunk, contributions, buffer.tensor(start, chunk.dtype, chunk.shape))
+        out = buffer.tensor(start, chunk.dtype, chunk.shape)
+        if self.layout.clips:
+            values = {rank: _joined(contributions[rank]).view(chunk.dtype) for rank in chunk.scales}
+            out.copy_(self._clip(index, values)).add_(0.0)
+        else:
+            self._reducer.reduce(chunk, contributions, out)
         mean = buffer.bytes[start : start + chunk.nbytes]
         self.hashes[index] = blake3.blake3(mean).digest()
         return mean
@@ -91,17 +99,32 @@ class Workspace:
     def _reduce_coded(self, index: int, codec: Codec, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         chunk = self.layout.chunks[index]
         total = torch.zeros(chunk.shape, dtype=wide(chunk.dtype), device="cpu")
-        for rank, scale in chunk.scales.items():
-            values = codec.decode(_joined(contributions[rank]), len(total), chunk.dtype)
-            if not is_finite(values):
-                raise NonFiniteContributionError(rank)
-            total.add_(values, alpha=scale)
+        decoded = ((rank, codec.decode(_joined(contributions[rank]), len(total), chunk.dtype)) for rank in chunk.scales)
+        if self.layout.clips:
+            total.copy_(self._clip(index, dict(decoded)))
+        else:
+            for rank, values in decoded:
+                total.add_(_finite(rank, values), alpha=chunk.scales[rank])
         mean = codec.encode(total.nan_to_num_()).numpy().data
         if self.result:
             self.store(index, mean)
             if chunk.has_feedback:  # shards move between rounds, so the reducer's error joins its own as a sender
                 total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
                 self._error_of(chunk).add_(total).nan_to_num_()
+        return mean
+
+    def _clip(self, index: int, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        chunk = self.layout.chunks[index]
+        scales = chunk.scales | chunk.absent
+        rows = torch.zeros(len(scales), *chunk.shape, dtype=torch.float64, device="cpu")
+        for row, rank in zip(rows, chunk.scales, strict=False):
+            row.copy_(_finite(rank, values[rank]))
+        mean, far = clipped_mean(
+            rows.clamp_(min=0) if chunk.is_non_negative else rows, rows.new_tensor([*scales.values()])
+        )
+        # In a handful of values, an honest member often lies far out by chance.
+        if chunk.nbytes >= min(TELLING_BYTES, self.layout.nbytes // 4):
+            self.clipped[index] = tuple(rank for row, rank in enumerate(scales) if row in far)
         return mean
 
     def _base(self, chunk: Chunk) -> torch.Tensor | float:
@@ -120,6 +143,12 @@ class Workspace:
             else:
                 parts.append(tensor.view(-1)[start // width : stop // width])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _finite(rank: int, values: torch.Tensor) -> torch.Tensor:
+    if not is_finite(values):
+        raise NonFiniteContributionError(rank)
+    return values
 
 
 def _joined(parts: Sequence[memoryview]) -> torch.Tensor:

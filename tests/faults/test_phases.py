@@ -52,19 +52,16 @@ def test_without_retries_an_aborted_round_raises_with_the_reason(run, setting):
 def test_one_broken_link_does_not_fail_every_retry(run, swarm):
     averagers = [run.averager([PATTERN.clone()], dht=swarm.add_node(), target_group_size=4) for _ in range(4)]
     wait_for_links(averagers)
+    always_lead(averagers[2])
     one, other = map(roster_of, averagers[:2])
 
     def break_link():
         del one.send
-        one._refusal = other._refusal = lambda peer: "the test keeps this link broken"
-        one.links[other.me]._end("the test broke it")
+        one._connector._refusal = other._connector._refusal = lambda peer: "the test keeps this link broken"
+        one.links[other.me].drop("the test broke it")
 
     Dam(averagers[0], "Mean", on_closed=break_link)
-    futures = [start_checked_step(each, rank) for rank, each in enumerate(averagers)]
-    pending = concurrent.futures.wait(futures[2:], PATIENCE).not_done
-    results = [finish_checked_step(averagers[rank], futures[rank]) for rank in (2, 3)]
-    assert not pending and all(result.attempts > 1 for result in results)
-    assert not any({averagers[0].peer_id, averagers[1].peer_id} <= set(result) for result in results)
+    assert all(len(result) == 4 and result.attempts > 1 for result in checked_round(averagers))
 
 
 def test_a_link_that_breaks_comes_back_by_itself(run):
@@ -78,7 +75,7 @@ def test_a_link_that_breaks_comes_back_by_itself(run):
 def _cut_all(roster):
     del roster.send
     for each in roster.links.values():
-        each._end("the test broke it")
+        each.drop("the test broke it")
 
 
 def test_another_protocol_version_gets_a_prompt_error_on_both_sides(run, swarm):

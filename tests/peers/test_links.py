@@ -12,6 +12,7 @@ from peers.hints import AddressList
 from peers.libp2p import Stream
 from peers.link import Silence, StreamTransport
 from peers.packets import Packer
+from peers.roles import Card
 from peers.text import printable
 from tests.conftest import exactly
 from tests.helpers import roster_of, step_all
@@ -91,18 +92,20 @@ def test_our_own_pause_is_not_the_other_side_s_silence():
 
 
 def test_a_relayed_connection_carries_nothing():
+    own = handshake.Credentials("c", Card())
+
     async def meet():
         outcome = asyncio.get_running_loop().create_future()
 
         async def serve(reader, writer):
             with pytest.raises(LinkError):
-                await handshake.accept(Stream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), None, "")
+                await handshake.accept(Stream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), own, None, "")
             outcome.set_result(None)
 
         async with await asyncio.start_server(serve, "127.0.0.1") as server:
             streams = await asyncio.open_connection(*server.sockets[0].getsockname())
             with pytest.raises(LinkError, match="relay"):
-                await handshake.dial(Stream("b", "/ip4/127.0.0.1/tcp/1", *streams), direct=True)
+                await handshake.dial(Stream("b", "/ip4/127.0.0.1/tcp/1", *streams), own, direct=True)
             await outcome
 
     loop.run(meet(), 60)
@@ -134,7 +137,7 @@ def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
 def test_peers_fall_back_to_libp2p_when_the_grpc_port_is_closed(run, swarm):
     nodes = [swarm.add_node(), swarm.add_node()]
     for node in nodes:
-        loop.run(node._host._listener.stop())
+        loop.run(node._host.site.listener.stop())
     averagers = [run.averager([], dht=node, **exactly(2)) for node in nodes]
     assert len(step_all(averagers)[0]) == 2
     assert [each.route for each in roster_of(averagers[0]).links.values()] == ["libp2p"]

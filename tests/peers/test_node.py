@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from averaging import AveragingError
-from peers import Node, NodeError, addresses, loop, roster
+from peers import Node, NodeError, addresses, connector, loop
 from peers.libp2p import _LiveCalls
 from peers.node import running_host
 from tests.conftest import exactly
@@ -132,7 +132,7 @@ def test_a_dead_daemon_fails_the_step_with_the_cause(run, swarm):
 
 
 def test_a_lookup_sees_records_that_came_after_an_earlier_lookup(swarm):
-    reader, *writers = [running_host(swarm.add_node()).overlay for _ in range(8)]
+    reader, *writers = [running_host(swarm.add_node()).site.records for _ in range(8)]
     for count, writer in enumerate(writers, 1):
         loop.run(writer.publish("key", b"here"))
         eventually(lambda count=count: len(loop.run(reader.fetch("key"))) == count)
@@ -157,7 +157,7 @@ def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
 
 
 def test_a_duplicate_identity_on_a_client_is_found_through_its_peers(run, swarm, tmp_path, monkeypatch):
-    monkeypatch.setattr(roster, "DUPLICATE_SECONDS", 1)
+    monkeypatch.setattr(connector, "DUPLICATE_SECONDS", 1)
     nodes = [swarm.add_node(), *(swarm.add_node(identity_path=tmp_path / "key", client_mode=True) for _ in range(2))]
     wait_for_links([run.averager([], dht=node) for node in nodes[:2]])
     with pytest.raises(AveragingError, match="Duplicate identity"):

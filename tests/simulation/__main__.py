@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 
+from tests.simulation import crowd
 from tests.simulation.judge import ViolationError
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import World
@@ -32,7 +33,10 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
     parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe commit rule is caught")
+    parser.add_argument("--crowds", action="store_true", help="measure swarms of 100 and 1,000 peers")
     options = parser.parse_args()
+    if options.crowds:
+        return crowd.report()
     seeds = range(options.schedules)
     if options.seed is not None:
         _, failure = run_batch([options.seed])

@@ -122,7 +122,7 @@ class SimulatedPeer:
         voters = [peer for peer in plan.voters if peer != self.name]
         if self._stage == "contribute":
             self._send_data(voters, Data(plan.round_id, "contribution"))
-            self._stage = "collect" if self.is_client else "reduce"
+            self._stage = "reduce" if self.name in plan.voters else "collect"
         if self._stage == "reduce" and self._data[Data(plan.round_id, "contribution")].issuperset(contacts):
             self._send_data(contacts, Data(plan.round_id, "mean"))
             self._stage = "collect"

@@ -17,7 +17,7 @@ class ApplyOnceAllAreReady(Commit):
 
 class AbortOnTimeoutAfterReady(Commit):
     def on_tick(self, now):
-        if now >= self.next_deadline:
+        if self.decision is None and now >= self._next_ballot:
             self._decide(False, "timeout")
 
 

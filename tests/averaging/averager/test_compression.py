@@ -83,7 +83,7 @@ def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, w
 def _break_links(roster):
     del roster.send
     for link in roster.links.values():
-        link._end("the test broke it")
+        link.drop("the test broke it")
 
 
 def test_repeated_rounds_bring_parameters_to_the_true_mean(run):

@@ -89,7 +89,6 @@ def test_bad_step_arguments_are_named(run, options, error, words):
         ({"prefix": " "}, "prefix"),
         ({"bandwidth": -1}, "bandwidth"),
         ({"client_mode": True, "auxiliary": True}, "auxiliary"),
-        ({"client_mode": True, "allow_state_sharing": True}, "client mode"),
         ({"compression": "zip"}, "compression"),
     ],
 )

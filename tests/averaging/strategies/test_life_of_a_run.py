@@ -153,7 +153,7 @@ def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, strategy)
     async def cut():
         for roster in rosters:
             roster._refusal = lambda peer: "the test keeps this link broken"
-        rosters[0].links[rosters[1].me]._end("the test broke it")
+        rosters[0].links[rosters[1].me].drop("the test broke it")
 
     loop.run(cut())
     wait_for_links([each.handle for each in trainees], 0)

@@ -1,0 +1,248 @@
+"""Opens the links of one run: finds peers in the DHT, dials those that are wanted, and answers those that dial."""
+
+import asyncio
+import collections
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from peers import addresses, handshake
+from peers.access import RunKey
+from peers.directory import Directory
+from peers.errors import LinkError, NodeError, duplicate_identity
+from peers.grpc_link import Listener
+from peers.hints import MAX_ADDRESSES, NEVER, Hints
+from peers.libp2p import Overlay, Stream
+from peers.link import SILENCE_SECONDS, Link, Transport
+from peers.loop import Tasks
+from peers.problems import Problems
+from peers.reach import Reach
+from peers.records import Records
+from peers.roles import Card, Role
+from peers.tap import Tap
+
+logger = logging.getLogger(__name__)
+
+MAX_LINKS = 512
+MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER = 64, 2  # each way
+LOOKUP_SECONDS, LONELY_LOOKUP_SECONDS, PUBLISH_SECONDS = 15.0, 2.0, 60.0
+RECORDS_A_SECOND = 20  # a large swarm is looked up less often
+FIRST_DIALS_SECONDS = 2.0
+UNWANTED_SECONDS = 30.0  # then a link that we opened is closed
+
+ALREADY_LINKED = "it already has a link to this peer id"
+DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out
+
+
+@dataclass
+class Site:
+    """What the runs on one node share."""
+
+    overlay: Overlay
+    records: Records
+    reach: Reach
+    tap: Tap
+    direct: bool
+    listener: Listener | None = None
+
+
+class Owner(Protocol):
+    @property
+    def links(self) -> Mapping[str, Link]: ...
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]: ...
+
+    def adopt(self, link: Link) -> None: ...
+
+    def fail(self, error: NodeError) -> None: ...
+
+
+class Connector:
+    def __init__(self, owner: Owner, site: Site, run: str, card: Card, key: RunKey | None) -> None:
+        self.me = str(site.overlay.peer_id)
+        self.hints, self.problems = Hints(), Problems()
+        self.addresses: tuple[str, ...] = ()  # our own, as published
+        self._owner, self._site, self._run, self._card, self._key = owner, site, run, card, key
+        self._directory = Directory(site.records, self.me, run, key)
+        self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
+        self._dialing: dict[str, asyncio.Task[None]] = {}
+        self._accepting: set[str] = set()
+        self._handshakes: collections.Counter[str] = collections.Counter()
+        self._wanted_at: dict[Link, float] = {}  # for the links that we opened
+        self._taken_since: float | None = None  # when peers began to say that somebody else has our id
+        self._listed = 0
+        self._is_closed = False
+        self._tasks = Tasks()
+
+    @property
+    def listens(self) -> bool:
+        return self._card.listens and self._site.reach.is_reachable is not False
+
+    async def open(self) -> None:
+        if self._card.listens:
+            await self._site.overlay.listen(self._protocol, self._on_stream)
+            await self._publish()
+        await self.refresh()
+        self._tasks.spawn(self._keep_looking())
+        self._tasks.spawn(self._keep_dialing())
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._tasks.cancel()
+        if self._card.listens:
+            await self._site.overlay.stop_listening(self._protocol)
+
+    async def refresh(self) -> None:
+        """Read the DHT now, and give the peers in it a moment to answer."""
+        await self._look_up()
+        if self._dialing:
+            await asyncio.wait(self._dialing.values(), timeout=FIRST_DIALS_SECONDS)
+
+    def on_reach_changed(self) -> None:
+        self._tasks.spawn(self._publish())
+        for link in self._owner.links.values():
+            if link.own_card.listens != self.listens:
+                link.drop("we have learned whether others can reach us, and must say so")
+
+    def dial_due(self) -> None:
+        now, links = time.monotonic(), self._owner.links
+        listeners = {peer for peer, link in links.items() if link.card.listens}
+        is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
+        busy = {self.me, *links, *self._dialing, *self._accepting}
+        room = 0 if self._is_closed else min(MAX_HANDSHAKES, MAX_LINKS - len(links)) - len(self._dialing)
+        for peer in self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), room):
+            self._dialing[peer] = self._tasks.spawn(self._dial(peer))
+        self._wanted_at = {
+            link: now if is_wanted(link.peer) else when
+            for link, when in self._wanted_at.items()
+            if links.get(link.peer) is link
+        }
+        for link, when in self._wanted_at.items():
+            if now - when > UNWANTED_SECONDS:
+                link.drop("it is no longer a neighbour")
+
+    async def _publish(self) -> None:
+        try:
+            visible = [str(address).partition("/p2p/")[0] for address in await self._site.overlay.visible_maddrs()]
+        except Exception as error:  # the next try may work
+            logger.debug("Could not ask the daemon for our addresses: %r", error)
+            return
+        usable = dict.fromkeys([*self._site.reach.proven, *visible] if self.listens else [])
+        had_any, self.addresses = bool(self.addresses), tuple(usable)[:MAX_ADDRESSES]
+        if self.addresses or had_any:
+            await self._directory.publish(self.addresses)
+        if self.addresses:
+            self._tasks.spawn(self._directory.name_the_run())
+
+    async def _look_up(self) -> None:
+        listings, now = await self._directory.look_up(), time.monotonic()
+        self._listed = len(listings)
+        for each in listings:
+            if not each.obstacle:
+                seen, record = now if each.is_recent else NEVER, each.record
+                self.hints.add(each.peer, each.addresses, seen, is_own_word=record.is_signed, record=record.expiration)
+        locked = [each for each in listings if each.obstacle and each.is_recent and each.peer != self.me]
+        self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._card.role)
+        await self._check_reach(now)
+        self.dial_due()
+
+    async def _check_reach(self, now: float) -> None:
+        """An initial peer that runs plain hivemind cannot dial back, so a peer of the run may have to."""
+        if self._card.listens and self._site.reach.is_reachable is None and self._site.overlay.initial_peers:
+            others = {peer: self.hints.addresses(peer) for peer in self.hints.presumed_alive(now) - {self.me}}
+            remote = {peer: where for peer, where in others.items() if not all(map(addresses.is_loopback, where))}
+            if remote and not all(map(addresses.is_loopback, self._site.overlay.initial_peers)):
+                await self._site.reach.check(remote)
+
+    async def _keep_looking(self) -> None:
+        delay, published = 0.25, time.monotonic()
+        while True:
+            await asyncio.sleep(delay)
+            usual = max(LOOKUP_SECONDS, min(PUBLISH_SECONDS, self._listed / RECORDS_A_SECOND))
+            delay = min(2 * delay, usual if self._owner.links else LONELY_LOOKUP_SECONDS)
+            if time.monotonic() - published > PUBLISH_SECONDS or not self._owner.links:
+                await self._site.overlay.rejoin()
+                await self._publish()
+                published = time.monotonic()
+            await self._look_up()
+
+    async def _keep_dialing(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self.dial_due()
+
+    def _credentials(self) -> handshake.Credentials:
+        return handshake.Credentials(self.me, Card(self._card.role, self.listens), self._key)
+
+    async def _dial(self, peer: str) -> None:
+        try:
+            self._site.tap.check(peer)
+            stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
+            own = self._credentials()
+            await self._adopt(stream, own.card, *await handshake.dial(stream, own, direct=self._site.direct), True)
+        except (LinkError, TimeoutError) as error:
+            if str(error).endswith(ALREADY_LINKED):
+                self._on_identity_taken(peer)
+            else:
+                self.hints.on_failed(peer, time.monotonic())
+            if peer not in self._owner.links:
+                self.problems.note(peer, error)
+        finally:
+            del self._dialing[peer]
+
+    def _on_identity_taken(self, peer: str) -> None:
+        now = time.monotonic()
+        self._taken_since = None if self._owner.links else self._taken_since or now
+        if self._taken_since and now - self._taken_since > DUPLICATE_SECONDS:
+            self.hints.on_unlinked(peer, now, for_good=True)
+            self._owner.fail(duplicate_identity(self.me))
+        else:
+            self.hints.on_busy(peer, now)
+
+    async def _on_stream(self, stream: Stream) -> None:
+        is_crowded = self._handshakes.total() >= MAX_HANDSHAKES
+        if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
+            stream.writer.close()
+        else:
+            self._handshakes[stream.peer] += 1
+            self._tasks.spawn(self._accept(stream))
+
+    async def _accept(self, stream: Stream) -> None:
+        peer, refusal, own = stream.peer, self._refusal(stream.peer), self._credentials()
+        if not refusal:
+            self._accepting.add(peer)
+        try:
+            await self._adopt(stream, own.card, *await handshake.accept(stream, own, self._site.listener, refusal))
+        except (LinkError, TimeoutError) as error:
+            is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
+            if (not refusal or isinstance(error, handshake.VersionError)) and not is_outsider:
+                self.problems.note(peer, error)
+        finally:
+            self._handshakes -= collections.Counter([peer])
+            if not refusal:
+                self._accepting.remove(peer)
+
+    def _refusal(self, peer: str) -> str:
+        # A link is never replaced: both ends must see the old one close before a new one opens.
+        if peer in self._owner.links or peer in self._accepting:
+            return ALREADY_LINKED
+        if peer in self._dialing and self.me < peer:
+            return "it is dialing this peer itself"
+        if not self._site.tap.admits(peer):
+            return "the network is partitioned"
+        return f"it has reached its limit of {MAX_LINKS} links" if len(self._owner.links) >= MAX_LINKS else ""
+
+    async def _adopt(self, stream: Stream, own: Card, transport: Transport, card: Card, dialed: bool = False) -> None:
+        if self._is_closed or stream.peer in self._owner.links:
+            await transport.close()
+            return
+        link = Link(stream.peer, self._site.tap.wrap(stream.peer, transport), card, own, stream.address)
+        self.problems.forget(link.peer)
+        self.hints.on_linked(link.peer, dialed=dialed)
+        self._taken_since = None
+        if dialed and own.role is not Role.OBSERVER:
+            self._wanted_at[link] = time.monotonic()
+        self._owner.adopt(link)

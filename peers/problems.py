@@ -1,0 +1,55 @@
+"""The latest reasons why there is no link to a peer, kept to explain a failed step."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from peers.handshake import VersionError
+from peers.roles import Role
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+MAX_PROBLEMS = 16
+VERSION_MEMORY_SECONDS = 120.0
+
+
+class Problems:
+    def __init__(self) -> None:
+        self.latest: dict[str, str] = {}
+        self.locked: dict[str, str] = {}  # listed under the run's name, but not with our access key
+        self._other_versions: dict[str, float] = {}
+        self._has_warned_of_keys = False
+
+    def note(self, peer: str, error: Exception | str) -> None:
+        problem = str(error) or "it did not answer in time"
+        if isinstance(error, VersionError):
+            self._other_versions[peer] = time.monotonic()
+        if self.latest.get(peer) == problem:
+            return
+        logger.log(
+            logging.WARNING if isinstance(error, VersionError) else logging.DEBUG, "No link to %s: %s", peer, problem
+        )
+        self.latest.pop(peer, None)
+        self.latest[peer] = problem
+        if len(self.latest) > MAX_PROBLEMS:
+            self.forget(next(iter(self.latest)))
+
+    def note_locked(self, locked: Mapping[str, str], run: str, role: Role) -> None:
+        """Outsiders can cause this, so it is only ever a warning."""
+        self.locked = dict(list(locked.items())[:MAX_PROBLEMS])
+        if locked and not self._has_warned_of_keys and role is not Role.OBSERVER:
+            self._has_warned_of_keys, reason = True, next(iter(locked.values()))
+            logger.warning("Another peer uses the run name %s, and we cannot meet: %s.", printable(run), reason)
+
+    def forget(self, peer: str) -> None:
+        self.latest.pop(peer, None)
+        self._other_versions.pop(peer, None)
+
+    def count_other_versions(self) -> int:
+        """Return how many peers have lately been found to speak another protocol version."""
+        return sum(time.monotonic() - seen < VERSION_MEMORY_SECONDS for seen in self._other_versions.values())
+
+    def sentences(self, most: int) -> list[str]:
+        listed = list({**self.latest, **self.locked}.items())[-most:]
+        return [f"There is no link to {peer}: {problem}." for peer, problem in listed]

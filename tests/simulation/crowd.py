@@ -1,0 +1,98 @@
+"""A large swarm of real `Participant`s on the real grid, each with one number to average."""
+
+import collections
+import math
+import random
+
+from averaging.protocol import events, grid
+from averaging.protocol.messages import Offer
+from averaging.protocol.participant import Participant
+from tests.simulation.network import Clock
+
+DELAY, TRANSFER_SECONDS = 0.02, 0.2
+
+
+class Crowd:
+    def __init__(self, size, group_size, seed=0):
+        self._rng, self._clock, self._group_size = random.Random(seed), Clock(), group_size
+        self.values = {f"p{self._rng.randbytes(6).hex()}": self._rng.gauss(0, 1) for _ in range(size)}
+        names = set(self.values)
+        self._depths = {name: grid.depths_for(name, names - {name}, 2, group_size) for name in self.values}
+        self.links = {name: {} for name in self.values}
+        for name, depths in self._depths.items():
+            for other in self.values:
+                if other != name and grid.are_neighbours(name, depths, other):
+                    self.links[name][other] = self.links[other][name] = None
+        self.messages, self.groups = collections.Counter(), {}
+        self._live, self._timers, self._stepping = {}, {}, set()
+
+    def spread(self):
+        """The root mean square distance from the mean."""
+        mean = sum(self.values.values()) / len(self.values)
+        return math.sqrt(sum((value - mean) ** 2 for value in self.values.values()) / len(self.values))
+
+    def round(self, failing=0.0):
+        """Every peer steps once. Those that fail crash at some point of it, and restart later with their old value."""
+        for name in self.values:
+            if name not in self._live:
+                self._start(name)
+        self.messages.clear()
+        self.groups, self._snapshot, self._stepping = {}, dict(self.values), set(self.values)
+        for name in self.values:
+            request = events.Begin(Offer(), (), b"", target_size=self._group_size, timeout=60)
+            self._clock.after(self._rng.uniform(0, DELAY), self._handle, name, request)
+        for name in self._rng.sample(list(self.values), round(failing * len(self.values))):
+            self._clock.after(self._rng.uniform(DELAY, TRANSFER_SECONDS), self._crash, name)
+        self._clock.run(self._clock.now + 100, lambda: not self._stepping)
+        self._clock.run(self._clock.now + 1)
+
+    def _start(self, name):
+        self._live[name] = Participant(name, random.Random(self._rng.random()), self._clock.now)
+        self._timers[name] = math.inf
+        self._handle(name, events.Regridded(self._depths[name]))
+        for other in self.links[name]:
+            if other in self._live:
+                self._handle(name, events.PeerUp(other))
+                self._handle(other, events.PeerUp(name))
+
+    def _crash(self, name):
+        del self._live[name]
+        self._stepping.discard(name)
+        for other in self.links[name]:
+            self._clock.after(2 * DELAY, self._handle, other, events.PeerDown(name, "it crashed"))
+
+    def _handle(self, name, event):
+        if not (participant := self._live.get(name)):
+            return
+        if isinstance(event, events.Tick):
+            self._timers[name] = math.inf
+        for effect in participant.handle(event, self._clock.now):
+            match effect:
+                case events.Send(peer, message):
+                    self.messages[name] += 1
+                    self._clock.after(DELAY, self._handle, peer, events.Received(name, message))
+                case events.StartReduce(plan):
+                    self._clock.after(TRANSFER_SECONDS, self._handle, name, events.Reduced(plan.round_id, b"same"))
+                case events.Committed(plan):
+                    self.values[name] = sum(map(self._snapshot.get, plan.peers)) / len(plan.peers)
+                    self.groups[name] = plan.peers
+            if isinstance(effect, events.Committed | events.Failed):
+                self._stepping.discard(name)
+        if (deadline := participant.next_deadline()) < self._timers[name]:
+            self._timers[name] = deadline
+            self._clock.at(deadline, self._handle, name, events.Tick())
+
+
+def report():
+    for size, group_size, failing in [(100, 8, 0), (1000, 8, 0), (100, 32, 0), (1000, 32, 0), (1024, 32, 0.05)]:
+        crowd = Crowd(size, group_size)
+        before, shrunk = crowd.spread(), []
+        for _ in range(4):
+            crowd.round(failing)
+            shrunk.append(f"{before / crowd.spread():.0f}")
+        print(
+            f"{size} peers, groups of {group_size}, {failing:.0%} fail: "
+            f"{sum(map(len, crowd.links.values())) / size:.0f} links, {crowd.messages.total() / size:.0f} messages a "
+            f"round, spread divided by {', '.join(shrunk)}",
+            flush=True,
+        )

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.simulation.crowd import Crowd
+
+
+@pytest.mark.timeout(600)
+def test_1024_peers_in_groups_of_32_shrink_the_spread_100_times_in_4_rounds_while_5_percent_fail():
+    crowd = Crowd(1024, 32)
+    before, total = crowd.spread(), sum(crowd.values.values())
+    for _ in range(4):
+        crowd.round(failing=0.05)
+        assert len(crowd.groups) >= 0.94 * 1024 and all(2 <= len(group) <= 32 for group in crowd.groups.values())
+    assert crowd.spread() < before / 100 and sum(crowd.values.values()) == pytest.approx(total)
+
+
+def test_links_and_messages_do_not_grow_from_100_to_1000_peers():
+    costs = []
+    for size in (100, 1000):
+        crowd = Crowd(size, 8)
+        crowd.round()
+        assert len(crowd.groups) == size
+        costs.append((sum(map(len, crowd.links.values())) / size, crowd.messages.total() / size))
+    assert all(large < 1.3 * small for small, large in zip(*costs, strict=True))
