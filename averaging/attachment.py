@@ -5,7 +5,7 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from averaging.averager import arguments
 from averaging.collective.member import Member
 from averaging.collective.replica import Replica
 from averaging.collective.tally import Tally
+from averaging.environment import PEERS_VARIABLE
 from averaging.errors import AveragingError
 from averaging.rounds.result import RoundResult
 from averaging.strategies.base import Strategy
@@ -27,7 +28,6 @@ from peers.libp2p import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
 
-PEERS_VARIABLE = "PEERMEAN_INITIAL_PEERS"
 FORMAT_VERSION = 1
 PACE_SMOOTHING = 0.3
 
@@ -47,6 +47,7 @@ def attach(
     aggregator: str = "mean",
     access_key: AccessKey = None,
     target_group_size: int | None = None,
+    on_round: Callable[[RoundResult], object] | None = None,
     timeout: float | None = None,
     min_matchmaking_time: float = 5.0,
     bandwidth: float | None = None,
@@ -67,6 +68,7 @@ def attach(
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
     :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
     :param target_group_size: past this many peers (64), `LocalSGD` averages in groups, and the others refuse more.
+    :param on_round: called on the training thread with each round that becomes `last_round`.
     :param timeout: the most seconds for a round. The default waits for `min_peers` without limit.
     :param min_matchmaking_time: the least wait for a straggler. It grows to twice the slowest peer's usual time.
     :param bandwidth: as for `DecentralizedAverager`.
@@ -89,6 +91,7 @@ def attach(
     with contextlib.ExitStack() as cleanup:
         member = Member(
             replica,
+            arguments.listener(on_round),
             dht=cleanup.enter_context(_own_node(initial_peers)) if node is None else node,
             min_matchmaking_time=min_matchmaking_time,
             bandwidth=bandwidth,
@@ -232,6 +235,7 @@ class Attachment:
             self._batch = Tally()  # its gradients belong to weights that are gone
         self._member.pauses.park()  # here the scheduler has caught up with the last step
         batch, self._batch = self._batch or Tally(1.0), None
+        self._member.journal.count_samples(batch.samples)
         if self._is_local:
             self._running.before_local_step(batch)
         else:

@@ -21,23 +21,32 @@ def parse(addresses: Addresses, argument: str) -> list[str]:
     return list(dict.fromkeys(_canonical(word, argument) for word in words))
 
 
-def parse_peers(addresses: Addresses) -> list[str]:
-    parsed = parse(addresses, "initial_peers")
+def parse_peers(addresses: Addresses, argument: str = "initial_peers") -> list[str]:
+    parsed = parse(addresses, argument)
     for address in parsed:
         if "/p2p/" not in address:
             raise ValueError(
-                f"initial_peers: {address!r} has no peer id. Copy the whole address, which ends in /p2p/<peer id>."
+                f"{argument}: {address!r} has no peer id. Copy the whole address, which ends in /p2p/<peer id>."
             )
     return parsed
 
 
-def listen_address(host: str, port: int) -> str:
+def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     name = host.strip().strip("[]")
     try:
-        address = ipaddress.ip_address("127.0.0.1" if name.lower() == "localhost" else name)
+        return ipaddress.ip_address("127.0.0.1" if name.lower() == "localhost" else name)
     except ValueError:
         raise ValueError(f"{host!r} is not an IP address of this machine, such as 0.0.0.0 or 192.168.1.5") from None
+
+
+def listen_address(host: str, port: int) -> str:
+    address = ip_address(host)
     return f"/ip{address.version}/{address}/tcp/{port}"
+
+
+def listen_addresses(hosts: Iterable[str], port: int, initial_peers: list[str]) -> list[str]:
+    chosen = list(hosts) or [host_of(address) or "" for address in default_hosts(initial_peers)]
+    return [listen_address(host, port) for host in chosen]
 
 
 def with_free_port(address: str) -> str:
@@ -76,6 +85,9 @@ def default_hosts(initial_peers: list[str]) -> list[str]:
 
 
 def _canonical(word: str, argument: str) -> str:
+    if short := re.fullmatch(r"([\w.-]+):(\d+)(/p2p/\w+)?/?", word):
+        kind = "ip4" if re.fullmatch(r"[\d.]+", short[1]) else "dns4"
+        word = f"/{kind}/{short[1]}/tcp/{short[2]}{short[3] or ''}"
     try:
         return str(Multiaddr(word.rstrip("/.")))
     except Exception as error:  # the parser raises several unrelated types

@@ -5,6 +5,10 @@ class NodeError(RuntimeError):
     """This node could not start, or has stopped working."""
 
 
+class BootstrapError(NodeError):
+    """None of the initial peers answered."""
+
+
 class LinkError(ConnectionError):
     """A connection to one peer failed, or the peer broke the rules of the link."""
 

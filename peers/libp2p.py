@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -150,6 +151,17 @@ class Overlay(abc.ABC):
         request = p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_OPEN, streamOpen=target)
         response, reader, writer = await self._ask(request)
         return Stream(peer, str(Multiaddr(response.streamInfo.addr)), reader, writer)
+
+    async def round_trip(self, peer: str, addresses: Iterable[str]) -> float:
+        """Return how long the peer takes to answer libp2p's own ping."""
+        stream = await self.open_stream(peer, addresses, "/ipfs/ping/1.0.0")
+        with contextlib.closing(stream.writer):
+            async with asyncio.timeout(DIAL_SECONDS):
+                for _ in range(2):  # the first also settles the protocol
+                    sent = time.monotonic()
+                    stream.writer.write(bytes(32))
+                    await stream.reader.readexactly(32)
+        return time.monotonic() - sent
 
     async def _attach(self, daemon_maddr: Multiaddr) -> None:
         self._p2p = await _Client.replicate(daemon_maddr)

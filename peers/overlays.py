@@ -10,7 +10,7 @@ from typing import Any
 
 from peers import records
 from peers.daemon import Daemon, Settings
-from peers.errors import LinkError, NodeError, duplicate_identity
+from peers.errors import BootstrapError, LinkError, NodeError, duplicate_identity
 from peers.identity import Identity
 from peers.libp2p import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr, Overlay, PeerID
 
@@ -82,7 +82,7 @@ class OwnOverlay(Overlay):
                 attempt.cancel()
         if not answered:
             causes = "; ".join(f"{address}: {failure}" for address, failure in failures.items())
-            raise NodeError(
+            raise BootstrapError(
                 f"None of the initial peers answered. Check that one is running and that its port is open. {causes}"
             )
         await self._dht.find_nearest_nodes([self._dht.node_id])

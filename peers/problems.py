@@ -46,9 +46,10 @@ class Problems:
         self.latest.pop(peer, None)
         self._other_versions.pop(peer, None)
 
-    def count_other_versions(self) -> int:
-        """Return how many peers have lately been found to speak another protocol version."""
-        return sum(time.monotonic() - seen < VERSION_MEMORY_SECONDS for seen in self._other_versions.values())
+    def other_versions(self) -> list[str]:
+        """Return a reason for each peer that has lately been found to speak another protocol version."""
+        lately = time.monotonic() - VERSION_MEMORY_SECONDS
+        return [self.latest[peer] for peer, seen in self._other_versions.items() if seen > lately]
 
     def sentences(self, most: int) -> list[str]:
         listed = list({**self.latest, **self.locked}.items())[-most:]

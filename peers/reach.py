@@ -43,8 +43,10 @@ class Answer(msgspec.Struct):
     host: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.:]{2,45}\Z")]  # where the request came from
     open_ports: _Ports
     is_grpc_open: bool
+    # The rest is only for `peermean doctor`.
     version: int
-    clock: float  # only for `peermean doctor` to report
+    clock: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+    own_grpc_port: _Port | None
 
 
 class Reach:
@@ -92,10 +94,10 @@ class Reach:
             if host and not stream.is_relayed and self._admits(stream.peer):
                 async with asyncio.timeout(ANSWER_SECONDS):
                     request = msgspec.msgpack.decode(await transport.read(MAX_MESSAGE), type=Request)
-                    knocks = [_knock(host, port, _LIBP2P_GREETING) for port in request.libp2p_ports]
-                    is_grpc_open, *are_open = await asyncio.gather(_knock(host, request.grpc_port, b""), *knocks)
+                    knocks = [knock(host, port, _LIBP2P_GREETING) for port in request.libp2p_ports]
+                    is_grpc_open, *are_open = await asyncio.gather(knock(host, request.grpc_port), *knocks)
                     ports = [port for port, is_open in zip(request.libp2p_ports, are_open, strict=True) if is_open]
-                    answer = Answer(host, ports, is_grpc_open, handshake.PROTOCOL_VERSION, time.time())
+                    answer = Answer(host, ports, is_grpc_open, handshake.PROTOCOL_VERSION, time.time(), self.grpc_port)
                     await transport.write(msgspec.msgpack.encode(answer))
                     await transport.read(limit=0)  # with no half-close, closing first could lose the answer
         await transport.close()
@@ -123,7 +125,7 @@ class Reach:
         return True
 
 
-async def _knock(host: str, port: int | None, greeting: bytes) -> bool:
+async def knock(host: str, port: int | None, greeting: bytes = b"") -> bool:
     """Return whether the port accepts a connection and sends `greeting`. Nothing is written to it."""
     with contextlib.suppress(OSError, EOFError):
         if port is not None:

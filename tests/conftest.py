@@ -34,6 +34,13 @@ class Run:
         self.prefix, self.averagers = uuid.uuid4().hex, []
         self._nodes = iter(nodes)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for averager in self.averagers:
+            averager.shutdown()
+
     def averager(self, tensors, kind=DecentralizedAverager, **options):
         options = {"prefix": self.prefix, "dht": options.get("dht") or next(self._nodes), **options}
         self.averagers.append(kind(tensors, **options))
@@ -61,7 +68,8 @@ def exactly(size):
 
 @pytest.fixture
 def run(shared_swarm):
-    current = Run(shared_swarm.nodes)
-    yield current
-    for averager in current.averagers:
-        averager.shutdown()
+    with Run(shared_swarm.nodes) as current:
+        yield current
+        shared_swarm.heal()
+        for node in shared_swarm.nodes:
+            shared_swarm.resume(node), shared_swarm.shape(node)

@@ -4,11 +4,13 @@ import sys
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import torch
 from torch import nn
 
+COMMAND = Path(sys.executable).with_name("peermean")
 PATIENCE = 60  # seconds; only a hang takes this long
 
 

@@ -1,12 +1,23 @@
+import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
-from tests.helpers import output_of, start_script
+import averaging
+import peers
+from averaging.cli import main
+from averaging.testing import LocalSwarm
+from peers import access
+from tests.averaging.cli.tools import invoke
+from tests.helpers import output_of, small_model, start_script
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def first_example(page):
@@ -24,8 +35,9 @@ def on_two_peers(swarm, source, *arguments):
     return last_line
 
 
-def test_the_readme_s_example_trains_on_two_peers(swarm):
-    printed = on_two_peers(swarm, first_example("README.md"))
+def test_the_readme_s_example_trains_on_two_peers(tmp_path):
+    (script := tmp_path / "train.py").write_text(first_example("README.md"))
+    (printed,) = {line[4:] for line in invoke("launch", "--peers", 2, script).stdout.splitlines()}
     assert printed.startswith("2 peers") and float(printed.split()[-1]) < 0.01
 
 
@@ -37,11 +49,67 @@ def test_each_example_learns_and_ends_on_one_model(swarm, example):
     assert float(after) < 0.8 * float(before)
 
 
-def test_the_local_swarm_example_runs():
-    assert output_of(start_script(first_example("docs/testing.md"))) == ""
+def blocks(language):
+    for page in PAGES:
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)):
+            if (page.name, language) != ("README.md", "python"):
+                yield pytest.param(block, id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
+    """The names that a page takes for granted are those of a peer that is alone in a swarm."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PEERMEAN_INITIAL_PEERS", swarm.initial_peers[0])
+    Path("run.key").write_text(access.generate())
+    model = small_model(0)
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    names = {"averaging": averaging, "peers": peers, "torch": torch, "model": model, "batch_size": 8, "loss": 0.5}
+    names |= {"optimizer": torch.optim.Adam(model.parameters()), "address": swarm.initial_peers[0]}
+    with contextlib.ExitStack() as stack:
+        if "averager.step(" in block:
+            names["averager"] = stack.enter_context(
+                averaging.DecentralizedAverager([], swarm.add_node(), prefix="p", min_group_size=1, target_group_size=1)
+            )
+        elif "averager.state_dict(" in block:
+            names["averager"] = stack.enter_context(
+                averaging.attach(names["optimizer"], run="p", strategy=averaging.LocalSGD(1))
+            )
+        exec(block, names)
+        for name in ("node", "averager"):
+            if name in names:
+                stack.callback(names[name].shutdown)
+        for test in [value for name, value in names.items() if name.startswith("test_")]:
+            test(stack.enter_context(LocalSwarm(**test.pytestmark[0].kwargs)))
+
+
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_each_shell_block_names_real_commands_and_options(block):
+    for line in block.splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if program == "peermean":
+            assert main.commands[words[0]].make_context(words[0], words[1:]).params
+        else:
+            assert program in ("pip", ".", "export") or (ROOT / program).is_file()
+
+
+def test_the_reference_lists_every_public_name_and_option_and_each_name_has_a_docstring():
+    reference = (ROOT / "docs/reference.md").read_text()
+    for module in (averaging, averaging.testing, peers):
+        for name in module.__all__:
+            public = getattr(module, name)
+            assert f"{name}`" in reference and public.__doc__, name
+            for member, value in vars(public).items() if isinstance(public, type) else ():
+                assert member[0] == "_" or not (callable(value) or isinstance(value, property)) or value.__doc__, member
+    for name, command in main.commands.items():
+        section = reference.partition(f"### {name}\n")[2].partition("\n#")[0]
+        assert all(option.opts[-1] in section for option in command.params if option.opts[-1][0] == "-"), name
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name} links to {target}"
+            assert not anchor or f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", path.read_text().lower()), anchor
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])

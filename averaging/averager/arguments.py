@@ -1,14 +1,18 @@
 """Checks on what users pass in, with errors that name the argument."""
 
+import logging
 import math
 import operator
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from averaging.protocol import messages
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors import trees
 from averaging.tensors.codecs import COMPRESSIONS, Compression
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _OTHER_NAMES = {
     "float16": "fp16",
@@ -87,6 +91,21 @@ def mode_of(client_mode: bool | None, auxiliary: bool, node_is_client: bool, nev
     if auxiliary and (client_mode or node_is_client):
         raise ValueError("An auxiliary peer must accept connections, so it cannot be in client mode")
     return AveragingMode.CLIENT if client_mode else AveragingMode.AUX if auxiliary else AveragingMode.NODE
+
+
+def listener(on_round: Callable[[T], object] | None) -> Callable[[T], None]:
+    """A logger that fails must not cost a round, so its errors are only logged."""
+    if on_round is not None and not callable(on_round):
+        raise TypeError(f"on_round must be a function that takes a RoundResult, not {on_round!r}")
+
+    def call(result: T) -> None:
+        try:
+            if on_round is not None:
+                on_round(result)
+        except Exception:
+            logger.exception("on_round raised, and training goes on")
+
+    return call
 
 
 def aggregator(choice: object) -> str:

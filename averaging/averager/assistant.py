@@ -16,9 +16,6 @@ from averaging.protocol.assist_messages import AskBlueprint, Blueprint
 from averaging.protocol.events import Begin
 from averaging.protocol.messages import AveragingMode, MatchMessage, Offer
 from averaging.rounds.blueprints import slots_from
-from averaging.rounds.driver import RoundSettings
-from averaging.state.donor import Sharing
-from averaging.state.image import Image
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.codecs import COMPRESSIONS
 from averaging.tensors.memory import Memory
@@ -68,8 +65,7 @@ class Assistant:
 
 class _Assisting(Membership):
     def __init__(self, roster: Roster) -> None:
-        nothing = Sharing(lambda: Image.of(None, []), lambda: (0, 0), allowed=False)
-        super().__init__(roster, BufferPool(), RoundSettings(), nothing, lambda error: None)
+        super().__init__(roster)
         self.tasks = loop.Tasks()
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[Blueprint]] | None = None

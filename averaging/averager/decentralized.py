@@ -20,6 +20,8 @@ from averaging.errors import AveragingError
 from averaging.protocol.events import Begin
 from averaging.protocol.messages import MAX_GROUP, SETTING, AveragingMode, Offer, Schema
 from averaging.rounds.driver import RoundSettings
+from averaging.rounds.journal import Journal
+from averaging.rounds.result import RoundResult
 from averaging.state.donor import Sharing
 from averaging.state.download import NoStateError
 from averaging.state.image import Image, State
@@ -61,6 +63,7 @@ class DecentralizedAverager:
     :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
     :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
+    :param on_round: called with each committed round's result, on a background thread, before its step returns.
     :param max_state_bytes: refuse to download more. The default is 16 times the tensors, and at least 1 GiB.
 
     The other arguments tune hivemind's averager, and change nothing here.
@@ -87,6 +90,7 @@ class DecentralizedAverager:
         compression: object = None,
         aggregator: str = "mean",
         access_key: AccessKey = None,
+        on_round: Callable[[RoundResult], object] | None = None,
         state_compression: object = None,
         tensor_infos: Sequence[object] | None = None,
         initial_group_bits: str = "",
@@ -126,6 +130,7 @@ class DecentralizedAverager:
         if allow_state_sharing is None and self._mode is not AveragingMode.CLIENT:
             allow_state_sharing = self._mode is AveragingMode.NODE
         self._sharing = Sharing(self._capture_state, self._progress, allow_state_sharing)
+        self._journal, self._on_round = Journal(lambda: (self.mode, self._current_step())), arguments.listener(on_round)
         self._host: Host | None = None
         self._running: tuple[Membership, Stepper] | None = None
         self._is_shut_down, self._process = False, os.getpid()
@@ -270,9 +275,14 @@ class DecentralizedAverager:
     async def _join(self, host: Host) -> None:
         roster = host.roster(self.prefix, Card(listens=self._mode is not AveragingMode.CLIENT), self._key)
         membership = Membership(
-            roster, self._ledger.pool, self._settings, self._sharing, lambda error: stepper.stop(str(error))
+            roster,
+            self._ledger.pool,
+            self._settings,
+            self._sharing,
+            self._journal,
+            lambda error: stepper.stop(str(error)),
         )
-        stepper: Stepper = Stepper(self._ledger, membership.driver)
+        stepper: Stepper = Stepper(self._ledger, membership.driver, self._on_round)
         self._running = membership, stepper
         await roster.open(membership)
 
@@ -370,6 +380,9 @@ class DecentralizedAverager:
 
     def _progress(self) -> tuple[int, int]:
         return self._rounds_applied, 0
+
+    def _current_step(self) -> int:
+        return self._progress()[0]
 
     def _capture_state(self) -> Image:
         # An override may take the user's own lock, which comes before ours.

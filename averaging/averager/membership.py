@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection
 from averaging.averager.board import Board
 from averaging.protocol import events, grid, wire
 from averaging.protocol.assist_messages import AskBlueprint
-from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Notice
+from averaging.protocol.messages import AveragingMode, CommitMessage, Contribution, MatchMessage, Mean, Notice
+from averaging.protocol.report_messages import AskReport
 from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.rounds.driver import Driver, RoundSettings
+from averaging.rounds.journal import Journal
 from averaging.state.donor import Donor, Sharing
 from averaging.state.download import STALL_SECONDS, Download, NoStateError, Vet
-from averaging.state.image import State
+from averaging.state.image import Image, State
 from averaging.tensors.buffers import BufferPool
 from peers.errors import LinkError, NodeError
 from peers.roles import Role
@@ -26,13 +28,19 @@ class Membership:
     def __init__(
         self,
         roster: Roster,
-        pool: BufferPool,
-        settings: RoundSettings,
-        sharing: Sharing,
-        on_node_failure: Callable[[NodeError], None],
+        pool: BufferPool | None = None,
+        settings: RoundSettings | None = None,
+        sharing: Sharing | None = None,
+        journal: Journal | None = None,
+        on_node_failure: Callable[[NodeError], None] = lambda error: None,
     ) -> None:
+        """The defaults suit a peer that has no tensors of its own."""
+        settings = settings or RoundSettings()
+        sharing = sharing or Sharing(lambda: Image.of(None, []), lambda: (0, 0), allowed=False)
         self.roster = roster
-        self.driver = Driver(roster, pool, settings)
+        self.driver = Driver(
+            roster, pool or BufferPool(), settings, journal or Journal(lambda: (AveragingMode.AUX, None))
+        )
         self.board = Board(roster)
         self._donor = Donor(roster, sharing)
         self._download: Download | None = None
@@ -92,7 +100,7 @@ class Membership:
             self._download.on_peer_down(peer, reason)
 
     def on_message(self, peer: str, message: memoryview) -> None:
-        self._dispatch(peer, *decode(message))
+        self._dispatch(peer, *_decode(message))
 
     def on_node_failure(self, error: NodeError) -> None:
         self._on_node_failure(error)
@@ -105,13 +113,15 @@ class Membership:
         elif isinstance(message, ToJoiner):
             if self._download and self._download.id == message.download:
                 self._download.on_message(peer, message, data)
+        elif isinstance(message, AskReport):
+            self.roster.send(peer, [wire.encode(self.driver.report())])
         elif peer in self._in_rounds and isinstance(message, AskBlueprint):
             self.driver.describe_step(peer, message.schema_digest)
         elif peer in self._in_rounds and isinstance(message, MatchMessage | CommitMessage | Contribution | Mean):
             self.driver.on_message(peer, message, data)
 
 
-def decode(message: memoryview) -> tuple[wire.AnyMessage, memoryview]:
+def _decode(message: memoryview) -> tuple[wire.AnyMessage, memoryview]:
     try:
         return wire.decode(message)
     except wire.MalformedError as error:

@@ -50,8 +50,8 @@ class _Order:
 
 
 class Stepper:
-    def __init__(self, ledger: Ledger, driver: Driver) -> None:
-        self._ledger, self._driver = ledger, driver
+    def __init__(self, ledger: Ledger, driver: Driver, on_round: Callable[[RoundResult], None]) -> None:
+        self._ledger, self._driver, self._on_round = ledger, driver, on_round
         self._turn = asyncio.Lock()
         self._open: dict[Any, None] = {}
         self._failure: AveragingError | None = None
@@ -180,6 +180,7 @@ class Stepper:
 
     def _resolve(self, order: _Order, result: RoundResult, entry: Entry) -> None:
         try:
+            self._on_round(result)
             if order.data_lock is not None and not order.blocking:
                 apply = functools.partial(self._ledger.apply, entry)
                 self._when_free(order.data_lock, apply, unless=lambda: entry.average is None)

@@ -2,15 +2,27 @@
 
 import click
 
+from averaging.cli.checkpoint import checkpoint
 from averaging.cli.demo import demo
+from averaging.cli.doctor import doctor
+from averaging.cli.keygen import keygen
+from averaging.cli.launch import launch
 from averaging.cli.node import node
+from averaging.cli.status import status
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[checkpoint, demo, doctor, keygen, launch, node, status],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="peermean")
 def main() -> None:
-    """Train one PyTorch model together over the internet."""
+    """Train one PyTorch model together over the internet.
 
-
-main.add_command(demo)
-main.add_command(node)
+    \b
+    Examples:
+      peermean demo
+      peermean launch --peers 4 train.py
+      peermean node --dashboard 8080
+      peermean status --join ADDRESS
+    """

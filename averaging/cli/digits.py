@@ -1,12 +1,14 @@
 """The demo's training: scikit-learn's digits, with the classes dealt out among the peers."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from averaging.attachment import Attachment, attach
+from averaging.rounds.result import RoundResult
 from averaging.strategies import LocalSGD
 from averaging.testing import Peer
 
@@ -26,6 +28,7 @@ class Digits:
 
 @dataclass
 class Status:
+    seat: int
     round: int
     loss: float
     accuracy: float
@@ -57,12 +60,12 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, rounds * STEPS_PER_ROUND)
         own = torch.isin(data.labels, torch.tensor(classes))
-        self.images, self._labels, self._data = data.images[own], data.labels[own], data
+        self.images, self.labels, self._data = data.images[own], data.labels[own], data
 
     def step(self, averager: Attachment | None = None) -> None:
         batch = torch.randint(len(self.images), (BATCH_SIZE,))
         images = self.images[batch] + PIXEL_NOISE * torch.randn(BATCH_SIZE, 64)
-        loss = nn.functional.cross_entropy(self.model(images), self._labels[batch])
+        loss = nn.functional.cross_entropy(self.model(images), self.labels[batch])
         self.optimizer.zero_grad()
         loss.backward()
         if averager:
@@ -80,20 +83,32 @@ class Trainer:
 
 
 def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
-    classes = list(range(peer.rank, 10, peer.size))
-    trainer = Trainer(data, classes, rounds)
+    """A peer past the swarm's size is a spare, and waits to be told whose digits to take over."""
+    is_spare = peer.rank >= peer.size
+    seat = peer.receive() if is_spare else peer.rank
+    classes = list(range(seat, 10, peer.size))
+    trainer, steps = Trainer(data, classes, rounds), rounds * STEPS_PER_ROUND
+
+    def report(result: RoundResult) -> None:
+        number = min(rounds, averager.steps // STEPS_PER_ROUND)
+        peer.report(Status(seat, number, result.metrics.get("loss", math.nan), trainer.accuracy()))
+
     # Adam's exp_avg_sq is averaged too. A peer that ran far ahead would forget the digits that it never sees.
     strategy = LocalSGD(every=STEPS_PER_ROUND, max_delay=STEPS_PER_ROUND)
-    with attach(trainer.optimizer, run="digits", strategy=strategy, node=peer.node, min_peers=peer.size) as averager:
+    with attach(
+        trainer.optimizer,
+        run="digits",
+        strategy=strategy,
+        node=peer.node,
+        scheduler=trainer.schedule,
+        min_peers=peer.size,
+        on_round=report,
+    ) as averager:
         peer.barrier()
-        for number in range(1, rounds + 1):
-            for _ in range(STEPS_PER_ROUND):
-                trainer.step(averager)
-            if number == rounds:
-                averager.flush()
-            if averager.last_round:
-                peer.report(Status(number, averager.last_round.metrics["loss"], trainer.accuracy()))
+        while averager.steps < steps:
+            trainer.step(averager)
+        averager.flush()
     alone = Trainer(data, classes, rounds)
-    for _ in range(rounds * STEPS_PER_ROUND):
+    for _ in range(steps):
         alone.step()
     return Outcome(trainer.accuracy(), trainer.digest(), alone.accuracy(), classes)

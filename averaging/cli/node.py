@@ -1,53 +1,108 @@
 """`peermean node`: a peer that others join."""
 
-import signal
-import sys
-import time
+import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-POLL_SECONDS = 0.2
+from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+
+if TYPE_CHECKING:
+    from averaging.watching.dashboard import Dashboard
+
+LOOK_SECONDS = 1.0
 
 
-@click.command(short_help="Run a bootstrap peer that others join.")
-@click.option("--host", default="127.0.0.1", show_default=True, help="IP address to listen on. 0.0.0.0 means all.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="TCP port. The default is any free one.")
+@click.command(short_help="Run a peer that others join, and that can assist or watch runs.")
+@click.option(
+    "--host",
+    multiple=True,
+    metavar="IP",
+    help="Address to listen on. 0.0.0.0 or :: means all. The default is 127.0.0.1, or all if --join is remote.",
+)
+@click.option("--port", type=PORT, metavar="PORT", default=0, help="TCP port for libp2p. The default is any free one.")
+@click.option("--grpc-port", type=PORT, metavar="PORT", default=0, help="TCP port for tensors. The default is any.")
 @click.option(
     "--identity",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Key file that keeps the peer id across restarts. It is created if it is missing.",
 )
-@click.option("--join", multiple=True, metavar="ADDRESS", help="A peer of an existing swarm. May be repeated.")
+@join_option(required=False)
 @click.option(
     "--announce", multiple=True, metavar="ADDRESS", help="Public multiaddress, if a router forwards the port."
 )
-def node(host: str, port: int, identity: Path | None, join: tuple[str, ...], announce: tuple[str, ...]) -> None:
+@click.option("--assist", multiple=True, metavar="RUN", help="Reduce and relay for this run. May be repeated.")
+@key_option
+@click.option("--dashboard", type=PORT, metavar="PORT", help="Serve a dashboard and /metrics on this port.")
+@click.option("--dashboard-host", default="127.0.0.1", metavar="IP", show_default=True, help="Where to serve them.")
+def node(
+    host: tuple[str, ...],
+    port: int,
+    grpc_port: int,
+    identity: Path | None,
+    join: tuple[str, ...],
+    announce: tuple[str, ...],
+    assist: tuple[str, ...],
+    key_file: Path | None,
+    dashboard: int | None,
+    dashboard_host: str,
+) -> None:
     """Run a bootstrap peer until SIGINT or SIGTERM, and print the addresses to join, one on each line.
 
     \b
-    peermean node
-    peermean node --host 0.0.0.0 --port 31337 --identity node.key
+    Examples:
+      peermean node --dashboard 8080
+      peermean node --host 0.0.0.0 --port 31337 --identity node.id
+      peermean node --host 0.0.0.0 --port 31337 --grpc-port 31338 --assist my-run
     """
-    stop_requests: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # An exception raised in the middle of importing torch can abort the process, so only take note.
-        signal.signal(number, lambda received, _: stop_requests.append(received))
+    stop = Stop()
 
-    from peers import Node, NodeError
-    from peers.addresses import is_loopback, listen_address
+    from averaging.averager.assistant import Assistant
+    from averaging.watching.watcher import Watcher
+    from peers import Node, NodeError, access, addresses
+    from peers.node import running_host
+
+    with mistakes_explained(), contextlib.ExitStack() as stack:
+        initial_peers, secret = addresses_in(join), access.secret_from(key_file)
+        page = None if dashboard is None else stack.enter_context(_dashboard(dashboard_host, dashboard))
+        hosts = addresses.listen_addresses(host, port, initial_peers)
+        running = stack.enter_context(
+            Node(
+                initial_peers, host_maddrs=hosts, announce_maddrs=announce, identity_path=identity, grpc_port=grpc_port
+            )
+        )
+        for run in dict.fromkeys(name.strip() for name in assist):
+            stack.enter_context(Assistant(running, run, secret))
+        visible = sorted(map(str, running.get_visible_maddrs()), key=addresses.is_loopback)
+        click.echo("\n".join(visible))
+        if running.client_mode:
+            say("A peer could not dial this node back, so nobody can join through it. Open its port.")
+        if page:
+            own = [f"{_from_inside(each)}/p2p/{running.peer_id}" for each in running_host(running).overlay.host_maddrs]
+            own = [each for each in own if "/tcp/0/" not in each] or visible
+            watcher = stack.enter_context(Watcher(stack.enter_context(visitor((*own, *initial_peers))), None, secret))
+            say(f"The dashboard is at {page.url}")
+        scope = "Only this machine can join; see --host. " if all(map(addresses.is_loopback, visible)) else ""
+        say(f"The node is running. {scope}Press Ctrl-C to stop it.")
+        while not stop:
+            if not running.is_alive():
+                raise NodeError("The libp2p daemon has died. Start the node again.")
+            if page:
+                page.history.add(watcher.look())
+            stop.sleep(LOOK_SECONDS)
+
+
+def _from_inside(listened: str) -> str:
+    """An announced address may not lead back here from this machine."""
+    return listened.replace("/ip4/0.0.0.0/", "/ip4/127.0.0.1/").replace("/ip6/::/", "/ip6/::1/")
+
+
+def _dashboard(host: str, port: int) -> "Dashboard":
+    from averaging.watching.dashboard import Dashboard
+    from peers.addresses import ip_address
 
     try:
-        hosts = listen_address(host, port)
-        with Node(join, host_maddrs=hosts, announce_maddrs=announce, identity_path=identity) as running:
-            addresses = sorted(map(str, running.get_visible_maddrs()), key=is_loopback)
-            click.echo("\n".join(addresses))
-            scope = "Only this machine can join; see --host. " if all(map(is_loopback, addresses)) else ""
-            click.echo(f"The node is running. {scope}Press Ctrl-C to stop it.", file=sys.stderr)
-            while not stop_requests:
-                if not running.is_alive():
-                    raise NodeError("The libp2p daemon has died. Start the node again.")
-                time.sleep(POLL_SECONDS)
-    except (NodeError, ValueError) as error:
-        if not stop_requests:
-            raise click.ClickException(str(error)) from error
+        return Dashboard(str(ip_address(host)), port)
+    except OSError as error:
+        raise click.ClickException(f"Cannot serve the dashboard on port {port}: {error.strerror}") from error

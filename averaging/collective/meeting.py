@@ -3,6 +3,7 @@
 import concurrent.futures
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -134,4 +135,6 @@ class Meeting:
     def _alone(self) -> Outcome:
         me, metrics = str(self._member.peer_id), tuple(self._tally.metrics.items())
         offer = Offer(weight=self._card.weight, gather=trees.pack(None), metrics=metrics)
-        return Outcome(RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),))), {me: self._card})
+        result = RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),)))
+        self._member.journal.note_round(os.urandom(16), result)
+        return Outcome(result, {me: self._card})

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ from averaging.collective.record import StrategyState
 from averaging.collective.replica import Replica
 from averaging.errors import AveragingError, NoGroupError, SchemaMismatchError
 from averaging.protocol.messages import MAX_GROUP, MAX_NAME, SETTING, Notice
+from averaging.rounds.result import RoundResult
 from averaging.state.image import Image, State
 from averaging.tensors.slots import Source
 from averaging.training.pauses import Pauses
@@ -44,8 +45,8 @@ class TooManyPeersError(NoGroupError):
 class Member(DecentralizedAverager):
     strategy: StrategyState
 
-    def __init__(self, replica: Replica, **options: Any) -> None:
-        self.replica = replica
+    def __init__(self, replica: Replica, on_counted: Callable[[RoundResult], None], **options: Any) -> None:
+        self.replica, self.on_counted = replica, on_counted
         self.position = self._start_position()
         self.steps = 0  # optimizer steps in this history
         self.tenure = 0
@@ -55,7 +56,8 @@ class Member(DecentralizedAverager):
         self._min_peers, self._target_size = self._sizes
         self._in_one_group = True
         self._sharing.allowed = True  # even on a client, whose model may be the one that goes on
-        self.lock = self._ledger.lock
+        self.lock, self.journal = self._ledger.lock, self._journal
+        self.journal.weights_are_samples = False  # every step is counted instead
         self.pauses = Pauses(self.lock, self._shared_tensors)
         self._status, self._posted_at = Status(self.position), 0.0
         self._posting, self._is_catching_up = threading.Lock(), False
@@ -262,6 +264,9 @@ class Member(DecentralizedAverager):
 
     def _progress(self) -> tuple[int, int]:
         return self.position.rounds, 0
+
+    def _current_step(self) -> int:
+        return self.steps
 
     def _capture_state(self) -> Image:
         return self.pauses.capture(self.get_current_state)

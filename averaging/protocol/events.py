@@ -97,6 +97,7 @@ class Retrying:
     """The round was aborted, and the step goes on with the same snapshot."""
 
     reason: str
+    round_id: bytes
 
 
 @dataclass(frozen=True)

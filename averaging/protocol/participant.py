@@ -229,7 +229,7 @@ class Participant:
                 self._attendance.turn += 1
                 self._step, self._round, self._last_group = None, None, commit.plan.round_id
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
-            self._effects.append(events.Retrying(decision.reason))
+            self._effects.append(events.Retrying(decision.reason, decision.round_id))
             step.findings.last_abort, self._round = decision.reason, None
         elif decision is not None:
             cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."

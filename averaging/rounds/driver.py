@@ -21,10 +21,12 @@ from averaging.protocol.commit import STALL_SECONDS
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
+from averaging.protocol.report_messages import Report
 from averaging.rounds.blueprints import kinds_of
 from averaging.rounds.carry import Carry
 from averaging.rounds.early import EarlyChunks
 from averaging.rounds.exchange import Exchange, ExchangeError
+from averaging.rounds.journal import Journal
 from averaging.rounds.meter import Meter
 from averaging.rounds.result import RoundResult
 from averaging.tensors.average import Average
@@ -65,7 +67,8 @@ class _Step:
 class Driver:
     """Every method runs on the event loop, and one step runs at a time."""
 
-    def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings) -> None:
+    def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings, journal: Journal) -> None:
+        self._journal = journal
         self._roster, self._pool, self.settings = roster, pool, settings
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
@@ -86,6 +89,9 @@ class Driver:
             self.handle(dataclasses.replace(request, offer=self._completed(request.offer, weight, snapshot)))
             committed = await step.outcome
             self._meter.stop(learn=True)
+        except AveragingError as error:
+            self._journal.note_failure(step.exchange.plan.round_id if step.exchange and step.task else None, str(error))
+            raise
         finally:
             self._meter.stop()
             self.handle(events.Cancel())
@@ -96,6 +102,9 @@ class Driver:
         result = RoundResult(
             plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
         )
+        self._journal.note_round(plan.round_id, result)
+        if self._journal.weights_are_samples and snapshot.has_values:
+            self._journal.count_samples(given)
         average, self._carry = self._average_of(exchange, snapshot, committed.digest), None
         if average and plan.is_partial:
             carry = functools.partial(Carry.out_of, plan, exchange.weights, given, average)
@@ -105,6 +114,9 @@ class Driver:
     @property
     def is_searching(self) -> bool:
         return self._participant.is_searching
+
+    def report(self) -> Report:
+        return self._journal.report(self._meter.rate)
 
     def demand(self) -> dict[bytes, list[str]]:
         return self._participant.demand()
@@ -131,7 +143,7 @@ class Driver:
         return msgspec.structs.replace(
             offer,
             weight=weight,
-            measured_rate=self._meter.rate,
+            measured_rate=self._meter.trusted_rate,
             measured_lag=self._meter.lag,
             last_round=last_round,
             references=references,
@@ -165,8 +177,9 @@ class Driver:
         match effect:
             case events.StartReduce(plan):
                 self._start_exchange(step, plan)
-            case events.Retrying(reason):
+            case events.Retrying(reason, round_id):
                 logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
+                self._journal.note_failure(round_id, reason)
                 self._stop_exchange(step)
             case events.LeftOut(peer, seconds):
                 logger.warning("%s keeps spoiling rounds, so it is left out for %.0f s", peer, seconds)
@@ -184,7 +197,7 @@ class Driver:
 
     def _is_outvoted_by_another_version(self, step: _Step) -> bool:
         compatible = 1 + len(self._roster.peers(Role.MEMBER))
-        return compatible < step.request.min_size and compatible <= self._roster.problems.count_other_versions()
+        return compatible < step.request.min_size and compatible <= len(self._roster.problems.other_versions())
 
     def _start_exchange(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))

@@ -15,6 +15,7 @@ SAMPLES_PER_DOUBLING = 50  # the interval grows with the round, so a long one ha
 class Meter:
     def __init__(self, roster: Roster) -> None:
         self.rate: float | None = None  # of the latest round that could tell
+        self.trusted_rate: float | None = None
         self.lag = self._total_lag = 0.0
         self._roster = roster
         self._samples: list[Sample] = []
@@ -33,8 +34,9 @@ class Meter:
             self._roster.expect({}, 0.0)
             if learn and (rate := link_rate([*self._samples, (time.monotonic(), *self._roster.traffic())])):
                 # A link that has recovered shows only what its small shard asks of it, so we measure afresh.
-                has_leapt = self.rate is not None and rate > LEAP * self.rate
-                self.rate, self.lag = None if has_leapt else rate, self._total_lag / len(self._samples)
+                has_leapt = self.trusted_rate is not None and rate > LEAP * self.trusted_rate
+                self.rate, self.trusted_rate = rate, None if has_leapt else rate
+                self.lag = self._total_lag / len(self._samples)
 
     def _sample(self) -> None:
         if self._timer:

@@ -156,6 +156,7 @@ class Running(abc.ABC):
         outcome = meeting.conclude(self._on_counted)
         if outcome and (outcome.samples or self.last_round is None or not self.is_flushing):
             self.last_round = outcome.result
+            self.member.on_counted(outcome.result)
         return outcome
 
     def _round_that_counts(self) -> Outcome:

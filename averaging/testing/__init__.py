@@ -1,7 +1,8 @@
 """A swarm on one machine, for tests and experiments."""
 
 from averaging.testing.peer import Peer
-from averaging.testing.runners import PeerFailedError, PeerProcess
+from averaging.testing.process import PeerProcess
+from averaging.testing.runners import PeerFailedError
 from averaging.testing.swarm import LocalSwarm
 
 __all__ = ["LocalSwarm", "Peer", "PeerFailedError", "PeerProcess"]

@@ -1,8 +1,9 @@
 """The main program of a peer that runs as a process. It talks only to its parent."""
 
+import faulthandler
 import os
 import pickle
-import queue
+import signal
 import sys
 import threading
 import traceback
@@ -11,16 +12,18 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import torch
 
-from averaging.testing.peer import Peer
+from averaging.testing.peer import Mailbox, Peer
+from averaging.testing.victims import LocalVictim
 from peers import Node
 
 
-def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    parent, sending = Connection(descriptor), threading.Lock()
-    released: queue.SimpleQueue[bool] = queue.SimpleQueue()
+def main(talk: int, control: int, stacks: int) -> None:
+    for descriptor in (talk, control, stacks):
+        os.set_inheritable(descriptor, False)
+    faulthandler.register(signal.SIGUSR1, stacks)  # which works even while a thread holds the GIL
+    parent, sending, mailbox = Connection(talk), threading.Lock(), Mailbox()
 
-    def tell(kind: str, value: object) -> None:
+    def tell(kind: str, value: object = None) -> None:
         packed = cloudpickle.dumps((kind, value))
         with sending:
             parent.send_bytes(packed)
@@ -28,7 +31,7 @@ def main(descriptor: int) -> None:
     def listen() -> None:
         try:
             while True:
-                released.put(parent.recv())
+                mailbox.put(*pickle.loads(parent.recv_bytes()))
         except (EOFError, OSError):
             os._exit(1)  # the parent is gone
 
@@ -39,7 +42,20 @@ def main(descriptor: int) -> None:
             torch.set_num_threads(max(1, torch.get_num_threads() // max(1, size)))  # the peers share the cores
         function, arguments = pickle.loads(packed_call)
         with Node(**node_options) as node:
-            tell("result", function(Peer(rank, size, node, tell, released), *arguments))
+            victim = LocalVictim(node, lambda: threading.Thread(target=tell, args=["stalled"], daemon=True).start())
+            threading.Thread(target=_obey, args=[Connection(control), victim], daemon=True).start()
+            tell("started", victim.name)
+            mailbox.releases.get()  # once the faults that were ordered beforehand are in place
+            tell("result", function(Peer(rank, size, node, tell, mailbox), *arguments))
     except BaseException:
         tell("traceback", traceback.format_exc())
         sys.exit(1)
+
+
+def _obey(control: Connection, victim: LocalVictim) -> None:
+    try:
+        while True:
+            victim.command(*control.recv())
+            control.send(None)
+    except (EOFError, OSError):
+        return

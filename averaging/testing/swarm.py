@@ -1,19 +1,30 @@
-"""Starts peers on loopback, and leaves nothing running."""
+"""Starts peers on loopback, does them harm on request, and leaves nothing running."""
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from averaging.averager import arguments
-from averaging.testing.runners import Job, PeerFailedError, PeerProcess, PeerThread, Runner
+from averaging.testing.conditions import PHASES
+from averaging.testing.process import PeerProcess
+from averaging.testing.runners import TIMEOUT_SECONDS, Job, PeerFailedError, PeerThread, Runner
+from averaging.testing.victims import LocalVictim, Victim
 from peers import Node
 
 GRACE_SECONDS = 2.0  # after one peer fails, for the others to say what they saw
 
+Target = int | Node | PeerProcess  # a rank, or what `add_node` or `add_peer` returned
+Struck = concurrent.futures.Future[None]
+
 
 class LocalSwarm:
     """A bootstrap node and peers that join it.
+
+    A fault takes a rank, a node or a process. With `at`, it waits until that peer is about to send its first message
+    of a phase, or has sent `after` of them: `"announce"`, `"plan"`, `"contribute"`, `"reduce"`, `"ready"`, `"commit"`
+    or, for a donor, `"share"`. It returns a future that is done once it has struck.
 
     :param peers: how many peers `run` starts, and how many `nodes` there are.
     :param processes: give each peer of `run` a process. Otherwise it gets a thread and one of `nodes`.
@@ -28,9 +39,12 @@ class LocalSwarm:
         self.initial_peers = [str(address) for address in self.bootstrap.get_visible_maddrs()]
         self._node_options = {"initial_peers": self.initial_peers, **node_options}
         self._nodes: list[Node] = []
-        self._started: list[Node] = [self.bootstrap]
-        self._children: list[PeerProcess] = []
-        self._added = 0
+        self._started: dict[Node, LocalVictim] = {self.bootstrap: LocalVictim(self.bootstrap)}
+        self._runners: list[Runner] = []
+        self._by_rank: dict[int, PeerProcess] = {}
+        self._unborn: dict[int, list[Callable[[Victim], object]]] = {}  # faults for ranks that have no process yet
+        self._sides: list[list[Target]] = []
+        self._lock, self._added = threading.RLock(), 0
 
     @property
     def nodes(self) -> list[Node]:
@@ -41,47 +55,127 @@ class LocalSwarm:
 
     def add_node(self, **node_options: Any) -> Node:
         """Start one more node in this process."""
-        self._started.append(node := Node(**{**self._node_options, **node_options}))
+        node = Node(**{**self._node_options, **node_options})
+        self._started[node] = LocalVictim(node)
+        if self._sides:
+            self._enforce_partition()
         return node
 
-    def add_peer(self, function: Callable[..., Any], *args: Any, **node_options: Any) -> PeerProcess:
-        """Start `function(peer, *args)` in a process of its own, and return at once."""
-        job, self._added = Job(function, args, self.size, threading.Barrier(1)), self._added + 1
-        return self._spawn(self.size + self._added - 1, job, node_options)
+    def add_peer(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        on_report: Callable[[int, Any], None] | None = None,
+        launcher: Sequence[str] = (),
+        **node_options: Any,
+    ) -> PeerProcess:
+        """Start `function(peer, *args)` in a process of its own, with the next rank, and return at once.
+
+        :param launcher: words to put before the Python command, such as `["ip", "netns", "exec", name]`.
+        """
+        with self._lock:
+            rank, self._added = self.size + self._added, self._added + 1
+        return self._spawn(rank, Job(function, args, self.size, self.stacks, on_report), node_options, launcher)
+
+    def start(
+        self, function: Callable[..., Any], *args: Any, on_report: Callable[[int, Any], None] | None = None
+    ) -> list[Runner]:
+        """As `run`, but return at once. Each peer's handle has `result`, `next_report` and `send`."""
+        job = Job(function, args, self.size, self.stacks, on_report, threading.Barrier(max(1, self.size)))
+        if self._processes:
+            return [self._spawn(rank, job, {}, ()) for rank in range(self.size)]
+        self._runners += (threads := [PeerThread(rank, job, node) for rank, node in enumerate(self.nodes)])
+        return list(threads)
 
     def run(
         self,
         function: Callable[..., Any],
         *args: Any,
-        timeout: float | None = 120.0,
+        timeout: float | None = TIMEOUT_SECONDS,
         on_report: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
-        """Call `function(peer, *args)` on every peer at once, and return the results by rank.
+        """Call `function(peer, *args)` on every peer at once, and return the results by rank. A killed peer's is None.
 
         :param on_report: called from other threads with the rank and the value of each `Peer.report`.
         :raises PeerFailedError: with the traceback of every peer that raised or died.
-        :raises TimeoutError: if a peer has not returned in time.
+        :raises TimeoutError: with every peer's stack, if one has not returned in time.
         """
-        job = Job(function, args, self.size, threading.Barrier(max(1, self.size)), on_report)
-        runners: list[Runner] = []
+        runners = self.start(function, *args, on_report=on_report)
         try:
-            for rank in range(self.size):
-                runners.append(
-                    self._spawn(rank, job, {}) if self._processes else PeerThread(rank, job, self.nodes[rank])
-                )
-            return _results(runners, timeout)
+            return self._results(runners, timeout)
         finally:
-            job.barrier.abort()
             for runner in runners:
-                if isinstance(runner, PeerProcess):
-                    runner.close()
+                runner._job.barrier.abort()
+                runner.close()
+                self._by_rank.pop(runner.rank, None)
+
+    def kill(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+        """End a peer with no goodbye: a process by SIGKILL, and a node by breaking its links and stopping it."""
+        return self._fault(peer, at, after, self._kill)
+
+    def freeze(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+        """Silence a peer and leave its connections open: a process by SIGSTOP, and a node by blocking its links."""
+        return self._fault(peer, at, after, lambda victim: victim.freeze())
+
+    def disconnect(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+        """Break a peer's links once, as a router that restarts does. They reopen by themselves."""
+        return self._fault(peer, at, after, lambda victim: victim.command("disconnect"))
+
+    def stall(self, peer: Target, *, at: str, after: int = 0) -> Struck:
+        """Hold back a peer's messages while its heartbeats go on, so that it seems alive and a round stands still."""
+        return self._fault(peer, at, after, lambda victim: None)
+
+    def resume(self, peer: Target) -> None:
+        """Wake a frozen or stalled peer, and call off a fault that was aimed at it."""
+        self._fault(peer, None, 0, lambda victim: victim.resume())
+
+    def partition(self, *sides: Target | Iterable[Target], at: str | None = None, after: int = 0) -> Struck:
+        """Silently cut the links between the sides. With one side, all other peers are the second. The DHT stays whole.
+
+        `at` is a phase of the first peer of the first side.
+        """
+        lists = [list(side) if isinstance(side, Iterable) else [side] for side in sides]
+        if not (lists and all(lists)):
+            raise ValueError("partition needs sides that have peers, as in partition([0, 1], [2, 3])")
+        for peer in (peer for side in lists for peer in side):
+            self._victim(peer)
+
+        def cut(victim: Victim | None = None) -> None:
+            self._sides = lists
+            self._enforce_partition()
+            if victim:
+                victim.command("release")
+
+        if at is not None:
+            return self._fault(lists[0][0], at, after, cut)
+        cut()
+        (struck := Struck()).set_result(None)
+        return struck
+
+    def heal(self) -> None:
+        """End the partition."""
+        self._sides = []
+        self._enforce_partition()
+
+    def shape(self, peer: Target, *, mbit: float | None = None, delay: float = 0.0) -> None:
+        """Limit a peer's link to `mbit` megabits a second each way, and delay all that it sends by `delay` seconds."""
+        rate, delay = None if mbit is None else arguments.positive(mbit, "mbit"), arguments.amount(delay, "delay")
+        self._fault(peer, None, 0, lambda victim: victim.command("shape", rate, delay))
+
+    def stacks(self) -> str:
+        """Return where every running peer is now."""
+        return "".join(f"\nPeer {each.rank}:\n{each.stack()}" for each in self._runners if not each.outcome.done())
 
     def shutdown(self) -> None:
         """End every process and node that this swarm started. A second call does nothing."""
-        while self._children:
-            self._children.pop().close()
-        while self._started:
-            self._started.pop().shutdown()
+        with self._lock:
+            runners, self._runners = self._runners, []
+            nodes, self._started, self._sides = self._started, {}, []
+        for runner in runners:
+            runner._job.barrier.abort()
+            runner.close()
+        for node in reversed(nodes):
+            node.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -89,19 +183,78 @@ class LocalSwarm:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _spawn(self, rank: int, job: Job, node_options: dict[str, Any]) -> PeerProcess:
-        self._children.append(child := PeerProcess(rank, job, {**self._node_options, **node_options}))
+    def _spawn(self, rank: int, job: Job, node_options: dict[str, Any], launcher: Sequence[str]) -> PeerProcess:
+        child = PeerProcess(rank, job, {**self._node_options, **node_options}, launcher, self._enforce_partition)
+        self._runners.append(child)
+        self._by_rank[rank] = child
+        for fault in self._unborn.pop(rank, []):
+            fault(child)
+        child.start()
         return child
 
+    def _victim(self, peer: Target) -> Victim | None:
+        """Return None for a rank whose process `run` has yet to start."""
+        if isinstance(peer, PeerProcess):
+            return peer
+        if isinstance(peer, Node) and peer in self._started:
+            return self._started[peer]
+        if isinstance(peer, int) and peer in self._by_rank:
+            return self._by_rank[peer]
+        if isinstance(peer, int) and 0 <= peer < self.size:
+            return None if self._processes else self._started[self.nodes[peer]]
+        raise ValueError(f"{peer!r} is not a rank, a node or a process of this swarm")
 
-def _results(runners: list[Runner], timeout: float | None) -> list[Any]:
-    outcomes = [runner.outcome for runner in runners]
-    finished, _ = concurrent.futures.wait(outcomes, timeout, concurrent.futures.FIRST_EXCEPTION)
-    if any(outcome.exception() for outcome in finished):
-        finished, _ = concurrent.futures.wait(outcomes, GRACE_SECONDS)
-        errors = [outcome.exception() for outcome in outcomes if outcome in finished]
-        failures = [error.tracebacks for error in errors if isinstance(error, PeerFailedError)]
-        raise PeerFailedError({rank: text for failure in failures for rank, text in failure.items()})
-    if late := [runner.rank for runner in runners if runner.outcome not in finished]:
-        raise TimeoutError(f"The peers with ranks {late} did not return within {timeout} s")
-    return [outcome.result() for outcome in outcomes]
+    def _fault(self, peer: Target, at: str | None, after: int, harm: Callable[[Victim], None]) -> Struck:
+        if at is not None and at not in PHASES:
+            raise ValueError(f"at must be one of {', '.join(PHASES)}, not {at!r}")
+        struck, after = Struck(), arguments.count(after, "after", least=0)
+
+        def arrange(victim: Victim) -> None:
+            if at is None:
+                harm(victim)
+                struck.set_result(None)
+            else:
+                victim.ambush(at, after, lambda: harm(victim), struck)
+
+        if victim := self._victim(peer):
+            arrange(victim)
+        elif isinstance(peer, int):
+            self._unborn.setdefault(peer, []).append(arrange)
+        return struck
+
+    def _kill(self, victim: Victim) -> None:
+        for runner in self._runners:
+            if isinstance(runner, PeerThread) and self._started.get(self._nodes[runner.rank]) is victim:
+                runner.was_killed = not runner.outcome.done()
+        victim.kill()
+
+    def _enforce_partition(self) -> None:
+        with self._lock:
+            everyone = [*self._started.values(), *(each for each in self._runners if isinstance(each, PeerProcess))]
+            sides = [{victim for peer in side if (victim := self._victim(peer))} for side in self._sides]
+            if len(sides) == 1:
+                sides.append(set(everyone) - sides[0])
+            for victim in everyone:
+                is_listed = any(victim in side for side in sides)
+                victim.command(
+                    "cut_off", {other.name for side in sides if is_listed and victim not in side for other in side}
+                )
+
+    def _results(self, runners: list[Runner], timeout: float | None) -> list[Any]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while (waiting := [each.outcome for each in runners if not each.outcome.done()]) and not _failed(runners):
+            left = None if deadline is None else deadline - time.monotonic()
+            if not concurrent.futures.wait(waiting, left, concurrent.futures.FIRST_COMPLETED).done:
+                late = [each.rank for each in runners if not each.outcome.done()]
+                raise TimeoutError(f"The peers with ranks {late} did not return within {timeout} s.\n{self.stacks()}")
+        if _failed(runners):
+            concurrent.futures.wait([each.outcome for each in runners], GRACE_SECONDS)
+            errors = [
+                error for each in _failed(runners) if isinstance(error := each.outcome.exception(), PeerFailedError)
+            ]
+            raise PeerFailedError({rank: text for error in errors for rank, text in error.tracebacks.items()})
+        return [None if each.was_killed else each.outcome.result() for each in runners]
+
+
+def _failed(runners: list[Runner]) -> list[Runner]:
+    return [each for each in runners if each.outcome.done() and each.outcome.exception() and not each.was_killed]

@@ -29,18 +29,18 @@ class Host:
 
     def set_rate(self, mbit: float) -> None:
         """Change both directions of a link that `switched` made."""
-        _run(f"tc -n {self.namespace} qdisc replace dev eth0 {_shaper(mbit)}")
-        _run(f"tc -n {_name('switch')} qdisc replace dev port{self.address.rpartition('.')[2]} {_shaper(mbit)}")
+        run(f"tc -n {self.namespace} qdisc replace dev eth0 {_shaper(mbit)}")
+        run(f"tc -n {_name('switch')} qdisc replace dev port{self.address.rpartition('.')[2]} {_shaper(mbit)}")
 
 
 @contextlib.contextmanager
 def switched(mbits: Sequence[float]) -> Iterator[list[Host]]:
     """Hosts on one bridge, each with a link of the given speed both ways."""
-    with _namespace("switch") as switch, _hosts(len(mbits)) as hosts:
-        _run(f"ip -n {switch} link add hub up type bridge")
+    with namespace("switch") as switch, _hosts(len(mbits)) as hosts:
+        run(f"ip -n {switch} link add hub up type bridge")
         for number, (host, mbit) in enumerate(zip(hosts, mbits, strict=True), 1):
-            _run(f"ip -n {host.namespace} link add eth0 type veth peer name port{number} netns {switch}")
-            _run(f"ip -n {switch} link set port{number} up master hub")
+            run(f"ip -n {host.namespace} link add eth0 type veth peer name port{number} netns {switch}")
+            run(f"ip -n {switch} link set port{number} up master hub")
             _bring_up(host)
             host.set_rate(mbit)
         yield hosts
@@ -56,10 +56,10 @@ def distant(mbits: Sequence[float], round_trip: float) -> Iterator[list[Host]]:
             cleanup.callback(os.close, tunnel)
             name = f"pm{os.getpid()}"
             fcntl.ioctl(tunnel, _TUNSETIFF, struct.pack("16sH", name.encode(), _PLAIN_TUN))
-            _run(f"ip link set {name} netns {host.namespace}")
-            _run(f"ip -n {host.namespace} link set {name} name eth0 mtu {_JUMBO}")
+            run(f"ip link set {name} netns {host.namespace}")
+            run(f"ip -n {host.namespace} link set {name} name eth0 mtu {_JUMBO}")
             _bring_up(host)
-            _run(f"tc -n {host.namespace} qdisc add dev eth0 {_shaper(mbit)}")
+            run(f"tc -n {host.namespace} qdisc add dev eth0 {_shaper(mbit)}")
         stop = threading.Event()
         relay = threading.Thread(target=_relay, args=[tunnels, mbits, round_trip / 2, stop], daemon=True)
         relay.start()
@@ -89,22 +89,22 @@ def _relay(tunnels: list[int], mbits: Sequence[float], delay: float, stop: threa
 @contextlib.contextmanager
 def _hosts(count: int) -> Iterator[list[Host]]:
     with contextlib.ExitStack() as cleanup:
-        yield [Host(f"10.99.0.{n}", "eth0", cleanup.enter_context(_namespace(str(n)))) for n in range(1, count + 1)]
+        yield [Host(f"10.99.0.{n}", "eth0", cleanup.enter_context(namespace(str(n)))) for n in range(1, count + 1)]
 
 
 @contextlib.contextmanager
-def _namespace(label: str) -> Iterator[str]:
-    _run(f"ip netns add {_name(label)}")
+def namespace(label: str) -> Iterator[str]:
+    run(f"ip netns add {_name(label)}")
     try:
         yield _name(label)
     finally:
-        _run(f"ip netns delete {_name(label)}")
+        run(f"ip netns delete {_name(label)}")
 
 
 def _bring_up(host: Host) -> None:
-    _run(f"ip -n {host.namespace} address add {host.address}/24 dev eth0")
+    run(f"ip -n {host.namespace} address add {host.address}/24 dev eth0")
     for interface in ("lo", "eth0"):
-        _run(f"ip -n {host.namespace} link set {interface} up")
+        run(f"ip -n {host.namespace} link set {interface} up")
 
 
 def _name(label: str) -> str:
@@ -115,5 +115,5 @@ def _shaper(mbit: float) -> str:
     return f"root tbf rate {mbit}mbit burst 64k latency {QUEUE_SECONDS}s"
 
 
-def _run(line: str) -> None:
+def run(line: str) -> None:
     subprocess.run(line.split(), check=True)

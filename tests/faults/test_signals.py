@@ -9,24 +9,17 @@ import pytest
 import torch
 
 from averaging import DecentralizedAverager, RoundInDoubtError
-from peers import link, loop
+from peers import link
 from tests.conftest import exactly
-from tests.faults.tools import PATTERN, PHASES, Dam, always_lead, checked_round, finish_checked_step, start_checked_step
+from tests.faults.tools import PATTERN, PHASES, always_lead, checked_round, finish_checked_step, start_checked_step
 from tests.helpers import PATIENCE, eventually, output_of, roster_of, start_script, wait_for_links
 
 
-def be_struck(peer, prefix, phase, number):
-    """Lead a round, and take the signal halfway through one phase's messages."""
+def lead(peer, prefix):
     averager = DecentralizedAverager([PATTERN.clone()], peer.node, prefix=prefix, target_group_size=4)
     peer.report(str(peer.node.get_visible_maddrs()[0]))
     wait_for_links([averager], 3)
     always_lead(averager)
-
-    def strike():
-        os.kill(os.getpid(), number)
-        dam.release()
-
-    dam = Dam(averager, phase, passes=1, on_closed=lambda: loop.event_loop().call_later(0.05, strike))
     peer.report("about to step")
     for value in range(100, 110):
         future = start_checked_step(averager, value, timeout=None)
@@ -37,11 +30,12 @@ def be_struck(peer, prefix, phase, number):
 
 
 @pytest.mark.parametrize("route", ["grpc", "libp2p"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("phase", PHASES)
-def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swarm, phase, number, route):
+def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swarm, phase, fault, route):
     direct = route == "grpc"
-    victim = swarm.add_peer(be_struck, run.prefix, phase, number, initial_peers=[], direct=direct)
+    victim = swarm.add_peer(lead, run.prefix, initial_peers=[], direct=direct)
+    getattr(swarm, fault)(victim, at=phase, after=1)
     address = victim.next_report(120)
     nodes = [swarm.add_node(initial_peers=[address], direct=direct) for _ in range(3)]
     survivors = [run.averager([PATTERN.clone()], dht=node, target_group_size=4) for node in nodes]
@@ -53,10 +47,10 @@ def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swa
 
     assert len({result.digest for result in results}) == 1
     assert set(results[0]) >= {each.peer_id for each in survivors}
-    assert len(results[0]) == (4 if phase in ("Ready", "Accepted") else 3)
+    assert len(results[0]) == (4 if phase in ("ready", "commit") else 3)
     wait_for_links(survivors, 2)
     assert [(len(result), result.attempts) for result in checked_round(survivors, 10)] == [(3, 1)] * 3
-    if number == signal.SIGSTOP:
+    if fault == "freeze":
         victim.resume()
         wait_for_links(survivors, 3)
         later = (checked_round(survivors, 20 + attempt)[0] for attempt in range(20))
@@ -94,16 +88,16 @@ def test_peers_that_exit_the_instant_their_round_ends_do_not_cost_the_last_one_i
     assert len(finish_checked_step(last, start_checked_step(last, 1, timeout=120))) == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
-def test_a_download_goes_on_when_its_donor_is_struck(run, swarm, number):
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_download_goes_on_when_its_donor_is_struck(run, swarm, fault):
     def donate(peer, prefix):
         averager = DecentralizedAverager([torch.ones(5_000_000)], peer.node, prefix=prefix)
         averager.state_sharing_priority = 1
-        Dam(averager, "Piece", passes=20, on_closed=lambda: os.kill(os.getpid(), number))
         peer.report("ready")
         time.sleep(150)
 
     favourite = swarm.add_peer(donate, run.prefix)
+    getattr(swarm, fault)(favourite, at="share", after=20)
     averagers = [run.averager([PATTERN], dht=swarm.add_node()), run.averager([], dht=swarm.add_node())]
     favourite.next_report(120)
     wait_for_links(averagers, 2)

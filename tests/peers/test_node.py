@@ -55,7 +55,8 @@ def test_addresses_work_as_people_paste_them(shared_swarm, paste):
 
 
 @pytest.mark.parametrize(
-    ("address", "words"), [("/ip4/127.0.0.1/tcp/1", "no peer id"), ("localhost:80", "not a multiaddress")]
+    ("address", "words"),
+    [("/ip4/127.0.0.1/tcp/1", "no peer id"), ("localhost:80", "no peer id"), ("nonsense", "not a multiaddress")],
 )
 def test_a_bad_address_is_explained(address, words):
     with pytest.raises(ValueError, match=words):

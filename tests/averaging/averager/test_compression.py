@@ -5,8 +5,7 @@ from torch import nn
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
 from tests.averaging.strategies.trainee import assert_one_model, batch, team
 from tests.conftest import exactly
-from tests.faults.tools import Dam
-from tests.helpers import all_same, copies, random, roster_of, start_steps, step_all, together, weighted_mean
+from tests.helpers import all_same, copies, random, start_steps, step_all, together, weighted_mean
 
 BITS = {"fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
 ERRORS = {"fp16": 0.001, "bf16": 0.005, "int8": 0.015, "int4": 0.25}
@@ -63,7 +62,7 @@ def test_values_past_the_range_of_fp16_are_not_clamped(run, compression):
 
 
 @pytest.mark.parametrize("with_retries", [False, True])
-def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, with_retries):
+def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, shared_swarm, with_retries):
     parameters, averagers = gradient_peers(run, 3, 50_000, compression="int4")
     gradients = [random(50_000, seed=rank) for rank in range(3)]
     received, owed, attempts = 0, 0, []
@@ -72,18 +71,12 @@ def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, w
             each.grad = gradient.clone()
         weights = [1, 1 + number % 3, 2 * (number % 4)]
         if with_retries and number % 3 == 1:
-            Dam(averagers[0], "Mean", passes=1, on_closed=lambda: _break_links(roster_of(averagers[0])))
+            shared_swarm.disconnect(0, at="reduce", after=1)
         attempts.append(step_all(averagers, weights)[1].attempts)
         received, owed = received + parameters[0].grad, owed + weighted_mean(gradients, weights)
     # Without feedback the errors would add up. With it, only those of the last rounds remain.
     assert relative_error(received, owed) < 0.012
     assert (max(attempts) > 1) == with_retries
-
-
-def _break_links(roster):
-    del roster.send
-    for link in roster.links.values():
-        link.drop("the test broke it")
 
 
 def test_repeated_rounds_bring_parameters_to_the_true_mean(run):

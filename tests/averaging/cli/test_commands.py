@@ -2,27 +2,21 @@ import json
 import re
 import signal
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-from peers import Node
+from averaging.cli import main
+from peers import Node, access
+from tests.averaging.cli.tools import invoke, start
 from tests.helpers import is_gone, output_of, start_script
-
-COMMAND = Path(sys.executable).with_name("peermean")
-
-
-def start(*arguments):
-    return subprocess.Popen([COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 @pytest.mark.timeout(400)
-def test_four_peers_learn_together_what_none_learns_alone():
-    peers = json.loads(output_of(start("demo", "--peers", 4, "--json"), 390))["peers"]
-    assert len(peers) == 4 and len({peer["digest"] for peer in peers}) == 1
+def test_four_peers_learn_together_what_none_learns_alone_although_three_are_killed():
+    summary = json.loads(output_of(start("demo", "--peers", 4, "--chaos", "--json"), 390))
+    peers = summary["peers"]
+    assert summary["killed"] == 3 and len(peers) == 4 and len({peer["digest"] for peer in peers}) == 1
     assert all(peer["accuracy"] >= 0.95 and peer["accuracy_alone"] < 0.35 for peer in peers)
 
 
@@ -51,19 +45,46 @@ def test_a_node_keeps_its_address_and_exits_cleanly_on_either_signal(tmp_path, m
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["node", "--join", "/ip4/127.0.0.1/tcp/1"], "no peer id"), (["demo", "--peers", "1"], "--peers")],
+    [
+        ("node --join /ip4/127.0.0.1/tcp/1", "no peer id"),
+        ("node --host example.com", "not an IP address"),
+        ("node --key-file nothing.key", "Cannot read the key file"),
+        ("demo --peers 1", "--peers"),
+        ("status", "--join"),
+        ("status --join localhost:31337", "no peer id"),
+        ("doctor --join nonsense", "not a multiaddress"),
+        ("checkpoint --join x --run r -o /no/such/folder/file", "not a folder"),
+        ("launch nothing.py", "no file"),
+        ("keygen -o /no/such/folder/file", "Cannot write"),
+    ],
 )
 def test_a_mistake_gives_a_message_and_no_traceback(arguments, words):
-    process = start(*arguments)
-    _, err = process.communicate(timeout=120)
-    assert process.returncode and words in err and "Traceback" not in err
+    result = invoke(*arguments.split())
+    assert result.exit_code and words in result.stderr
 
 
-def test_help_does_not_import_torch():
+def test_a_busy_port_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for option in ("--dashboard", "--grpc-port"):
+            result = invoke("node", option, taken.getsockname()[1])
+            assert result.exit_code == 1 and str(taken.getsockname()[1]) in result.stderr
+
+
+def test_keygen_writes_a_private_key_and_never_over_another(tmp_path):
+    path = tmp_path / "run.key"
+    assert invoke("keygen", "-o", path).exit_code == 0 and not path.stat().st_mode & 0o077
+    key = access.secret_from(path)
+    assert invoke("keygen", "-o", path).exit_code == 1 and access.secret_from(path) == key
+    assert access.secret_from(invoke("keygen").stdout) not in (None, key)
+
+
+def test_every_help_shows_examples_and_does_not_import_torch():
     script = """
-        import sys, averaging.cli
-        averaging.cli.main(["--help"], standalone_mode=False)
+        import sys
+        from averaging.cli import main
+        for name in ["", *main.commands]:
+            main([*name.split(), "--help"], standalone_mode=False)
         print("torch" in sys.modules)
     """
     out = output_of(start_script(script))
-    assert "demo" in out and out.endswith("False\n")
+    assert out.count("Examples:") == 1 + len(main.commands) and out.endswith("False\n")

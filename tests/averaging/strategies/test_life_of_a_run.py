@@ -10,9 +10,8 @@ from torch import nn
 import averaging
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
 from averaging.state.image import Image
-from peers import loop
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team
-from tests.helpers import all_same, copies, eventually, roster_of, small_model, together, wait_for_links
+from tests.helpers import all_same, copies, eventually, small_model, together, wait_for_links
 
 STRATEGIES = [
     SyncGradients(),
@@ -145,23 +144,16 @@ def test_a_laggard_is_found_out_in_the_round_when_the_notices_are_stale(run, cap
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2), DiLoCo(2)], ids=repr)
-def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, strategy):
+def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, shared_swarm, strategy):
     trainees = team(run, strategy, 2, options={"min_peers": 1})
     finish(trainees, range(2))
-    rosters = [roster_of(each.handle) for each in trainees]
-
-    async def cut():
-        for roster in rosters:
-            roster._refusal = lambda peer: "the test keeps this link broken"
-        rosters[0].links[rosters[1].me].drop("the test broke it")
-
-    loop.run(cut())
+    shared_swarm.partition(0)
+    shared_swarm.disconnect(0)
     wait_for_links([each.handle for each in trainees], 0)
     trainees[0].train(range(2, 10), size=2)
     trainees[1].train(range(2, 4), size=50)
     winner = copies(trainees[1].weights)
-    for roster in rosters:
-        del roster._refusal
+    shared_swarm.heal()
     wait_for_links([each.handle for each in trainees])
 
     finish(trainees, [])

@@ -1,4 +1,7 @@
 import os
+import re
+import subprocess
+import sys
 import time
 
 import psutil
@@ -7,7 +10,8 @@ import torch
 
 from averaging import DecentralizedAverager
 from averaging.testing import LocalSwarm, PeerFailedError
-from tests.helpers import eventually, is_gone, start_script
+from tests.faults.tools import PATTERN, checked_round
+from tests.helpers import eventually, is_gone, start_script, step_all, wait_for_links
 
 
 @pytest.mark.parametrize("processes", [False, True])
@@ -46,9 +50,94 @@ def test_a_process_that_dies_is_reported(swarm):
         swarm.add_peer(lambda peer: os._exit(3)).result(120)
 
 
-def test_a_hang_ends_in_a_timeout():
-    with LocalSwarm(1, processes=True) as swarm, pytest.raises(TimeoutError, match=r"ranks \[0\]"):
-        swarm.run(lambda peer: time.sleep(3600), timeout=0.5)
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_hang_ends_in_a_timeout_with_every_peer_s_stack_and_nothing_left(processes):
+    def hang_here(peer):
+        peer.report("up")
+        for _ in range(360_000):
+            time.sleep(0.01)
+
+    children = set(psutil.Process().children())
+    with LocalSwarm(2, processes=processes) as swarm:
+        peers = swarm.start(hang_here)
+        assert [peer.next_report() for peer in peers] == ["up"] * 2
+        with pytest.raises(TimeoutError, match=r"(?s)Peer 0:.*hang_here.*Peer 1:.*hang_here"):
+            peers[0].result(0.1)
+        with pytest.raises(TimeoutError, match=r"ranks \[0, 1\]"):
+            swarm.run(hang_here, timeout=0.1)
+    assert set(psutil.Process().children()) <= children
+    eventually(lambda: all(peer.outcome.done() for peer in peers))
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_kill_that_was_aimed_before_the_run_strikes_in_its_phase(processes):
+    def average(peer):
+        value = torch.full([100_000], float(peer.rank))
+        with DecentralizedAverager([value], peer.node, prefix="p", target_group_size=3) as averager:
+            wait_for_links([averager], 2)
+            peer.barrier()
+            return averager.step(timeout=60).attempts, value.unique().item()
+
+    with LocalSwarm(3, processes=processes) as swarm:
+        struck = swarm.kill(2, at="reduce")
+        assert swarm.run(average) == [(2, 0.5), (2, 0.5), None] and struck.result(60) is None
+
+
+def test_a_frozen_node_is_dropped_and_comes_back_when_resumed(run, shared_swarm):
+    averagers = [run.averager([PATTERN.clone()], target_group_size=3) for _ in range(3)]
+    wait_for_links(averagers)
+    shared_swarm.freeze(2)
+    assert [len(result) for result in checked_round(averagers[:2])] == [2, 2]
+    wait_for_links(averagers[:2])
+    shared_swarm.resume(2)
+    wait_for_links(averagers)
+    assert len(checked_round(averagers)[0]) == 3
+
+
+def test_a_delay_is_paid_by_every_message(run, shared_swarm):
+    averagers = run.group([[torch.ones(1)], [torch.zeros(1)]])
+    shared_swarm.shape(0, delay=0.3)
+    assert step_all(averagers)[1].seconds > 2 * 0.3
+
+
+def test_a_fault_for_an_unknown_peer_or_phase_is_explained(swarm):
+    with pytest.raises(ValueError, match="not a rank"):
+        swarm.kill(7)
+    with pytest.raises(ValueError, match=r"announce.*commit"):
+        swarm.freeze(swarm.bootstrap, at="lunch")
+
+
+USER_TESTS = """
+import sys, pytest
+
+def test_unused_it_costs_nothing():
+    assert "torch" not in sys.modules
+
+def averagers(swarm):
+    import averaging
+    return [averaging.DecentralizedAverager([], node, prefix="p", target_group_size=2) for node in swarm.nodes]
+
+@pytest.mark.local_swarm(peers=2)
+def test_plain(local_swarm):
+    assert [len(each.result()) for each in [a.step(wait=False) for a in averagers(local_swarm)]] == [2, 2]
+
+@pytest.mark.asyncio
+@pytest.mark.local_swarm(2)
+async def test_async(local_swarm):
+    assert [len(await each) for each in [a.step(wait=False) for a in averagers(local_swarm)]] == [2, 2]
+
+@pytest.mark.local_swarm(1, timeout=3)
+def test_hangs(local_swarm):
+    averagers(local_swarm)[0].step()
+"""
+
+
+def test_the_fixture_works_in_another_project(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(USER_TESTS)
+    out = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True, timeout=170
+    ).stdout
+    assert "1 failed, 3 passed" in out and re.search(r"(?s)The test hung for 3 s.*in test_hangs", out), out
 
 
 def test_peers_end_when_the_swarm_s_owner_is_killed():

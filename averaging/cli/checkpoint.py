@@ -1,0 +1,80 @@
+"""`peermean checkpoint`: saves a run's weights, with no model code."""
+
+import concurrent.futures
+import os
+from pathlib import Path
+
+import click
+
+from averaging.cli.common import POLL_SECONDS, Stop, join_option, key_option, mistakes_explained, say, visitor
+
+
+@click.command(short_help="Save a run's current weights as safetensors.")
+@join_option(required=True)
+@click.option("--run", required=True, metavar="NAME", help="The run to save.")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file to write."
+)
+@key_option
+@click.option("--every", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Save again, until Ctrl-C.")
+@click.option(
+    "--max-gigabytes",
+    type=click.FloatRange(0, 128, min_open=True),
+    default=16,
+    show_default=True,
+    metavar="SIZE",
+    help="Refuse a state that is larger, the optimizer's included.",
+)
+def checkpoint(
+    join: tuple[str, ...], run: str, output: Path, key_file: Path | None, every: float | None, max_gigabytes: float
+) -> None:
+    """Download the most advanced peer's weights, and replace the file with them in one step.
+
+    With --every it outlasts the volunteers: the file is never replaced by an earlier step of the same run.
+
+    \b
+    Examples:
+      peermean checkpoint --join ADDRESS --run my-run -o model.safetensors
+      peermean checkpoint --join ADDRESS --run my-run -o model.safetensors --every 600
+    """
+    stop, output = Stop(), output.expanduser()
+    if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+        raise click.ClickException(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
+
+    from averaging.averager import arguments
+    from averaging.state.download import NoStateError
+    from averaging.watching import weights
+    from averaging.watching.observer import Observer
+    from peers import access, loop
+    from peers.node import running_host
+    from peers.text import printable
+
+    def save_once() -> str:
+        """Return why nothing was saved, or an empty string."""
+        download = loop.submit(weights.fetch(observer, run, int(max_gigabytes * (1 << 30))))
+        while not concurrent.futures.wait([download], POLL_SECONDS).done:
+            if stop and download.cancel():
+                return "it was interrupted"
+        try:
+            found = download.result()
+            if every and found.step < (kept := weights.saved_step(output, run)):
+                return f"the run is at step {found.step}, and {output} holds step {kept}"
+            found.save(output)
+        except (NoStateError, OSError) as error:
+            return printable(error, 2000)
+        say(f"Saved {len(found.tensors)} tensors at step {found.step} to {output}")
+        return ""
+
+    with mistakes_explained(), visitor(join) as node:
+        run = arguments.run_name(run, "--run")
+        observer = loop.run(Observer.opened(running_host(node), run, access.key_for(run, key_file)))
+        problem = save_once()
+        if problem and not every:
+            raise click.ClickException(f"Nothing was saved: {problem}.")
+        said = ""
+        while every and not stop:
+            if problem and problem != said:
+                say(f"Nothing was saved, and the file is as it was: {problem}.")
+            stop.sleep(every)
+            running_host(node)  # which raises once the daemon has died
+            said, problem = problem, "" if stop else save_once()

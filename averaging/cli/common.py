@@ -1,0 +1,99 @@
+"""Options and habits that the commands share."""
+
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from averaging.environment import PEERS_VARIABLE
+
+if TYPE_CHECKING:
+    from peers import Node
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+POLL_SECONDS = 0.1
+PORT = click.IntRange(0, 65535)
+
+
+class _Pasted(click.ParamType):  # type: ignore[type-arg]
+    """Text that is parsed later, so that a variable is not split at its spaces."""
+
+    name = "address"
+    envvar_list_splitter = "\0"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
+
+
+def join_option(*, required: bool) -> Callable[[F], F]:
+    return click.option(
+        "--join",
+        type=_Pasted(),
+        multiple=True,
+        required=required,
+        envvar=PEERS_VARIABLE if required else None,
+        help=f"A peer of the swarm. May be repeated.{f' The default is {PEERS_VARIABLE}.' * required}",
+    )
+
+
+key_option = click.option(
+    "--key-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The run's access key. The default is PEERMEAN_ACCESS_KEY or PEERMEAN_ACCESS_KEY_FILE.",
+)
+
+
+@contextlib.contextmanager
+def mistakes_explained() -> Iterator[None]:
+    from averaging.errors import AveragingError
+    from peers import NodeError
+    from peers.text import printable
+
+    try:
+        yield
+    except (NodeError, AveragingError, ValueError) as error:
+        raise click.ClickException(printable(error, 4000)) from error
+
+
+def addresses_in(join: tuple[str, ...]) -> list[str]:
+    from peers.addresses import parse_peers
+
+    parsed = parse_peers(join, "--join")
+    if join and not parsed:
+        raise ValueError("--join is empty. Give the address that `peermean node` or `peermean launch` printed.")
+    return parsed
+
+
+def visitor(join: tuple[str, ...]) -> "Node":
+    """Return a node that only dials out."""
+    from peers import Node
+    from peers.addresses import LOOPBACK
+
+    return Node(addresses_in(join), host_maddrs=LOOPBACK, client_mode=True)
+
+
+def say(text: str) -> None:
+    click.echo(text, file=sys.stderr)
+
+
+class Stop:
+    """Takes note of SIGINT and SIGTERM. An exception raised in the middle of importing torch can abort the process."""
+
+    def __init__(self, *more_signals: signal.Signals) -> None:
+        self.signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM, *more_signals):
+            signal.signal(number, lambda received, _: self.signals.append(received))
+
+    def __bool__(self) -> bool:
+        return bool(self.signals)
+
+    def sleep(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not self and time.monotonic() < until:
+            time.sleep(min(POLL_SECONDS, seconds))

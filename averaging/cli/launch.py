@@ -1,0 +1,103 @@
+"""`peermean launch`: starts trainers on this machine, in the manner of torchrun."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+from averaging.cli.crew import Crew
+from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
+
+
+@click.command(
+    short_help="Start several trainers on this machine.", context_settings={"allow_interspersed_args": False}
+)
+@click.option(
+    "--peers", type=click.IntRange(1, 512), default=1, show_default=True, metavar="N", help="How many to start."
+)
+@join_option(required=False)
+@click.option(
+    "--host", metavar="IP", help="Where a new swarm listens. The default, 127.0.0.1, admits only this machine."
+)
+@click.option("--port", type=PORT, metavar="PORT", default=0, help="The port of a new swarm. The default is any.")
+@key_option
+@click.option(
+    "--restarts",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="How often each trainer is restarted after a crash.",
+)
+@click.option("--keep-going", is_flag=True, help="Let the others train on when one has failed for good.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def launch(
+    peers: int,
+    join: tuple[str, ...],
+    host: str | None,
+    port: int,
+    key_file: Path | None,
+    restarts: int,
+    keep_going: bool,
+    module: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Start a swarm or join one, and run SCRIPT in several processes. Ctrl-C stops them all.
+
+    Each gets PEERMEAN_INITIAL_PEERS, which `attach` reads, PEERMEAN_RANK, PEERMEAN_LOCAL_PEERS and one GPU.
+
+    \b
+    Examples:
+      peermean launch --peers 4 train.py --epochs 3
+      peermean launch --peers 2 --join ADDRESS --restarts 5 train.py
+    """
+    if not module and not os.path.exists(script):
+        raise click.ClickException(
+            f"There is no file {script!r}. Options of launch go before it, and its own after it."
+        )
+    if join and (host or port):
+        raise click.UsageError("--host and --port are for a new swarm, so they do not go with --join.")
+    if not (join or host or port) and os.environ.get(PEERS_VARIABLE, "").strip():
+        join = (os.environ[PEERS_VARIABLE],)
+    stop = Stop(signal.SIGHUP) if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else Stop()
+
+    from peers import Node, access, addresses
+
+    with mistakes_explained(), contextlib.ExitStack() as stack:
+        shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
+        if access.secret_from(key_file) and key_file:
+            shared |= {access.KEY_FILE_VARIABLE: str(key_file.expanduser().resolve()), access.KEY_VARIABLE: ""}
+        if join:
+            visitor(join).shutdown()  # one clear error here, instead of a traceback from each trainer
+            initial_peers = addresses_in(join)
+        else:
+            node = stack.enter_context(Node(host_maddrs=addresses.listen_addresses([host] if host else [], port, [])))
+            initial_peers = sorted(map(str, node.get_visible_maddrs()), key=addresses.is_loopback)
+            say(f"Started a swarm. Join or watch it with --join {initial_peers[0]}")
+        shared[PEERS_VARIABLE] = ",".join(initial_peers)
+        command = [sys.executable, *["-m"] * module, script, *arguments]
+        crew = Crew(command, [{**os.environ, **shared, **own} for own in _places(peers)], restarts, keep_going)
+        status = crew.run(stop)
+    sys.exit(status)
+
+
+def _places(peers: int) -> list[dict[str, str]]:
+    """torchrun's RANK and WORLD_SIZE are left unset, because Lightning and transformers would start DDP on them."""
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = (
+        visible.replace(",", " ").split() if visible is not None else list(map(str, range(torch.cuda.device_count())))
+    )
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // peers))
+    places = [{RANK_VARIABLE: str(rank), "OMP_NUM_THREADS": threads} for rank in range(peers)]
+    for rank, place in enumerate(places if gpus else ()):
+        place["CUDA_VISIBLE_DEVICES"] = gpus[rank % len(gpus)]
+    return places

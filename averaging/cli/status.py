@@ -1,0 +1,108 @@
+"""`peermean status`: who is in a run, and how it goes."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from averaging.cli.common import Stop, join_option, key_option, mistakes_explained, visitor
+
+if TYPE_CHECKING:
+    from averaging.watching.summary import RunStatus
+
+WATCH_SECONDS = 1.0
+SHOWN_FAILURES = 5
+UNKNOWN = "-"
+
+
+@click.command(short_help="Show the runs of a swarm and their peers.")
+@join_option(required=True)
+@click.option("--run", metavar="NAME", help="Show only this run.")
+@key_option
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON. With --watch, one line each time.")
+def status(join: tuple[str, ...], run: str | None, key_file: Path | None, watch: bool, as_json: bool) -> None:
+    """Show each run's loss, peers and recent failures. No round waits for this command.
+
+    \b
+    Examples:
+      peermean status --join ADDRESS
+      peermean status --join ADDRESS --run my-run --watch
+    """
+    stop = Stop() if watch else None
+
+    import msgspec
+
+    from averaging.watching.watcher import Watcher
+
+    console = Console(highlight=False)
+    live = Live(console=console, auto_refresh=False) if watch and console.is_terminal and not as_json else None
+
+    def show(runs: "list[RunStatus]") -> None:
+        if as_json:
+            click.echo(json.dumps(msgspec.to_builtins({"runs": runs})))
+        elif live:
+            live.update(Group(*_rendered(runs)), refresh=True)
+        else:
+            console.print(*_rendered(runs))
+
+    with mistakes_explained(), visitor(join) as node, Watcher(node, run, key_file) as watcher, live or nullcontext():
+        show(runs := watcher.look())
+        while stop is not None and not stop:
+            stop.sleep(WATCH_SECONDS)
+            show(watcher.look())
+    if run is not None and not watch and not runs[0].peers:
+        raise click.ClickException(_absence(runs[0]))
+
+
+def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
+    """Everything from peers goes in as Text, which Rich does not read as markup."""
+    from peers.text import printable
+
+    if not runs:
+        yield Text("This swarm has no run. One appears once a trainer that accepts connections has joined.")
+    for run in runs:
+        figures = f"step {_number(run.step)}, loss {_number(run.loss)}, {_number(run.samples_per_second)} samples/s"
+        summary = f"{len(run.peers)} peer(s), {figures}" if run.peers else _absence(run)
+        yield Text.assemble((printable(run.name), "bold"), f": {summary}")
+        if run.peers:
+            yield _table(run)
+        for failure in run.failures[:SHOWN_FAILURES]:
+            yield Text.assemble((f"  failed {failure.seconds_ago:.0f} s ago: ", "red"), _short(failure.failure or ""))
+
+
+def _table(run: "RunStatus") -> Table:
+    figures = (Column(name, justify="right") for name in ("step", "lag", "samples/s", "Mbit/s", "last round"))
+    table = Table("peer", "role", *figures, box=box.SIMPLE_HEAD, collapse_padding=True)
+    for peer in run.peers:
+        last, mbit = peer.last_round, peer.bytes_per_second and peer.bytes_per_second * 8e-6
+        numbers = map(_number, (peer.step, peer.lag, peer.samples_per_second, mbit))
+        when = f"{last.seconds:.2f} s, {last.seconds_ago:.0f} s ago" if last else UNKNOWN
+        table.add_row(*map(Text, (_short(peer.id), peer.role, *numbers, when)))
+    return table
+
+
+def _absence(run: "RunStatus") -> str:
+    if run.obstacle:
+        return f"A peer has this run's name, but {run.obstacle}."
+    return "No peer of this run answers. Check its name, or leave out --run to list the runs."
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _short(text: str) -> str:
+    """Peer ids all start alike."""
+    return re.sub(r"\b(?:12D3Koo|Qm)\w{30,}", lambda found: f"..{found[0][-8:]}", text)

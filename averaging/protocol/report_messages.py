@@ -1,0 +1,38 @@
+"""What a peer tells an observer about itself, with its limits."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from averaging.protocol.messages import MAX_SEATS, AveragingMode, Count, Digest, Message
+
+MAX_NOTES = 32
+MAX_NOTE_REASON = 400
+
+Figure = Annotated[float, Meta(ge=0, le=1e18)]  # small enough to add up
+Loss = Annotated[float, Meta(ge=-1e300, le=1e300)]
+
+
+class Note(Struct, frozen=True, array_like=True):
+    """A round, or a step that failed without one."""
+
+    id: Digest
+    age: Figure
+    seconds: Figure
+    members: Annotated[int, Meta(ge=0, le=MAX_SEATS)]
+    loss: Loss | None
+    failure: Annotated[str, Meta(max_length=MAX_NOTE_REASON)]
+
+
+class AskReport(Message, frozen=True):
+    pass
+
+
+class Report(Message, frozen=True):
+    mode: AveragingMode
+    step: Count | None
+    samples_per_second: Figure | None
+    bandwidth: Figure | None  # in bytes a second
+    rounds: Count
+    failures: Count
+    notes: Annotated[tuple[Note, ...], Meta(max_length=MAX_NOTES)]  # the latest rounds and the latest failures

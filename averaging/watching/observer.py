@@ -1,0 +1,64 @@
+"""A place in one run for asking questions."""
+
+import asyncio
+import contextlib
+import heapq
+from collections.abc import Callable
+
+from averaging.averager.membership import Membership
+from averaging.protocol import wire
+from averaging.protocol.report_messages import AskReport, Report
+from peers.access import RunKey
+from peers.host import Host
+from peers.roles import Card, Role
+
+MAX_WATCHED = 128  # peers of one run that are dialed
+ANSWER_SECONDS = 2.0
+
+
+class Observer(Membership):
+    """Every method runs on the event loop."""
+
+    def __init__(self, host: Host, run: str, key: RunKey | None) -> None:
+        super().__init__(host.roster(run, Card(Role.OBSERVER, listens=False), key))
+        self._reports: dict[str, Report | None] = {}
+        self._all_in = asyncio.Event()
+
+    @classmethod
+    async def opened(cls, host: Host, run: str, key: RunKey | None) -> "Observer":
+        observer = cls(host, run, key)
+        await observer.roster.open(observer)
+        return observer
+
+    @property
+    def watched(self) -> list[str]:
+        return [*self.roster.peers(Role.MEMBER), *self.roster.peers(Role.ASSISTANT)]
+
+    @property
+    def obstacle(self) -> str:
+        """Why this observer sees nobody, where that is known."""
+        problems = self.roster.problems
+        return "" if self.watched else next(iter([*problems.locked.values(), *problems.other_versions()]), "")
+
+    async def poll(self) -> dict[str, Report | None]:
+        """Return each peer's report, or None for a peer that did not answer in time."""
+        self._reports = dict.fromkeys(self.watched)
+        self._all_in.clear()
+        for peer in self._reports:
+            self.roster.send(peer, [wire.encode(AskReport())])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS if self._reports else 0):
+                await self._all_in.wait()
+        return {peer: report for peer, report in self._reports.items() if peer in self.watched}
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
+        chosen = set(heapq.nsmallest(MAX_WATCHED, others))
+        return lambda peer: len(others) < MAX_WATCHED or peer in chosen
+
+    def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
+        if not isinstance(message, Report):
+            super()._dispatch(peer, message, data)
+        elif peer in self._reports:
+            self._reports[peer] = message
+            if all(self._reports.values()):
+                self._all_in.set()

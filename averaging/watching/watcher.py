@@ -1,0 +1,74 @@
+"""Follows the runs of a swarm."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from typing import Self
+
+from averaging.averager import arguments
+from averaging.background import in_thread
+from averaging.watching.observer import Observer
+from averaging.watching.summary import RunStatus, summarise
+from peers import access, directory, loop
+from peers.host import STOP_SECONDS
+from peers.node import Node, running_host
+from peers.roles import Role
+
+MAX_RUNS = 16
+DISCOVERY_SECONDS = 5.0
+
+
+class Watcher:
+    """With no run given it follows all that the DHT names, and tries the key on each."""
+
+    def __init__(self, node: Node, run: str | None = None, access_key: access.AccessKey = None) -> None:
+        self._node, self._secret = node, access.secret_from(access_key)
+        self._run = None if run is None else arguments.run_name(run, "The run's name")
+        self._observers: dict[str, Observer] = {}
+        self._key_for = functools.lru_cache(directory.MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))
+        self._discovered_at = float("-inf")
+
+    def look(self) -> list[RunStatus]:
+        """Return the run that was asked for, or else every run in which there is somebody."""
+        return loop.run(self._look())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for observer in self._observers.values():
+            loop.run(observer.close(), STOP_SECONDS)
+
+    async def _look(self) -> list[RunStatus]:
+        running_host(self._node)  # which raises once the daemon has died
+        if time.monotonic() - self._discovered_at > DISCOVERY_SECONDS:
+            await self._discover()
+            self._discovered_at = time.monotonic()
+        observers = dict(sorted(self._observers.items()))
+        polls = await asyncio.gather(*(each.poll() for each in observers.values()))
+        runs = [
+            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle)
+            for (name, observer), reports in zip(observers.items(), polls, strict=True)
+        ]
+        return [run for run in runs if run.peers or run.obstacle or self._run]
+
+    async def _discover(self) -> None:
+        names = [self._run] if self._run else list(self._observers)
+        if not self._run:
+            with contextlib.suppress(Exception):  # anyone can write there, and the next try may work
+                names = await directory.run_names(running_host(self._node).site.records)
+        busy = [name for name, observer in self._observers.items() if observer.watched]
+        names = list(dict.fromkeys([*busy, *names]))[:MAX_RUNS]
+        for name, observer in list(self._observers.items()):
+            if name not in names or (self._secret and not observer.watched):
+                await self._observers.pop(name).close()
+        await asyncio.gather(*(self._enter(name) for name in names if name not in self._observers))
+
+    async def _enter(self, run: str) -> None:
+        host = running_host(self._node)
+        key = await in_thread(functools.partial(self._key_for, run), "key") if self._secret else None
+        observer = self._observers[run] = await Observer.opened(host, run, key)
+        if observer.obstacle == directory.key_mismatch(we_have_one=True):
+            await observer.close()
+            self._observers[run] = await Observer.opened(host, run, None)

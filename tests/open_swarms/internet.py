@@ -1,0 +1,61 @@
+"""A small internet of network namespaces: public hosts, and homes behind routers that masquerade."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+
+from scripts.benchmarks.network import Host, namespace, run
+
+ROUTER_RULES = """
+table ip home {
+    chain out { type nat hook postrouting priority srcnat; oifname "eth0" masquerade; }
+    chain through { type filter hook forward priority filter; iifname "eth0" ct state new drop; }
+    chain in { type filter hook input priority filter; iifname "eth0" drop; }
+}
+"""
+
+
+def is_possible():
+    if os.geteuid() or not all(map(shutil.which, ["ip", "nft", "unshare"])):
+        return False
+    return not subprocess.run(["unshare", "--net", "nft", "-f", "-"], input=ROUTER_RULES, text=True).returncode
+
+
+class Internet(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        self._numbers, self._core = itertools.count(1), self.enter_context(namespace("core"))
+        run(f"ip -n {self._core} link add hub up type bridge")
+
+    def server(self, *, ipv6=False):
+        number = next(self._numbers)
+        address = f"2001:db8::{number}" if ipv6 else f"198.51.100.{number}"
+        name = self.enter_context(namespace(f"server{number}"))
+        run(f"ip -n {name} link add eth0 up type veth peer name port{number} netns {self._core}")
+        run(f"ip -n {self._core} link set port{number} up master hub")
+        run(f"ip -n {name} address add {address}/{'64 nodad' if ipv6 else 24} dev eth0")
+        run(f"ip -n {name} link set lo up")
+        return Host(address, "eth0", name)
+
+    def home(self):
+        """All homes use the same private address, as real ones do."""
+        router, name = self.server(), self.enter_context(namespace(f"home{next(self._numbers)}"))
+        run(f"ip -n {name} link add eth0 up type veth peer name lan netns {router.namespace}")
+        run(f"ip -n {router.namespace} link set lan up")
+        run(f"ip -n {router.namespace} address add 192.168.1.1/24 dev lan")
+        run(f"ip -n {name} address add 192.168.1.2/24 dev eth0")
+        run(f"ip -n {name} link set lo up")
+        run(f"ip -n {name} route add default via 192.168.1.1")
+        subprocess.run(router.command("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"), check=True)
+        firewall(router, ROUTER_RULES)
+        return Host("192.168.1.2", "eth0", name)
+
+
+def firewall(host, rules):
+    subprocess.run(host.command("nft", "-f", "-"), input=rules, text=True, check=True)
+
+
+def block_port(host, port):
+    firewall(host, f"table inet wall {{ chain in {{ type filter hook input priority 0; tcp dport {port} drop; }}; }}")

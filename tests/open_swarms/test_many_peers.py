@@ -1,0 +1,117 @@
+import pytest
+import torch
+
+from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients
+from averaging.protocol import grid
+from averaging.testing import LocalSwarm
+from peers import connector
+from tests.conftest import Run
+from tests.helpers import (
+    all_same,
+    eventually,
+    random,
+    roster_of,
+    small_model,
+    step_all,
+    together,
+    train_step,
+    wait_for_links,
+    weighted_mean,
+)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with LocalSwarm(16) as swarm:
+        yield swarm.nodes
+
+
+@pytest.fixture
+def run(nodes):
+    with Run(nodes) as current:
+        yield current
+
+
+def spread(tensors):
+    return (torch.stack(tensors).amax(0) - torch.stack(tensors).amin(0)).max()
+
+
+def test_16_peers_in_groups_of_4_reach_the_weighted_mean_and_the_grid_follows_when_some_leave(run):
+    tensors, weights = [random(50, seed=n, dtype=torch.float64) for n in range(16)], list(range(1, 17))
+    averagers, mean = [run.averager([each], target_group_size=4) for each in tensors], weighted_mean(tensors, weights)
+    wait_for_links(averagers)
+    rounds = [step_all(averagers, weights) for _ in range(2)]
+    assert all(len(result) == 4 and result.is_partial for results in rounds for result in results)
+    assert all(len(set(first) & set(second)) == 1 for first, second in zip(*rounds, strict=True))
+    torch.testing.assert_close(torch.stack(tensors), mean.expand(16, -1), rtol=0, atol=1e-12)
+
+    for count in (13, 7, 5):
+        for averager in averagers[count:]:
+            averager.shutdown()
+        del averagers[count:], tensors[count:], weights[count:]
+        wait_for_links(averagers)
+        for seed, tensor in enumerate(tensors):
+            tensor.copy_(random(50, seed=100 * count + seed))
+        before, mean = spread(tensors), weighted_mean(tensors, weights)
+        assert all(2 <= len(result) <= 4 for _ in range(6) for result in step_all(averagers, weights))
+        assert spread([*tensors, mean]) < before / 100
+
+
+def test_a_divided_swarm_keeps_few_links_and_still_mixes(run, monkeypatch):
+    monkeypatch.setattr(grid, "LARGEST_UNDIVIDED_SWARM", 8)
+    monkeypatch.setattr(grid, "LEAST_CELL_LIMIT", 8)
+    monkeypatch.setattr(connector, "UNWANTED_SECONDS", 0.5)
+    monkeypatch.setattr(connector, "LOOKUP_SECONDS", 2.0)
+    tensors = [random(50, seed=n, dtype=torch.float64) for n in range(16)]
+    averagers, mean = [run.averager([each], target_group_size=4) for each in tensors], weighted_mean(tensors)
+    names = {str(each.peer_id) for each in averagers}
+    depths = {name: grid.depths_for(name, names - {name}, 2, 4) for name in names}
+    wanted = {one: {p for p in names - {one} if grid.are_neighbours(one, depths[one], p)} for one in names}
+    eventually(lambda: all(set(roster_of(each).links) == wanted[str(each.peer_id)] for each in averagers))
+    eventually(lambda: all(each._parts()[0]._depths == depths[str(each.peer_id)] for each in averagers))
+    before = torch.stack(tensors).var(0).sum()
+
+    assert all(2 <= len(result) <= 4 for _ in range(4) for result in step_all(averagers))
+    torch.testing.assert_close(weighted_mean(tensors), mean)
+    assert torch.stack(tensors).var(0).sum() < before / 2
+
+
+def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
+    models = [small_model(seed) for seed in range(6)]
+    optimizers, rounds = [torch.optim.Adam(each.parameters(), 0.01) for each in models], []
+    options = {"target_group_size": 3, "min_peers": 2, "on_round": rounds.append}
+    handles = [run.attach(each, LocalSGD(2, max_delay=0), **options) for each in optimizers]
+    wait_for_links(handles)
+
+    def train(rank):
+        for step in range(12):
+            train_step(models[rank], optimizers[rank], 100 * rank + step)
+        handles[rank].flush()
+
+    together(train, range(6))
+    assert all_same(each.parameters() for each in models)
+    assert sum(len(result) == 3 and result.is_partial for result in rounds) >= 30
+    assert all(each._member.tenure >= 6 for each in handles), "nobody had to load another's state"
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(5)], ids=["sync", "diloco"])
+def test_strategies_that_need_one_mean_refuse_a_peer_too_many(run, strategy):
+    optimizers = [torch.optim.SGD(small_model(0).parameters(), 0.1) for _ in range(3)]
+    wait_for_links([run.attach(each, strategy, target_group_size=2) for each in optimizers[:2]])
+    with pytest.raises(NoGroupError, match=r"needs one mean.*at most 2 peers.*LocalSGD"):
+        run.attach(optimizers[2], strategy, target_group_size=2)
+
+
+def test_peers_that_slipped_past_that_limit_raise_instead_of_drifting(run):
+    models = [small_model(0) for _ in range(4)]
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in models]
+    handles = [run.attach(each, SyncGradients(), min_peers=2) for each in optimizers]
+    wait_for_links(handles)
+
+    def train(rank):
+        handles[rank]._member._target_size = 2
+        with pytest.raises(NoGroupError, match="needs one mean"):
+            train_step(models[rank], optimizers[rank], rank)
+
+    together(train, range(4))
+    assert all_same(each.parameters() for each in [*models, small_model(0)])
