@@ -1,21 +1,32 @@
 """The `local_swarm` fixture. pytest loads this in every project, so it imports nothing heavy until a test asks."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
+    import pluggy
+
     from averaging.testing import LocalSwarm
 
 TIMEOUT_SECONDS = 300.0
+
+_HANG = pytest.StashKey[str]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "local_swarm(peers=4, processes=False, timeout=300, **node_options): sets up the local_swarm fixture"
     )
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
+    report = (yield).get_result()
+    if report.when == "call" and _HANG in item.stash:
+        report.outcome, report.longrepr = "failed", f"{item.stash[_HANG]}\n{report.longreprtext}"
 
 
 @pytest.fixture
@@ -27,12 +38,14 @@ def local_swarm(request: pytest.FixtureRequest) -> Iterator["LocalSwarm"]:
     from averaging.testing import LocalSwarm
     from averaging.testing.runners import stack_of
 
-    marker, test_thread, hangs = request.node.get_closest_marker("local_swarm"), threading.current_thread(), []
+    marker, test_thread = request.node.get_closest_marker("local_swarm"), threading.current_thread()
     args, options = (marker.args, dict(marker.kwargs)) if marker else ((), {})
     timeout = options.pop("timeout", TIMEOUT_SECONDS)
 
     def give_up() -> None:
-        hangs.append(f"The test hung for {timeout} s.\n\nThe test:\n{stack_of(test_thread)}{swarm.stacks()}")
+        request.node.stash[_HANG] = (
+            f"The test hung for {timeout} s.\n\nThe test:\n{stack_of(test_thread)}{swarm.stacks()}"
+        )
         swarm.shutdown()
 
     with LocalSwarm(*args, **options) as swarm:
@@ -42,5 +55,3 @@ def local_swarm(request: pytest.FixtureRequest) -> Iterator["LocalSwarm"]:
         yield swarm
         watchdog.cancel()
         watchdog.join()
-    if hangs:
-        pytest.fail(hangs[0], pytrace=False)

@@ -36,7 +36,7 @@ def secret_from(given: AccessKey) -> bytes | None:
     if isinstance(given, str) and (given.strip().endswith(".key") or os.path.isfile(given)):
         given = Path(given.strip())  # a file's name would make a weak key, and the mistake would not show
     if isinstance(given, os.PathLike):
-        return _cleaned(_read(Path(given).expanduser()), f"The key file {given}")
+        return _cleaned(_read(Path(os.path.expanduser(given))), f"The key file {given}")
     if not isinstance(given, str | bytes):
         raise TypeError(f"access_key must be a string or the path of a key file, not {type(given).__name__}")
     return _cleaned(given, "access_key")

@@ -12,21 +12,24 @@ Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _SEPARATORS = re.compile(r"""<Multiaddr|[\s,;'"`\[\]<>\ufeff\u2018\u2019\u201c\u201d]+""")
+_IPV6_AND_PORT = re.compile(r"\[([0-9a-fA-F:.]+)\]:(\d+)")
 
 
 def parse(addresses: Addresses, argument: str) -> list[str]:
     """Return the addresses in canonical form. Quotes, brackets, commas and white space only separate them."""
     items = [addresses] if isinstance(addresses, str | Multiaddr) else addresses or []
-    words = [word for item in items for word in _SEPARATORS.split(str(item)) if word]
+    words = [
+        word for item in items for word in _SEPARATORS.split(_IPV6_AND_PORT.sub(r"/ip6/\1/tcp/\2", str(item))) if word
+    ]
     return list(dict.fromkeys(_canonical(word, argument) for word in words))
 
 
 def parse_peers(addresses: Addresses, argument: str = "initial_peers") -> list[str]:
     parsed = parse(addresses, argument)
     for address in parsed:
-        if "/p2p/" not in address:
+        if not re.search(r"/p2p/\w+\Z", address):
             raise ValueError(
-                f"{argument}: {address!r} has no peer id. Copy the whole address, which ends in /p2p/<peer id>."
+                f"{argument}: {address!r} has no peer id at its end. Copy the whole address, which ends in /p2p/<peer id>."
             )
     return parsed
 
@@ -89,7 +92,7 @@ def _canonical(word: str, argument: str) -> str:
         kind = "ip4" if re.fullmatch(r"[\d.]+", short[1]) else "dns4"
         word = f"/{kind}/{short[1]}/tcp/{short[2]}{short[3] or ''}"
     try:
-        return str(Multiaddr(word.rstrip("/.")))
+        return str(Multiaddr(word.rstrip("/.").removesuffix("/p2p")))
     except Exception as error:  # the parser raises several unrelated types
         raise ValueError(
             f"{argument}: {word!r} is not a multiaddress such as /ip4/127.0.0.1/tcp/31337 ({error})"

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import hashlib
 import logging
 import time
@@ -18,7 +19,7 @@ from peers.hints import MAX_ADDRESSES, NEVER, Hints
 from peers.libp2p import Overlay, Stream
 from peers.link import SILENCE_SECONDS, Link, Transport
 from peers.loop import Tasks
-from peers.problems import Problems
+from peers.problems import FULL, Problems
 from peers.reach import Reach
 from peers.records import Records
 from peers.roles import Card, Role
@@ -31,6 +32,7 @@ MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER = 64, 2  # each way
 LOOKUP_SECONDS, LONELY_LOOKUP_SECONDS, PUBLISH_SECONDS = 15.0, 2.0, 60.0
 RECORDS_A_SECOND = 20  # a large swarm is looked up less often
 FIRST_DIALS_SECONDS = 2.0
+RETRACT_SECONDS = 0.5
 UNWANTED_SECONDS = 30.0  # then a link that we opened is closed
 
 ALREADY_LINKED = "it already has a link to this peer id"
@@ -94,6 +96,10 @@ class Connector:
         await self._tasks.cancel()
         if self._card.listens:
             await self._site.overlay.stop_listening(self._protocol)
+        if self.addresses and self._site.tap.admits(self.me):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RETRACT_SECONDS):
+                    await self._directory.publish(())
 
     async def refresh(self) -> None:
         """Read the DHT now, and give the peers in it a moment to answer."""
@@ -112,7 +118,7 @@ class Connector:
         listeners = {peer for peer, link in links.items() if link.card.listens}
         is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
         busy = {self.me, *links, *self._dialing, *self._accepting}
-        room = 0 if self._is_closed else min(MAX_HANDSHAKES, MAX_LINKS - len(links)) - len(self._dialing)
+        room = 0 if self._is_closed else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
         for peer in self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), room):
             self._dialing[peer] = self._tasks.spawn(self._dial(peer))
         self._wanted_at = {
@@ -140,6 +146,7 @@ class Connector:
     async def _look_up(self) -> None:
         listings, now = await self._directory.look_up(), time.monotonic()
         self._listed = len(listings)
+        self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]
         for each in listings:
             if not each.obstacle:
                 seen, record = now if each.is_recent else NEVER, each.record
@@ -233,7 +240,10 @@ class Connector:
             return "it is dialing this peer itself"
         if not self._site.tap.admits(peer):
             return "the network is partitioned"
-        return f"it has reached its limit of {MAX_LINKS} links" if len(self._owner.links) >= MAX_LINKS else ""
+        return FULL if self._room_for_links() <= 0 else ""
+
+    def _room_for_links(self) -> int:
+        return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
 
     async def _adopt(self, stream: Stream, own: Card, transport: Transport, card: Card, dialed: bool = False) -> None:
         if self._is_closed or stream.peer in self._owner.links:

@@ -43,7 +43,7 @@ class Directory:
     async def publish(self, addresses: tuple[str, ...]) -> None:
         packed = msgspec.msgpack.encode(addresses)
         with _tolerated("publish to"):
-            value = _SEALED + self._key.seal(packed, self._me) if self._key else _OPEN + packed
+            value = _SEALED + self._key.seal(packed, self._me) if self._key and addresses else _OPEN + packed
             await self._records.publish(self._page, value)
 
     async def name_the_run(self) -> None:
@@ -63,6 +63,8 @@ class Directory:
         kind, content = record.value[:1], record.value[1:]
         if kind not in (_OPEN, _SEALED):
             raise ValueError(kind)
+        if record.value == _OPEN + msgspec.msgpack.encode(()):  # it has left, or only dials out
+            return Listing(peer, record)
         if (kind == _SEALED) != bool(self._key):
             return Listing(peer, record, obstacle=key_mismatch(we_have_one=bool(self._key)))
         packed = self._key.unseal(content, peer) if self._key else content

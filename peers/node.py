@@ -53,7 +53,9 @@ class Node:
         hosts = addresses.parse(host_maddrs, "host_maddrs") or addresses.default_hosts(self.initial_peers)
         if announced:  # the daemon would then keep its real ports to itself, and we need them if those are wrong
             hosts = [addresses.with_free_port(address) for address in hosts]
-        identity = Identity.temporary() if identity_path is None else Identity.kept_at(Path(identity_path).expanduser())
+        identity = (
+            Identity.temporary() if identity_path is None else Identity.kept_at(Path(os.path.expanduser(identity_path)))
+        )
         settings = Settings(hosts, announced, bool(client_mode), nat_port_map, auto_nat)
         options = Options(direct, grpc_port, identity_path is not None, bool(announced), client_mode is False)
         self._host = Host(OwnOverlay(settings, self.initial_peers, identity), identity, options)

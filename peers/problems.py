@@ -10,6 +10,7 @@ from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
+FULL = "it has as many links as it can hold"
 MAX_PROBLEMS = 16
 VERSION_MEMORY_SECONDS = 120.0
 
@@ -18,6 +19,7 @@ class Problems:
     def __init__(self) -> None:
         self.latest: dict[str, str] = {}
         self.locked: dict[str, str] = {}  # listed under the run's name, but not with our access key
+        self.listed: list[str] = []  # lately, and with our key
         self._other_versions: dict[str, float] = {}
         self._has_warned_of_keys = False
 
@@ -28,7 +30,10 @@ class Problems:
         if self.latest.get(peer) == problem:
             return
         logger.log(
-            logging.WARNING if isinstance(error, VersionError) else logging.DEBUG, "No link to %s: %s", peer, problem
+            logging.WARNING if isinstance(error, VersionError) or problem.endswith(FULL) else logging.DEBUG,
+            "No link to %s: %s",
+            peer,
+            problem,
         )
         self.latest.pop(peer, None)
         self.latest[peer] = problem

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 PROTOCOL = "/peermean/dial-back"
 CONNECT_SECONDS, ANSWER_SECONDS = 3.0, 8.0
+MISSES_TO_LOSE_PROOF = 3
 MAX_PORTS, MAX_HELPERS, MAX_MESSAGE = 4, 3, 512
 MAX_REQUESTS, MAX_REQUESTS_BY_ONE_PEER = 240, 12  # in a minute
 
@@ -56,6 +57,7 @@ class Reach:
         self.grpc_port: int | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._overlay, self._insists = overlay, insists
+        self._misses = 0
         self._requests: dict[str, int] = {}
         self._minute_began = time.monotonic()
 
@@ -65,6 +67,9 @@ class Reach:
         if not answers:
             return
         proven = [_address(answer.host, port) for answer in answers for port in answer.open_ports]
+        self._misses = 0 if proven else self._misses + 1
+        if self.proven and 0 < self._misses < MISSES_TO_LOSE_PROOF:
+            return  # one knock may time out on a link that a round has filled
         before, self.proven = (self.is_reachable is not False, self.proven), tuple(dict.fromkeys(filter(None, proven)))
         self.is_reachable = bool(self.proven) or self._insists
         if before[0] and not self.is_reachable:

@@ -14,7 +14,9 @@ from peers.link import Link
 from peers.packets import MAX_MESSAGE, Buffer
 from peers.roles import Role
 
-MAX_GUESTS = 80  # that one peer is introduced to
+NEIGHBOURS_EACH_WAY = 32  # on a ring of the clients, so that up to 65 all know each other
+MAX_OBSERVERS, MAX_GUESTS = 16, 512
+ALWAYS_ROOM = 64 << 10
 MAX_BACKLOG_FOR_ONE, MAX_BACKLOG = 40 << 20, 128 << 20  # more is dropped, as a link that closed would drop it
 
 GUESTS, PLEASE_FORWARD, FORWARDED = b"g", b"p", b"f"
@@ -30,25 +32,31 @@ class Forwarder:
 
     def on_links_changed(self) -> None:
         clients = {peer: link.card.role for peer, link in self._links.items() if not link.card.listens}
-        guests, told = dict(list(clients.items())[:MAX_GUESTS]), {}
-        for peer, own in guests.items():
-            told[peer] = {other: role for other, role in guests.items() if other != peer and self._connects(own, role)}
-            if told[peer] != self._told.get(peer, {}):
-                self._links[peer].send([GUESTS, msgspec.msgpack.encode(told[peer])])
+        observers = [peer for peer, role in clients.items() if role is Role.OBSERVER][:MAX_OBSERVERS]
+        ring = sorted(peer for peer, role in clients.items() if role is not Role.OBSERVER)
+        reach = NEIGHBOURS_EACH_WAY if self._role is Role.ASSISTANT else 0
+        guests = dict.fromkeys(observers, ring)
+        for place, peer in enumerate(ring):
+            guests[peer] = observers + [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
+        told = {peer: {other: clients[other] for other in others if other != peer} for peer, others in guests.items()}
+        for peer in told.keys() | (self._told.keys() & clients.keys()):
+            if told.get(peer, {}) != self._told.get(peer, {}):
+                self._links[peer].send([GUESTS, msgspec.msgpack.encode(told.get(peer, {}))])
         self._told = told
 
     def forward(self, sender: str, envelope: memoryview) -> None:
         target, message = _opened(envelope)
-        if target not in self._told.get(sender, ()) or len(message) > MAX_MESSAGE - 128:
-            return
-        backlogs = {peer: self._links[peer].bulk_backlog for peer in self._told}
-        if backlogs[target] + len(message) <= MAX_BACKLOG_FOR_ONE and sum(backlogs.values()) <= MAX_BACKLOG:
+        if target in self._told.get(sender, ()) and self._has_room(self._links[target], len(message)):
             # A copy, because a view would pin its whole packet.
             self._links[target].send([FORWARDED, _addressed(sender), bytes(message)], bulk_tag=self)
 
-    def _connects(self, one: Role, other: Role) -> bool:
-        observers = [one, other].count(Role.OBSERVER)
-        return observers == 1 or (observers == 0 and self._role is Role.ASSISTANT)
+    def _has_room(self, link: Link, nbytes: int) -> bool:
+        if link.bulk_backlog + nbytes <= ALWAYS_ROOM:  # so that others' downloads cannot crowd out a status
+            return True
+        total = sum(self._links[peer].bulk_backlog for peer in self._told)
+        return (
+            nbytes <= MAX_MESSAGE - 128 and link.bulk_backlog + nbytes <= MAX_BACKLOG_FOR_ONE and total <= MAX_BACKLOG
+        )
 
 
 class Routes:

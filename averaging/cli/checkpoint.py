@@ -6,7 +6,16 @@ from pathlib import Path
 
 import click
 
-from averaging.cli.common import POLL_SECONDS, Stop, join_option, key_option, mistakes_explained, say, visitor
+from averaging.cli.common import (
+    POLL_SECONDS,
+    Stop,
+    join_option,
+    key_option,
+    lost_contact,
+    mistakes_explained,
+    say,
+    visitor,
+)
 
 
 @click.command(short_help="Save a run's current weights as safetensors.")
@@ -37,7 +46,7 @@ def checkpoint(
       peermean checkpoint --join ADDRESS --run my-run -o model.safetensors
       peermean checkpoint --join ADDRESS --run my-run -o model.safetensors --every 600
     """
-    stop, output = Stop(), output.expanduser()
+    stop, output = Stop(), Path(os.path.expanduser(output))
     if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise click.ClickException(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
 
@@ -60,7 +69,9 @@ def checkpoint(
             if every and found.step < (kept := weights.saved_step(output, run)):
                 return f"the run is at step {found.step}, and {output} holds step {kept}"
             found.save(output)
-        except (NoStateError, OSError) as error:
+        except NoStateError as error:
+            return f"{printable(error, 2000)}. {lost_contact(node)}".rstrip(". ")
+        except OSError as error:
             return printable(error, 2000)
         say(f"Saved {len(found.tensors)} tensors at step {found.step} to {output}")
         return ""

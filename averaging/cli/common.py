@@ -78,8 +78,22 @@ def visitor(join: tuple[str, ...]) -> "Node":
     return Node(addresses_in(join), host_maddrs=LOOPBACK, client_mode=True)
 
 
+def lost_contact(node: "Node") -> str:
+    """Return a sentence if no initial peer answers any more, and otherwise an empty string."""
+    from peers import loop
+    from peers.node import running_host
+    from peers.overlays import peer_id_in
+
+    for address in node.initial_peers:
+        with contextlib.suppress(OSError, EOFError):
+            loop.run(running_host(node).overlay.round_trip(str(peer_id_in(address)), [address]))
+            return ""
+    return "No initial peer answers any more, so new peers cannot be found until one is back."
+
+
 def say(text: str) -> None:
-    click.echo(text, file=sys.stderr)
+    with contextlib.suppress(OSError):  # a reader that has gone is no reason to stop
+        click.echo(text, file=sys.stderr)
 
 
 class Stop:

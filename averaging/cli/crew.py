@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from averaging.environment import RESTARTS_VARIABLE
 GRACE_SECONDS = 10.0
 RESTART_SECONDS = 1.0
 LONGEST_LINE = 1 << 16
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Crew:
@@ -97,7 +100,7 @@ class Crew:
 
         with io.TextIOWrapper(source, errors="replace") as text:  # which ends a line at a progress bar's \r too
             while line := text.readline(LONGEST_LINE):
-                shown = printable(line.rstrip("\n").expandtabs(), 8 * LONGEST_LINE)
+                shown = printable(_COLOUR.sub("", line.rstrip("\n")).expandtabs(), 8 * LONGEST_LINE)
                 with self._printing, contextlib.suppress(OSError, UnicodeError):  # a trainer must not block on its log
                     target.write(f"[{rank}] {shown}\n")
                     target.flush()

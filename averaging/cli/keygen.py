@@ -24,7 +24,7 @@ def keygen(output: Path | None) -> None:
         click.echo(access.generate())
         return
     try:
-        with open(output.expanduser(), "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(os.path.expanduser(output), "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             print(access.generate(), file=file)
     except FileExistsError:
         raise click.ClickException(f"{output} exists, and a run may depend on it. Choose another name.") from None

@@ -66,14 +66,14 @@ def launch(
         raise click.UsageError("--host and --port are for a new swarm, so they do not go with --join.")
     if not (join or host or port) and os.environ.get(PEERS_VARIABLE, "").strip():
         join = (os.environ[PEERS_VARIABLE],)
-    stop = Stop(signal.SIGHUP) if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else Stop()
+    stop = Stop(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
 
     from peers import Node, access, addresses
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
         shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
         if access.secret_from(key_file) and key_file:
-            shared |= {access.KEY_FILE_VARIABLE: str(key_file.expanduser().resolve()), access.KEY_VARIABLE: ""}
+            shared |= {access.KEY_FILE_VARIABLE: os.path.abspath(os.path.expanduser(key_file)), access.KEY_VARIABLE: ""}
         if join:
             visitor(join).shutdown()  # one clear error here, instead of a traceback from each trainer
             initial_peers = addresses_in(join)

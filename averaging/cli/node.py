@@ -1,6 +1,7 @@
 """`peermean node`: a peer that others join."""
 
 import contextlib
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_opti
 
 if TYPE_CHECKING:
     from averaging.watching.dashboard import Dashboard
+    from averaging.watching.summary import RunStatus
 
 LOOK_SECONDS = 1.0
 
@@ -59,7 +61,6 @@ def node(
     stop = Stop()
 
     from averaging.averager.assistant import Assistant
-    from averaging.watching.watcher import Watcher
     from peers import Node, NodeError, access, addresses
     from peers.node import running_host
 
@@ -81,7 +82,7 @@ def node(
         if page:
             own = [f"{_from_inside(each)}/p2p/{running.peer_id}" for each in running_host(running).overlay.host_maddrs]
             own = [each for each in own if "/tcp/0/" not in each] or visible
-            watcher = stack.enter_context(Watcher(stack.enter_context(visitor((*own, *initial_peers))), None, secret))
+            looks = stack.enter_context(contextlib.closing(_looks((*own, *initial_peers), secret)))
             say(f"The dashboard is at {page.url}")
         scope = "Only this machine can join; see --host. " if all(map(addresses.is_loopback, visible)) else ""
         say(f"The node is running. {scope}Press Ctrl-C to stop it.")
@@ -89,8 +90,20 @@ def node(
             if not running.is_alive():
                 raise NodeError("The libp2p daemon has died. Start the node again.")
             if page:
-                page.history.add(watcher.look())
+                page.history.add(next(looks))
             stop.sleep(LOOK_SECONDS)
+
+
+def _looks(join: tuple[str, ...], secret: bytes | None) -> Generator["list[RunStatus]", None, None]:
+    """The dashboard watches from a node of its own, whose failure must not stop the one that others have joined."""
+    from averaging.watching.watcher import Watcher
+    from peers import NodeError
+
+    while True:
+        with contextlib.suppress(NodeError), visitor(join) as own, Watcher(own, None, secret) as watcher:
+            while True:
+                yield watcher.look()
+        yield []
 
 
 def _from_inside(listened: str) -> str:

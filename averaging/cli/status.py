@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from averaging.cli.common import Stop, join_option, key_option, mistakes_explained, visitor
+from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, visitor
 
 if TYPE_CHECKING:
     from averaging.watching.summary import RunStatus
@@ -53,13 +53,17 @@ def status(join: tuple[str, ...], run: str | None, key_file: Path | None, watch:
         elif live:
             live.update(Group(*_rendered(runs)), refresh=True)
         else:
-            console.print(*_rendered(runs))
+            console.print(Group(*_rendered(runs)))
 
     with mistakes_explained(), visitor(join) as node, Watcher(node, run, key_file) as watcher, live or nullcontext():
         show(runs := watcher.look())
+        trouble = ""
         while stop is not None and not stop:
             stop.sleep(WATCH_SECONDS)
-            show(watcher.look())
+            show(runs := watcher.look())
+            said, trouble = trouble, "" if any(each.peers for each in runs) else lost_contact(node)
+            if trouble and not said:
+                say(trouble)
     if run is not None and not watch and not runs[0].peers:
         raise click.ClickException(_absence(runs[0]))
 
@@ -93,7 +97,7 @@ def _table(run: "RunStatus") -> Table:
 
 def _absence(run: "RunStatus") -> str:
     if run.obstacle:
-        return f"A peer has this run's name, but {run.obstacle}."
+        return f"A peer of this run is listed, but {run.obstacle}."
     return "No peer of this run answers. Check its name, or leave out --run to list the runs."
 
 

@@ -100,6 +100,7 @@ class Meeting:
                         digest = start.id if result.is_partial else bytes.fromhex(result.digest)[:16]
                         member.advance(outcome.samples, digest, start if self._future else None)
                     member.has_met_others |= len(outcome.cards) > 1
+                    member.has_shared_a_round |= len(outcome.cards) > 1
                     on_counted(outcome)
                     member.pauses.touch()
             return outcome
@@ -112,11 +113,10 @@ class Meeting:
         if len(shown) < len(result):
             member.discard_results()
             raise AveragingError("A member of the round is not an attached optimizer, so the round did not count.")
-        try:
-            member.check_swarm_size(is_too_large=result.is_partial)
-        except AveragingError:
+        if not member.can_use(result):
             member.discard_results()
-            raise
+            logger.warning("The run has a peer too many for one group, so the round did not count")
+            return None
         in_step = cards.in_step(shown, set(map(str, result.excluded)))
         if len(in_step) < len(shown):
             member.discard_results()

@@ -32,6 +32,8 @@ FIRST_NOTICES_SECONDS = 2.0
 QUIET_POST_SECONDS = 0.25  # a status that has not changed is posted this often, as a sign of training
 POLL_SECONDS = 0.005
 MAX_DOWNLOADS = 6
+MAX_SPLITS = 3
+READERS_A_SECOND = 32  # of a status that has not changed
 
 
 class TooManyPeersError(NoGroupError):
@@ -51,7 +53,8 @@ class Member(DecentralizedAverager):
         self.steps = 0  # optimizer steps in this history
         self.tenure = 0
         self._weights_at_entry: bytes | None = None
-        self.has_met_others = False
+        self.has_met_others = self.has_shared_a_round = False
+        self._splits = 0
         super().__init__((), start=False, **options)
         self._min_peers, self._target_size = self._sizes
         self._in_one_group = True
@@ -82,7 +85,8 @@ class Member(DecentralizedAverager):
         deadline = time.monotonic() + FIRST_NOTICES_SECONDS
         while None in board.read().values() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        self.check_swarm_size(is_too_large=len(self.statuses()) >= self._largest_group)
+        if in_one_group and len(board.read()) >= self._largest_group:
+            raise TooManyPeersError(strategy.settings(), self._largest_group)
         if present := {peer: status for peer, (status, _) in self.statuses().items()}:
             best = max(status.position for status in present.values())
             donors = [peer for peer, status in present.items() if status.position == best]
@@ -93,9 +97,13 @@ class Member(DecentralizedAverager):
         self._weights_at_entry = self.replica.fingerprint(whole_model=True) if self.has_met_others else self.position.id
         self.post(force=True)
 
-    def check_swarm_size(self, *, is_too_large: bool) -> None:
-        if is_too_large and self._in_one_group:
+    def can_use(self, result: RoundResult) -> bool:
+        """Where one mean is needed and the swarm was split, newcomers raise, and the others try again without them."""
+        self._splits = self._splits + 1 if result.is_partial and self._in_one_group else 0
+        if self._splits > (MAX_SPLITS if self.has_shared_a_round else 0):
+            self.discard_results()
             raise TooManyPeersError(self.strategy.settings(), self._largest_group)
+        return not self._splits
 
     @property
     def _largest_group(self) -> int:
@@ -162,7 +170,8 @@ class Member(DecentralizedAverager):
             is_meeting = self._round is not None and not self._round.done()
             facts = {"position": self.position, "has_stepped": self.steps > 0, "is_meeting": is_meeting}
             status = msgspec.structs.replace(self._status, **facts, **changes)
-            is_due = force or status != self._status or time.monotonic() - self._posted_at > QUIET_POST_SECONDS
+            quiet = max(QUIET_POST_SECONDS, len(self._read) / READERS_A_SECOND)
+            is_due = force or status != self._status or time.monotonic() - self._posted_at > quiet
             self._status = (
                 status if period is None else msgspec.structs.replace(status, period=period, has_flushed=False)
             )

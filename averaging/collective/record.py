@@ -39,6 +39,7 @@ def export(replica: Replica, strategy: StrategyState, position: Position, steps:
         **metadata,
         "position": [position.samples, position.rounds, position.id.hex()],
         "step": steps,
+        "full_names": replica.full_names(),
         "settings": strategy.settings(),
         "strategy": strategy.export(),
         "scheduler": replica.scheduler_state(),

@@ -57,6 +57,11 @@ class Replica(OptimizerSource):
     def shared_extras(self) -> dict[str, torch.Tensor]:
         return {**self._other_parameters(), **self._buffers(self._shared_buffers), **super().averaged_extras()}
 
+    def full_names(self) -> list[str]:
+        """Return the shared tensors' names as the model spells them. In a round, long ones are cut."""
+        tensors = {**self.named_parameters(), **self.shared_extras()}
+        return [self.known_names.get(each, name) for name, each in tensors.items()]
+
     def fingerprint(self, *, whole_model: bool = False) -> bytes:
         tensors = {**self.named_parameters(), **(self._other_parameters() if whole_model else {})}
         hashes = [self._hash(name, each, fresh=whole_model) for name, each in tensors.items()]

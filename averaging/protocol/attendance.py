@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from averaging.protocol import grid
-from averaging.protocol.messages import Announce, Depths
+from averaging.protocol.messages import TURNS, Announce, Depths
 
 QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
@@ -32,9 +32,9 @@ class Attendance:
     def __init__(self, me: str, now: float) -> None:
         self.peers: dict[str, Attendee] = {}
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
-        self.turn = 0  # counts rounds, and picks the axis of a divided swarm
+        self.turn = 0  # picks the axis of a divided swarm
         self.depths = grid.UNDIVIDED
-        self._me, self._most_peers, self._latest_turn = me, 0, 0
+        self._me, self._most_peers = me, 0
         self._last_arrival = now
 
     def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
@@ -55,7 +55,6 @@ class Attendance:
             turn=announce.turn,
             depths=announce.depths,
         )
-        self._latest_turn = max(self._latest_turn, announce.turn)
 
     def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
         attendee = self.peers[peer]
@@ -85,18 +84,26 @@ class Attendance:
 
     def turns_ahead(self, attendee: Attendee) -> int:
         """Turns do not matter in a swarm that is not divided."""
-        return attendee.turn - self.turn if any(self.depths) or any(attendee.depths) else 0
+        ahead = attendee.turn - self.turn if any(self.depths) or any(attendee.depths) else 0
+        return ahead if abs(ahead) <= TURNS // 2 else ahead - TURNS * (1 if ahead > 0 else -1)
 
     def catch_up(self, now: float) -> bool:
         """Move on to the turn that most of our cell has reached, and return whether that is a later one."""
-        if self._latest_turn <= self.turn:
-            return False
-        active = [
-            each for each in self.cell().values() if each.announce or now - each.announced_at < TURN_MEMORY_SECONDS
-        ]
-        ahead = max(0, statistics.median_low([0, *map(self.turns_ahead, active)]))
-        self.turn += ahead
+        ahead = max(0, statistics.median_low(self._turns_in_cell(now)))
+        self.turn = (self.turn + ahead) % TURNS
         return ahead > 0
+
+    def on_committed(self, now: float) -> None:
+        """A few peers that are ahead of their cell stay where they are, until it comes to them."""
+        if any(self.depths) and statistics.median_high(self._turns_in_cell(now)) >= 0:
+            self.turn = (self.turn + 1) % TURNS
+
+    def _turns_in_cell(self, now: float) -> list[int]:
+        lately = now - TURN_MEMORY_SECONDS
+        return [
+            0,
+            *(self.turns_ahead(each) for each in self.cell().values() if each.announce or each.announced_at > lately),
+        ]
 
     def patience_for(self, peer: str, schema_digest: bytes) -> float:
         """Return the fraction of the wait for stragglers that `peer` gets."""

@@ -38,10 +38,12 @@ class Commit:
         self.digest: bytes | None = None  # set once this member is ready
         self.trouble = ""  # why ballot 0 may never finish
         self.blame: Blame | None = None  # for the first trouble
+        self.suspect: Blame | None = None  # who holds up the tensors, and so is the cause of anyone's timeout
         self.troubled_since = self._next_ballot = self._next_roll_call = NEVER
         self.uninformed = set(plan.contacts(me))  # linked, and not yet known to have the decision
         self._me, self._send = me, send
         self._round, self._voters, self._contacts = plan.round_id, plan.voters, plan.contacts(me)
+        self._assistants = {seat.peer for seat in plan.seats if seat.offer.is_assistant}
         self._readies: dict[str, bytes] = {}
         self._promised = 0
         self._accepted: tuple[int, bool] | None = None
@@ -134,7 +136,9 @@ class Commit:
             case Accepted() if peer in self._voters:
                 self._on_accepted(peer, message.ballot, message.commit)
             case Decided():
-                self.blame = self.blame or Blame(peer, message.is_own_fault)
+                # A client hears of every abort from a voter, and must not hold that against it.
+                if message.is_own_fault or (self._me in self._voters and peer not in self._assistants):
+                    self.blame = self.blame or Blame(peer, message.is_own_fault)
                 self._decide(message.commit, message.reason)
             case Query(is_routine=False):
                 self.on_trouble(f"{peer} lost contact with a member", now)
@@ -189,7 +193,7 @@ class Commit:
     def _decide(self, commit: bool, reason: str) -> None:
         if commit and self.digest is None:
             commit, reason = False, "a member claimed a commit before this peer was ready"
-        is_own_fault = not commit and self.blame == Blame(self._me)
+        is_own_fault = not commit and self.blame == Blame(self._me) and not self.suspect
         self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON], is_own_fault)
         self._broadcast(self.decision, self._contacts)
 

@@ -48,7 +48,7 @@ class Findings:
         seen = f"{len(peers)} other peer(s) in this run: {'; '.join(states)}" if peers else "no other peer in this run"
         summary = f"A group needs {self.request.min_size} members, and this peer sees {seen}."
         if not peers:
-            summary += " Check that all peers use the same prefix, and initial peers from one swarm."
+            summary += " Check that all peers use the same run name (prefix), and initial peers from one swarm."
         if not peers and self.request.offer.mode is AveragingMode.CLIENT:
             summary += " This peer only dials out, so another must accept connections: run `peermean node --assist`."
         return f"{summary} The last attempt was aborted: {self.last_abort}." if self.last_abort else summary

@@ -74,11 +74,19 @@ class ReduceFailed:
 
 
 @dataclass(frozen=True)
+class Stalled:
+    """Our shard has long lacked only this member's values, or with None it moves again."""
+
+    round_id: bytes
+    suspect: Blame | None
+
+
+@dataclass(frozen=True)
 class Tick:
     """The time that `next_deadline` gave has come."""
 
 
-Event = Begin | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Tick
+Event = Begin | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Stalled | Tick
 
 
 @dataclass(frozen=True)

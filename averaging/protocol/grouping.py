@@ -17,6 +17,7 @@ Group = dict[str, Offer]
 class Seating(NamedTuple):
     groups: list[Group]
     lacks_links: bool  # some peers could not reach each other, and may yet
+    is_split: bool = False  # the members did not fit one group
 
 
 def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collection[str]]) -> Seating:
@@ -37,7 +38,9 @@ def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collecti
         for peer, join in joins.items()
     }
     least, most = max(join.min_size for join in joins.values()), min(join.max_size for join in joins.values())
-    return Seating(_split(offers, least, most), lacks_links)
+    groups = _split(offers, least, most)
+    is_whole = any(all(peer in group or offer.is_assistant for peer, offer in offers.items()) for group in groups)
+    return Seating(groups, lacks_links, not is_whole)
 
 
 def largest_group(min_size: int, max_size: int) -> int:

@@ -174,7 +174,7 @@ class Search:
         if now < closing_time:
             self.next_deadline = min(self.next_deadline, closing_time)
             return []
-        is_partial = len(seating.groups) > 1 or any(self._announce.depths)
+        is_partial = seating.is_split or any(self._announce.depths)
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
         for round_id, group in zip(round_ids, seating.groups, strict=True):

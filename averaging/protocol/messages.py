@@ -11,6 +11,7 @@ MAX_ASSISTANTS = 4  # in one group, besides its members
 MAX_SEATS = MAX_GROUP + MAX_ASSISTANTS
 MAX_SHUNNED = 32
 MAX_DEPTH = 16
+TURNS = 4  # they go round, so no two peers are ever more than two apart
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
 MAX_OUTLINE_BYTES = 256 << 10
@@ -86,7 +87,7 @@ class Announce(Message, frozen=True):
     ticket: Id
     tier: Annotated[int, Meta(ge=0, le=3)]
     schema_digest: Digest
-    turn: Annotated[int, Meta(ge=0, lt=1 << 61)] = 0
+    turn: Annotated[int, Meta(ge=0, lt=TURNS)] = 0
     depths: Depths = (0, 0)
     shunned: Annotated[frozenset[Name], Meta(max_length=MAX_SHUNNED)] = frozenset()  # I will not sit with these
 

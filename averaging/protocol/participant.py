@@ -101,6 +101,8 @@ class Participant:
                 self._on_commit_message(peer, message, now)
             case events.Reduced(round_id, digest) if round_id in self._undecided:
                 self._undecided[round_id].on_reduced(digest, now)
+            case events.Stalled(round_id, suspect) if round_id in self._undecided:
+                self._undecided[round_id].suspect = suspect
             case events.ReduceFailed(round_id, reason, excluded, blame) if round_id in self._undecided:
                 self._undecided[round_id].on_trouble(reason, now, blame)
                 if excluded and self._step:
@@ -217,16 +219,17 @@ class Participant:
 
     def _conclude(self, step: _Step, commit: Commit, now: float) -> None:
         decision = commit.decision
-        if decision is not None and not decision.commit and commit.blame:
-            self._strike(commit.blame, now)
+        if decision is not None and not decision.commit:
+            self._strike(commit.suspect or commit.blame, now)
         if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
+            self._strike(commit.suspect, now)
             self._fail(_gave_up(commit, now - step.started), now)
         elif decision is not None and decision.commit:
             step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
             if not commit.uninformed or now >= step.parting_at:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
                 self._spoilers.on_committed(commit.plan.peers)
-                self._attendance.turn += 1
+                self._attendance.on_committed(now)
                 self._step, self._round, self._last_group = None, None, commit.plan.round_id
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
             self._effects.append(events.Retrying(decision.reason, decision.round_id))
@@ -235,8 +238,8 @@ class Participant:
             cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."
             self._fail(AveragingError(f"{cause} Step again."), now)
 
-    def _strike(self, blame: Blame, now: float) -> None:
-        if blame.peer != self._me and (seconds := self._spoilers.on_aborted(blame, now)):
+    def _strike(self, blame: Blame | None, now: float) -> None:
+        if blame and blame.peer != self._me and (seconds := self._spoilers.on_aborted(blame, now)):
             self._effects.append(events.LeftOut(blame.peer, seconds))
 
     def _advance_search(self, step: _Step, now: float) -> None:

@@ -22,6 +22,7 @@ from averaging.protocol.messages import CommitMessage, Contribution, MatchMessag
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
 from averaging.protocol.report_messages import Report
+from averaging.protocol.spoilers import Blame
 from averaging.rounds.blueprints import kinds_of
 from averaging.rounds.carry import Carry
 from averaging.rounds.early import EarlyChunks
@@ -219,11 +220,12 @@ class Driver:
                 digest = await exchange.run(
                     self.settings.next_chunk_timeout or STALL_SECONDS,
                     lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
+                    lambda suspect: self.handle(events.Stalled(round_id, suspect)),
                 )
         except ExchangeError as error:
             self.handle(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
         except TimeoutError:
-            self.handle(events.ReduceFailed(round_id, f"the allreduce_timeout of {me} ran out"))
+            self.handle(events.ReduceFailed(round_id, f"the allreduce_timeout of {me} ran out", blame=Blame(me)))
         except Exception as error:  # such as running out of memory, which a retry would not mend
             if not step.outcome.done():
                 failure = AveragingError(

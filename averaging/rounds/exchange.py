@@ -1,6 +1,7 @@
 """One attempt's all-reduce: each chunk goes to its reducer, and the mean comes back to everyone."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -23,10 +24,12 @@ from averaging.tensors.workspace import Workspace
 
 WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
+SUSPICION_SECONDS = 0.5
 LEAST_LEAD = 2  # chunks
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out
 
 SendChunk = Callable[[str, Contribution | Mean, Sequence[memoryview]], None]
+OnSuspect = Callable[[Blame | None], None]
 
 
 class ExchangeError(Exception):
@@ -88,7 +91,7 @@ class Exchange:
             self._inbox.append((peer, message, payload))
             self._has_mail.set()
 
-    async def run(self, stall_seconds: float, lead_seconds: float) -> bytes:
+    async def run(self, stall_seconds: float, lead_seconds: float, on_suspect: OnSuspect) -> bytes:
         """Return the digest of the result, which is empty on an auxiliary peer."""
         await compute(self._prepare, len(self._snapshot.slots) * BYTES_PER_SLOT + self._frozen_bytes())
         self._lead = lead_seconds / self.layout.least_seconds if self.layout.least_seconds else 1.0
@@ -104,12 +107,7 @@ class Exchange:
                 await self._process(means, complete)
                 last_progress = clock.time()
                 continue
-            try:
-                async with asyncio.timeout_at(last_progress + stall_seconds):
-                    await self._has_mail.wait()
-            except TimeoutError:
-                reason = f"{self._me} could finish no chunk for {stall_seconds:.3g} s"
-                raise ExchangeError(reason, self._awaited_by(own)) from None
+            await self._wait_for_mail(own, last_progress, stall_seconds, on_suspect)
         if not self._is_trainer:
             return b""
         hashes = (self.workspace.hashes[index] for index in range(len(self.layout.chunks)))
@@ -119,6 +117,21 @@ class Exchange:
         """Return the members whose values any reducer has clipped."""
         ranks = set().union(*self.workspace.clipped.values())
         return [peer for rank, peer in enumerate(self._peers) if rank in ranks]
+
+    async def _wait_for_mail(self, own: _Shard, since: float, stall_seconds: float, on_suspect: OnSuspect) -> None:
+        if await self._has_mail_by(since + min(SUSPICION_SECONDS, stall_seconds)):
+            return
+        suspect = self._awaited_by(own)
+        on_suspect(suspect if suspect and suspect.is_certain else None)
+        if not await self._has_mail_by(since + stall_seconds):
+            raise ExchangeError(f"{self._me} could finish no chunk for {stall_seconds:.3g} s", suspect)
+        on_suspect(None)
+
+    async def _has_mail_by(self, deadline: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._has_mail.wait()
+        return self._has_mail.is_set()
 
     def _awaited_by(self, own: _Shard) -> Blame | None:
         """A sender may itself be waiting for another reducer, so only a lone absentee is suspect."""

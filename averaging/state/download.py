@@ -26,6 +26,7 @@ STALL_SECONDS = 20.0
 FIRST_REPORT_SECONDS, REPORT_SECONDS = 2.0, 5.0
 MAX_DONORS = 4  # at a time
 PIECES_IN_FLIGHT = 16  # from each donor
+RELAYED_PIECES_IN_FLIGHT = 4  # because they wait in the relay's memory
 MAX_TRIES = 32
 
 Vet = Callable[[State], None]  # raises ValueError if the state does not suit this peer
@@ -166,7 +167,7 @@ class Download:
             del donor.arrived[index]
 
     def _ask_for_more(self, peer: str, donor: _Donor) -> None:
-        room = PIECES_IN_FLIGHT - len(donor.asked)
+        room = (PIECES_IN_FLIGHT if peer in self._roster.links else RELAYED_PIECES_IN_FLIGHT) - len(donor.asked)
         wanted = [self._unasked.popleft() for _ in range(min(room, len(self._unasked)))]
         if not wanted and not donor.asked:
             wanted = sorted(self._missing)[-room:]  # an idle donor races the others, so a stalled one costs nothing

@@ -9,6 +9,7 @@ RADIUS = 2.0  # times the median distance from the coordinate-wise median
 WEIGHT_CAP = 2.0  # times the median weight
 ITERATIONS = 4
 NEGLIGIBLE = 1e-200  # a weight that only holds a seat
+TOKEN_SHARE = 1e-9  # such a member still counts for the medians, or the last peer to train would be unchecked
 FARTHEST = 1e150  # whose square float64 still holds
 
 
@@ -17,7 +18,7 @@ def capped(weights: Sequence[float]) -> list[float]:
     if not real:
         return list(weights)
     usual = statistics.median_low(real) / 2 + statistics.median_high(real) / 2
-    return [min(weight, WEIGHT_CAP * usual) if weight > NEGLIGIBLE else 0.0 for weight in weights]
+    return [min(weight, WEIGHT_CAP * usual) if weight > NEGLIGIBLE else TOKEN_SHARE * usual for weight in weights]
 
 
 def clipped_mean(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

@@ -39,7 +39,7 @@ class Peer:
         return self._mailbox.letters.get()
 
     def barrier(self) -> None:
-        """Wait until every peer that was started with this one has called it too."""
+        """Wait until every peer that was started with this one has called it too, returned or been killed."""
         self._tell("barrier", None)
         if not self._mailbox.releases.get():
             raise RuntimeError("The barrier broke, because another peer failed or time ran out")

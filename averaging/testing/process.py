@@ -55,7 +55,7 @@ class PeerProcess(Runner, Victim):
                 [*launcher, sys.executable, "-c", _CHILD, *map(str, [*theirs, *sys.path])],
                 stdin=subprocess.DEVNULL,
                 pass_fds=theirs,
-                start_new_session=True,
+                process_group=0,  # if we die, the kernel hangs up on a frozen group of our session
             )
         self.pid = self._process.pid
         self._talk, self._control = Connection(talk.detach()), Connection(control.detach())
@@ -73,7 +73,7 @@ class PeerProcess(Runner, Victim):
 
     def kill(self) -> None:
         """End the process and its children with SIGKILL."""
-        self.was_killed |= not self.outcome.done()
+        self._note_kill()
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -134,7 +134,7 @@ class PeerProcess(Runner, Victim):
             self._on_started()
             self._post("release", True)
         elif kind == "stalled":
-            self.on_stalled()
+            self._on_stalled()
         else:
             super()._on_message(kind, value)
 
@@ -150,6 +150,7 @@ class PeerProcess(Runner, Victim):
         except Exception:
             cause = traceback.format_exc()
         self._on_message("traceback", cause)
+        self._call_off()
         with self._posting:
             self._talk.close()
         with self._commanding:

@@ -3,6 +3,7 @@
 import abc
 import concurrent.futures
 import ctypes
+import functools
 import queue
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from averaging.testing.barrier import Barrier
 from averaging.testing.peer import Mailbox, Peer
 from peers import Node
 
@@ -38,7 +40,7 @@ class Job:
     size: int
     stacks: Callable[[], str]  # of every peer of the swarm
     on_report: Callable[[int, Any], None] | None = None
-    barrier: threading.Barrier = field(default_factory=lambda: threading.Barrier(1))
+    barrier: Barrier = field(default_factory=lambda: Barrier(()))
 
 
 class Runner(abc.ABC):
@@ -93,22 +95,26 @@ class Runner(abc.ABC):
         elif kind == "report":
             self._reports.put((True, value))
         elif kind == "barrier":
-            try:
-                self._job.barrier.wait()
-                self._post("release", True)
-            except threading.BrokenBarrierError:
-                self._post("release", False)
+            self._job.barrier.arrive(self.rank, functools.partial(self._post, "release"))
         elif not self.outcome.done():
             if kind == "result":
                 self.outcome.set_result(value)
             else:
                 self.outcome.set_exception(PeerFailedError({self.rank: value}))
             self._reports.put((False, None))
+            if kind == "result":
+                self._job.barrier.leave(self.rank)
+
+    def _note_kill(self) -> None:
+        self.was_killed |= not self.outcome.done()
+        self._job.barrier.leave(self.rank)
 
 
 class PeerThread(Runner):
-    def __init__(self, rank: int, job: Job, node: Node) -> None:
+    def __init__(self, rank: int, job: Job, node: Node, *, was_killed: bool) -> None:
         super().__init__(rank, job)
+        if was_killed:
+            self._note_kill()
         self._mailbox = Mailbox()
         self._thread = threading.Thread(target=self._run, args=[node], name=f"peer-{rank}", daemon=True)
         self._thread.start()

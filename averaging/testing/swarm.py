@@ -3,10 +3,12 @@
 import concurrent.futures
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from averaging.averager import arguments
+from averaging.testing.barrier import Barrier
 from averaging.testing.conditions import PHASES
 from averaging.testing.process import PeerProcess
 from averaging.testing.runners import TIMEOUT_SECONDS, Job, PeerFailedError, PeerThread, Runner
@@ -44,6 +46,7 @@ class LocalSwarm:
         self._by_rank: dict[int, PeerProcess] = {}
         self._unborn: dict[int, list[Callable[[Victim], object]]] = {}  # faults for ranks that have no process yet
         self._sides: list[list[Target]] = []
+        self._faults: weakref.WeakSet[Struck] = weakref.WeakSet()
         self._lock, self._added = threading.RLock(), 0
 
     @property
@@ -81,10 +84,14 @@ class LocalSwarm:
         self, function: Callable[..., Any], *args: Any, on_report: Callable[[int, Any], None] | None = None
     ) -> list[Runner]:
         """As `run`, but return at once. Each peer's handle has `result`, `next_report` and `send`."""
-        job = Job(function, args, self.size, self.stacks, on_report, threading.Barrier(max(1, self.size)))
+        job = Job(function, args, self.size, self.stacks, on_report, Barrier(range(self.size)))
         if self._processes:
             return [self._spawn(rank, job, {}, ()) for rank in range(self.size)]
-        self._runners += (threads := [PeerThread(rank, job, node) for rank, node in enumerate(self.nodes)])
+        threads = [
+            PeerThread(rank, job, node, was_killed=self._started[node].was_killed)
+            for rank, node in enumerate(self.nodes)
+        ]
+        self._runners += threads
         return list(threads)
 
     def run(
@@ -163,8 +170,9 @@ class LocalSwarm:
         self._fault(peer, None, 0, lambda victim: victim.command("shape", rate, delay))
 
     def stacks(self) -> str:
-        """Return where every running peer is now."""
-        return "".join(f"\nPeer {each.rank}:\n{each.stack()}" for each in self._runners if not each.outcome.done())
+        """Return where every running peer is now, and why any other has failed."""
+        running = [f"\nPeer {each.rank}:\n{each.stack()}" for each in self._runners if not each.outcome.done()]
+        return "".join([*running, *(f"\n{each.outcome.exception()}" for each in _failed(self._runners))])
 
     def shutdown(self) -> None:
         """End every process and node that this swarm started. A second call does nothing."""
@@ -174,6 +182,8 @@ class LocalSwarm:
         for runner in runners:
             runner._job.barrier.abort()
             runner.close()
+        for struck in self._faults:
+            struck.cancel()
         for node in reversed(nodes):
             node.shutdown()
 
@@ -208,6 +218,7 @@ class LocalSwarm:
         if at is not None and at not in PHASES:
             raise ValueError(f"at must be one of {', '.join(PHASES)}, not {at!r}")
         struck, after = Struck(), arguments.count(after, "after", least=0)
+        self._faults.add(struck)
 
         def arrange(victim: Victim) -> None:
             if at is None:
@@ -225,7 +236,7 @@ class LocalSwarm:
     def _kill(self, victim: Victim) -> None:
         for runner in self._runners:
             if isinstance(runner, PeerThread) and self._started.get(self._nodes[runner.rank]) is victim:
-                runner.was_killed = not runner.outcome.done()
+                runner._note_kill()
         victim.kill()
 
     def _enforce_partition(self) -> None:

@@ -45,7 +45,7 @@ class Victim(abc.ABC):
         if ambush:
             ambush[1].cancel()
 
-    def on_stalled(self) -> None:
+    def _on_stalled(self) -> None:
         ambush, self._ambush = self._ambush, None
         if ambush:
             threading.Thread(target=_strike, args=ambush, daemon=True).start()
@@ -56,8 +56,8 @@ class LocalVictim(Victim):
 
     def __init__(self, node: Node, on_stalled: Callable[[], None] | None = None) -> None:
         super().__init__()
-        self._node = node
-        self._conditions = node._host.site.tap = Conditions(on_stalled or self.on_stalled)
+        self._node, self.was_killed = node, False
+        self._conditions = node._host.site.tap = Conditions(on_stalled or self._on_stalled)
 
     @property
     def name(self) -> str | None:
@@ -70,7 +70,9 @@ class LocalVictim(Victim):
         loop.run(call())
 
     def kill(self) -> None:
+        self.was_killed = True
         self.command("die")
+        self._call_off()
         self._node.shutdown()
 
     def freeze(self) -> None:

@@ -108,7 +108,7 @@ class Examination:
         for reason in observer.roster.problems.locked.values():
             is_needless = reason == directory.key_mismatch(we_have_one=True)
             remedy = "Unset PEERMEAN_ACCESS_KEY, or give the key to every peer." if is_needless else remedy
-            return Check("key", Verdict.FAIL, f"a peer has this run's name, but {reason}", remedy)
+            return Check("key", Verdict.FAIL, f"a peer of this run is listed, but {reason}", remedy)
         return Check("key", Verdict.SKIP, "there is no peer to try it on")
 
     def _reachability(self, node: Node) -> Check:
@@ -174,6 +174,12 @@ class Examination:
             return Check("run", Verdict.SKIP, "see above")
         if self._observer.watched:
             return Check("run", Verdict.OK, f"{len(self._observer.watched)} peer(s) answer")
+        problems = self._observer.roster.problems
+        if problems.listed:
+            finding = f"{len(problems.listed)} peer(s) are listed, and none answers. {' '.join(problems.sentences(1))}"
+            return Check(
+                "run", Verdict.FAIL, finding, "Open their ports. Peers that crashed stay listed for 15 minutes."
+            )
         if is_client:
             remedy = "Check the run's name, and start `peermean node --assist RUN` on a machine with open ports."
             return Check("run", Verdict.FAIL, "no peer of it can be reached, and nobody can reach this one", remedy)

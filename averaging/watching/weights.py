@@ -44,7 +44,7 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
     if not observer.watched:
         await observer.roster.refresh()
     if observer.obstacle:
-        raise NoStateError(f"a peer has that run's name, but {observer.obstacle}")
+        raise NoStateError(f"a peer of that run is listed, but {observer.obstacle}")
     reported = [report.step or 0 for report in (await observer.poll()).values() if report]
     state = await observer.download(_vet, max_bytes, None, None)
     step = state[0].get("step") if isinstance(state[0], dict) else None
@@ -63,7 +63,7 @@ def saved_step(path: Path, run: str) -> int:
 
 def _named(state: State) -> dict[str, torch.Tensor]:
     metadata, tensors = state
-    names = metadata.get("names") if isinstance(metadata, dict) else None
+    names = metadata.get("full_names", metadata.get("names")) if isinstance(metadata, dict) else None
     if isinstance(names, list) and all(isinstance(name, str) and name != "__metadata__" for name in names):
         with contextlib.suppress(ValueError):
             if len(named := dict(zip(names, tensors, strict=True))) == len(tensors):

@@ -81,6 +81,24 @@ def test_a_second_assistant_takes_over_when_the_first_is_killed(clients, run, ph
         assert averagers[0].load_state_from_peers() is not None
 
 
+def test_clients_do_not_hold_aborted_rounds_against_their_assistant(clients, run, caplog):
+    averagers = run.group([[PATTERN.clone()] for _ in range(3)])
+    for number in range(7):
+        clients.disconnect(number % 3, at="contribute")
+        assert checked_round(averagers)[(number + 1) % 3].attempts > 1
+    assert "left out" not in caplog.text
+
+
+async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it():
+    unread = type("Unread", (), {"route": ""})
+    forwarder = relay.Forwarder(
+        {f"p{n}": Link("", unread, Card(listens=False), Card(), "") for n in range(200)}, Role.ASSISTANT
+    )
+    forwarder.on_links_changed()
+    told = forwarder._told
+    assert len(told) == 200 and all(len(told[one]) == 64 and one in told[other] for one in told for other in told[one])
+
+
 async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     unread = type("Unread", (), {"route": ""})
     links = {name: Link(name, unread, Card(listens=False), Card(), "") for name in "AB"}

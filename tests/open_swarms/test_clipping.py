@@ -3,26 +3,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging import SchemaMismatchError
+from averaging import LocalSGD, SchemaMismatchError
 from averaging.cli import digits
 from averaging.tensors.clipping import capped, clipped_mean
-from averaging.testing import LocalSwarm
 from tests.conftest import Run
-from tests.helpers import all_same, random, start_steps, step_all, wait_for_links, weighted_mean
+from tests.helpers import (
+    all_same,
+    random,
+    small_model,
+    start_steps,
+    step_all,
+    together,
+    train_step,
+    wait_for_links,
+    weighted_mean,
+)
 
 ATTACKS = {"huge": (1e30, 1), "flipped": (-1, 1), "heavy": (-1, 1e12)}  # a factor for its values, and its weight
-
-
-@pytest.fixture(scope="module")
-def nodes():
-    with LocalSwarm(8) as swarm:
-        yield swarm.nodes
-
-
-@pytest.fixture
-def run(nodes):
-    with Run(nodes) as current:
-        yield current
 
 
 @given(st.integers(3, 12), st.floats(allow_nan=False, allow_infinity=False), st.floats(1e-9, 1e300), st.integers(0, 9))
@@ -60,6 +57,22 @@ def test_two_of_eight_are_clipped_and_named_on_every_member(run, attack, compres
     assert all_same([each] for each in tensors) and (tensors[0] - honest).norm() < 0.02 * honest.norm()
 
 
+def test_the_last_peer_to_train_cannot_set_the_final_model(run):
+    models = [small_model(0) for _ in range(4)]
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in models]
+    handles = [run.attach(each, LocalSGD(1, max_delay=0), aggregator="clip", min_peers=4) for each in optimizers]
+
+    def train(rank):
+        train_step(models[rank], optimizers[rank], rank)
+        if rank == 0:
+            models[0][0].weight.data += 1e6
+            optimizers[0].step()
+        handles[rank].flush()
+
+    together(train, range(4))
+    assert all_same(each.parameters() for each in models) and models[1][0].weight.abs().max() < 10
+
+
 def test_peers_must_agree_on_the_aggregator(run):
     averagers = [run.averager([], aggregator=name, min_matchmaking_time=0.2) for name in ("mean", " Clip")]
     with pytest.raises(SchemaMismatchError, match="aggregator differs"):
@@ -89,6 +102,6 @@ def accuracy_after_training(nodes, data, aggregator, attacks, rounds=30):
 def test_digits_train_as_well_with_two_attackers_where_the_plain_mean_fails(nodes):
     data, attacks = digits.load(), [(1e6, 1), ATTACKS["flipped"], ATTACKS["heavy"]]
     with torch.random.fork_rng():
-        clean = accuracy_after_training(nodes, data, "mean", [(1, 1)])
-        assert clean > 0.95 and accuracy_after_training(nodes, data, "clip", attacks) >= clean - 0.02
-        assert accuracy_after_training(nodes, data, "mean", attacks[::-1], rounds=6) < 0.5
+        clean = accuracy_after_training(nodes[:8], data, "mean", [(1, 1)])
+        assert clean > 0.95 and accuracy_after_training(nodes[:8], data, "clip", attacks) >= clean - 0.02
+        assert accuracy_after_training(nodes[:8], data, "mean", attacks[::-1], rounds=6) < 0.5

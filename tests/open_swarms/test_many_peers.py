@@ -1,11 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 
 from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients
 from averaging.protocol import grid
-from averaging.testing import LocalSwarm
 from peers import connector
-from tests.conftest import Run
 from tests.helpers import (
     all_same,
     eventually,
@@ -18,18 +18,6 @@ from tests.helpers import (
     wait_for_links,
     weighted_mean,
 )
-
-
-@pytest.fixture(scope="module")
-def nodes():
-    with LocalSwarm(16) as swarm:
-        yield swarm.nodes
-
-
-@pytest.fixture
-def run(nodes):
-    with Run(nodes) as current:
-        yield current
 
 
 def spread(tensors):
@@ -102,16 +90,20 @@ def test_strategies_that_need_one_mean_refuse_a_peer_too_many(run, strategy):
         run.attach(optimizers[2], strategy, target_group_size=2)
 
 
-def test_peers_that_slipped_past_that_limit_raise_instead_of_drifting(run):
+def test_a_peer_that_slipped_past_that_limit_raises_and_the_others_go_on_as_one(run):
     models = [small_model(0) for _ in range(4)]
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in models]
-    handles = [run.attach(each, SyncGradients(), min_peers=2) for each in optimizers]
+    handles = [run.attach(each, SyncGradients(), min_peers=2, target_group_size=3) for each in optimizers[:3]]
+    wait_for_links(handles)
+    together(lambda rank: train_step(models[rank], optimizers[rank], rank), range(3))
+    handles.append(run.attach(optimizers[3], SyncGradients(), min_peers=2))
     wait_for_links(handles)
 
     def train(rank):
-        handles[rank]._member._target_size = 2
-        with pytest.raises(NoGroupError, match="needs one mean"):
+        with pytest.raises(NoGroupError, match="needs one mean") if rank == 3 else contextlib.nullcontext():
             train_step(models[rank], optimizers[rank], rank)
+        if rank == 3:
+            handles[3].shutdown()
 
     together(train, range(4))
-    assert all_same(each.parameters() for each in [*models, small_model(0)])
+    assert all_same(each.parameters() for each in models[:3]) and [each.steps for each in handles] == [2, 2, 2, 1]

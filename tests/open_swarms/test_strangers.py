@@ -6,10 +6,10 @@ import time
 import msgspec
 import pytest
 import torch
-from averaging.watching.watcher import Watcher
 
 from averaging import NoGroupError
 from averaging.protocol import messages, spoilers, wire
+from averaging.watching.watcher import Watcher
 from peers import access, handshake, hints, loop, reach, records
 from peers.errors import LinkError
 from peers.hints import Hints
@@ -169,3 +169,17 @@ def test_a_peer_that_keeps_spoiling_is_left_out_for_growing_periods_and_taken_ba
     eventually(lambda: spoiler.peer_id not in next_round() and max(ban_lengths()) > 1)
     del roster.send
     eventually(lambda: spoiler.peer_id in next_round())
+
+
+def test_whoever_stalls_is_left_out_and_not_whoever_s_timeout_runs_out(run, crowd, caplog):
+    staller, *honest = averagers = [run.averager([PATTERN.clone()], target_group_size=3) for _ in range(3)]
+    wait_for_links(averagers)
+    for _ in range(3):
+        crowd.stall(0, at="contribute")
+        futures = [start_checked_step(each, 1, timeout=3 if each is honest[0] else None) for each in averagers]
+        futures[1].exception(PATIENCE)
+        eventually(lambda: not any(each._parts()[0].driver._participant._round for each in honest))
+        for future in futures:
+            future.cancel()
+        crowd.resume(0)
+    assert {each.args[0] for each in caplog.records if "left out for" in each.msg} == {str(staller.peer_id)}

@@ -55,6 +55,15 @@ def test_addresses_work_as_people_paste_them(shared_swarm, paste):
 
 
 @pytest.mark.parametrize(
+    ("short", "long"),
+    [("[::1]:9", "/ip6/::1/tcp/9"), ("127.0.0.1:9", "/ip4/127.0.0.1/tcp/9"), ("a.invalid:9", "/dns4/a.invalid/tcp/9")],
+)
+def test_a_host_and_port_stand_for_a_multiaddress(shared_swarm, short, long):
+    tail = f"/p2p/{shared_swarm.bootstrap.peer_id}"
+    assert addresses.parse_peers(short + tail) == [long + tail]
+
+
+@pytest.mark.parametrize(
     ("address", "words"),
     [("/ip4/127.0.0.1/tcp/1", "no peer id"), ("localhost:80", "no peer id"), ("nonsense", "not a multiaddress")],
 )

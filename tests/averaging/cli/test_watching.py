@@ -107,6 +107,21 @@ def test_the_doctor_passes_a_healthy_machine(swarm):
     assert {verdict for name, verdict in verdicts(result).items() if name != "round trip"} == {"ok"}
 
 
+def test_the_doctor_tells_a_run_that_has_ended_from_one_that_it_cannot_reach(swarm):
+    command = ["doctor", "--join", *swarm.initial_peers, "--run"]
+    with Run([swarm.add_node(), node := swarm.add_node()]) as run:
+        run.averager([], prefix="ended", access_key="secret").shutdown()
+        run.averager([], prefix="walled")
+        swarm.freeze(node)
+        ended, walled = invoke(*command, "ended"), invoke(*command, "walled")
+    assert (ended.exit_code, verdicts(ended)["run"], walled.exit_code, verdicts(walled)["run"]) == (
+        0,
+        "warn",
+        1,
+        "FAIL",
+    )
+
+
 def test_the_doctor_fails_a_dead_bootstrap():
     with Node() as node:
         address = node.get_visible_maddrs()[0]

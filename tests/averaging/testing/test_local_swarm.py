@@ -76,11 +76,21 @@ def test_a_kill_that_was_aimed_before_the_run_strikes_in_its_phase(processes):
         with DecentralizedAverager([value], peer.node, prefix="p", target_group_size=3) as averager:
             wait_for_links([averager], 2)
             peer.barrier()
-            return averager.step(timeout=60).attempts, value.unique().item()
+            attempts = averager.step(timeout=60).attempts
+            peer.barrier()
+            return attempts, value.unique().item()
 
     with LocalSwarm(3, processes=processes) as swarm:
         struck = swarm.kill(2, at="reduce")
         assert swarm.run(average) == [(2, 0.5), (2, 0.5), None] and struck.result(60) is None
+
+
+def test_a_peer_that_was_killed_beforehand_gives_none_and_a_fault_that_never_strikes_is_called_off():
+    with LocalSwarm(2) as swarm:
+        swarm.kill(1)
+        waiting = swarm.freeze(0, at="plan")
+        assert swarm.run(lambda peer: peer.barrier() or peer.node.is_alive()) == [True, None]
+    assert waiting.cancelled()
 
 
 def test_a_frozen_node_is_dropped_and_comes_back_when_resumed(run, shared_swarm):
@@ -144,13 +154,19 @@ def test_peers_end_when_the_swarm_s_owner_is_killed():
     script = """
         import time
         from averaging.testing import LocalSwarm
-        LocalSwarm(1, processes=True).run(lambda peer: print("up", flush=True) or time.sleep(3600))
+        swarm = LocalSwarm(2, processes=True)
+        for peer in swarm.start(lambda peer: peer.report("up") or time.sleep(3600)):
+            peer.next_report()
+        swarm.freeze(1)
+        print("up", flush=True)
+        time.sleep(3600)
     """
     with start_script(script) as owner:
         try:
             assert owner.stdout.readline() == "up\n"
             children = psutil.Process(owner.pid).children(recursive=True)
+            eventually(lambda: psutil.STATUS_STOPPED in [each.status() for each in children])
         finally:
             owner.kill()
-    assert len(children) == 3
+    assert len(children) == 5
     eventually(lambda: all(map(is_gone, children)))
