@@ -29,7 +29,7 @@ def parse_peers(addresses: Addresses, argument: str = "initial_peers") -> list[s
     for address in parsed:
         if not re.search(r"/p2p/\w+\Z", address):
             raise ValueError(
-                f"{argument}: {address!r} has no peer id at its end. Copy the whole address, which ends in /p2p/<peer id>."
+                f"{argument}: {address!r} has no peer id. Copy the whole address, which must end in /p2p/<peer id>."
             )
     return parsed
 
