@@ -86,7 +86,8 @@ class _Assisting(Membership):
                 else:
                     await self._take_part(*current)
             except (AveragingError, ValueError, TimeoutError) as error:
-                logger.info("Could not assist: %s", printable(error) or "a member did not describe its tensors")
+                level = logging.INFO if isinstance(error, TimeoutError) else logging.WARNING
+                logger.log(level, "Could not assist: %s", printable(error) or "no member described its tensors")
                 current = None
                 await asyncio.sleep(PAUSE_SECONDS)
 

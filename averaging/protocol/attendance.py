@@ -36,25 +36,26 @@ class Attendance:
         self.depths = grid.UNDIVIDED
         self._me, self._most_peers = me, 0
         self._last_arrival = now
+        self._cells: dict[tuple[int, int], dict[str, Attendee]] = {}  # by axis and depth, until the roster changes
 
     def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
+        self._cells.clear()
         self.peers[peer] = Attendee(is_assistant, grid.closeness(self._me, peer))
         self._most_peers = max(self._most_peers, sum(not each.is_assistant for each in self.peers.values()))
         self._last_arrival = now
 
     def on_down(self, peer: str) -> None:
+        self._cells.clear()
         del self.peers[peer]
 
     def on_announce(self, peer: str, announce: Announce, now: float) -> None:
-        self.peers[peer] = Attendee(
-            self.peers[peer].is_assistant,
-            self.peers[peer].closeness,
-            announce,
-            announced_lately=True,
-            announced_at=now,
-            turn=announce.turn,
-            depths=announce.depths,
-        )
+        attendee = self.peers[peer]
+        if announce.depths != attendee.depths:
+            self._cells.clear()
+        attendee.announce, attendee.turn, attendee.depths = announce, announce.turn, announce.depths
+        attendee.announced_lately, attendee.announced_at = True, now
+        attendee.follows_another, attendee.absences = False, 0
+        attendee.is_holding, attendee.due_from = False, float("-inf")
 
     def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
         attendee = self.peers[peer]
@@ -80,11 +81,17 @@ class Attendance:
         """Return the peers that we meet in this turn. Where two disagree on the grid, the finer cut holds."""
         axis = self.turn % grid.AXES
         own = self.depths[axis]
-        return {peer: each for peer, each in self.peers.items() if own <= each.closeness[axis] >= each.depths[axis]}
+        if (axis, own) not in self._cells:
+            self._cells[axis, own] = {
+                peer: each for peer, each in self.peers.items() if own <= each.closeness[axis] >= each.depths[axis]
+            }
+        return self._cells[axis, own]
 
     def turns_ahead(self, attendee: Attendee) -> int:
         """Turns do not matter in a swarm that is not divided."""
-        ahead = attendee.turn - self.turn if any(self.depths) or any(attendee.depths) else 0
+        if attendee.turn == self.turn or not (any(self.depths) or any(attendee.depths)):
+            return 0
+        ahead = attendee.turn - self.turn
         return ahead if abs(ahead) <= TURNS // 2 else ahead - TURNS * (1 if ahead > 0 else -1)
 
     def catch_up(self, now: float) -> bool:

@@ -138,15 +138,15 @@ class Search:
         self.next_deadline = NEVER
         if self.leader is not None:
             return []
+        if self._is_listening(now):
+            return []
         self.next_deadline = min(self.shunned.values(), default=NEVER)
         if now >= self.next_deadline or self._attendance.catch_up(now):
             self.wants_new_ticket = True
             return []
         if lower := self._lowest_other_ticket():
             self._listen_until = min(self._listen_until, now + LISTEN_SECONDS)
-            is_all_heard = all(each.announce or each.absences for each in self._attendance.cell().values())
-            if now < self._listen_until and not is_all_heard:
-                self.next_deadline = min(self.next_deadline, self._listen_until)
+            if self._is_listening(now):
                 return []
             self.leader, self._leader_ticket = lower
             self._send(self.leader, self.own_join(now))
@@ -157,6 +157,13 @@ class Search:
         if self._has_turned_away:
             self._announce_to_all()
         return self._lead(now)
+
+    def _is_listening(self, now: float) -> bool:
+        cell = self._attendance.cell().values()
+        if now < self._listen_until < NEVER and not all(each.announce or each.absences for each in cell):
+            self.next_deadline = self._listen_until
+            return True
+        return False
 
     def _lead(self, now: float) -> list[Plan]:
         joins = {self._me: self.own_join(now), **self._followers}

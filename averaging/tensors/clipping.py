@@ -18,7 +18,7 @@ def capped(weights: Sequence[float]) -> list[float]:
     if not real:
         return list(weights)
     usual = statistics.median_low(real) / 2 + statistics.median_high(real) / 2
-    return [min(weight, WEIGHT_CAP * usual) if weight > NEGLIGIBLE else TOKEN_SHARE * usual for weight in weights]
+    return [TOKEN_SHARE * usual if 0 < weight <= NEGLIGIBLE else min(weight, WEIGHT_CAP * usual) for weight in weights]
 
 
 def clipped_mean(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

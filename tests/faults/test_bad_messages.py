@@ -40,9 +40,9 @@ def values_of(kind):
         case inspect.StrType():
             return st.sampled_from(NAMES)
         case inspect.IntType():
-            return st.integers(kind.ge, min(kind.le or 5, 5)) | st.just(kind.le or kind.lt - 1)
+            return st.integers(kind.ge, min(kind.le or kind.lt - 1, 5)) | st.just(kind.le or kind.lt - 1)
         case inspect.FloatType():
-            return st.sampled_from([0.0, 0.5, 1.0, 5e-324, 1.7e308])
+            return st.sampled_from([0.0, 0.5, 1.0, 5e-324, kind.le or 1.7e308])
         case inspect.TupleType():
             return st.tuples(*map(values_of, kind.item_types))
         case inspect.VarTupleType():

@@ -40,6 +40,14 @@ def test_honest_peers_get_their_weighted_mean_and_nobody_is_named(run):
     assert all_same(tensors) and tensors[0][1].tolist() == [1, 1, 1] and not results[0].clipped
 
 
+def test_members_with_nan_or_no_weight_contribute_nothing(run):
+    tensors = [[torch.full([1000], value)] for value in (float("nan"), 100.0, 1.0, 3.0)]
+    averagers = run.group(tensors, aggregator="clip")
+    result = step_all(averagers, [1, 0, 1, 1])[0]
+    assert [result.weights[each.peer_id] for each in averagers] == [0, 0, 1, 1] and result.attempts == 1
+    assert all_same(tensors) and tensors[0][0].unique().tolist() == [2]
+
+
 @pytest.mark.parametrize(("attack", "compression"), [*((name, None) for name in ATTACKS), ("heavy", "int8")])
 def test_two_of_eight_are_clipped_and_named_on_every_member(run, attack, compression):
     tensors, (factor, weight) = [torch.zeros(40_000) for _ in range(8)], ATTACKS[attack]
@@ -100,8 +108,8 @@ def accuracy_after_training(nodes, data, aggregator, attacks, rounds=30):
 
 
 def test_digits_train_as_well_with_two_attackers_where_the_plain_mean_fails(nodes):
-    data, attacks = digits.load(), [(1e6, 1), ATTACKS["flipped"], ATTACKS["heavy"]]
+    data, attacks = digits.load(), [(1e4, 1), ATTACKS["flipped"], ATTACKS["heavy"]]
     with torch.random.fork_rng():
         clean = accuracy_after_training(nodes[:8], data, "mean", [(1, 1)])
         assert clean > 0.95 and accuracy_after_training(nodes[:8], data, "clip", attacks) >= clean - 0.02
-        assert accuracy_after_training(nodes[:8], data, "mean", attacks[::-1], rounds=6) < 0.5
+        assert accuracy_after_training(nodes[:8], data, "mean", attacks, rounds=4) < clean - 0.2

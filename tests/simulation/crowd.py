@@ -1,6 +1,7 @@
 """A large swarm of real `Participant`s on the real grid, each with one number to average."""
 
 import collections
+import gc
 import math
 import random
 
@@ -43,7 +44,11 @@ class Crowd:
             self._clock.after(self._rng.uniform(0, DELAY), self._handle, name, request)
         for name in self._rng.sample(list(self.values), round(failing * len(self.values))):
             self._clock.after(self._rng.uniform(DELAY, TRANSFER_SECONDS), self._crash, name)
-        self._clock.run(self._clock.now + 100, lambda: not self._stepping)
+        gc.disable()  # it spends much time walking the messages in flight
+        try:
+            self._clock.run(self._clock.now + 100, lambda: not self._stepping)
+        finally:
+            gc.enable()
         self._clock.run(self._clock.now + 1)
 
     def _start(self, name):

@@ -50,6 +50,11 @@ class Link:
             self._last_arrival[receiver] = arrival
         self._clock.at(arrival, self._deliver, receiver, item)
 
+    def lag(self, sender, seconds):
+        """Hold up what `sender` says next, as a lost packet does."""
+        receiver = self.far_from(sender)
+        self._last_arrival[receiver] = max(self._last_arrival[receiver], self._clock.now + seconds)
+
     def cut(self, *, silently):
         """Whatever is on its way may still arrive, up to some point in each direction."""
         if self.is_cut:

@@ -19,6 +19,7 @@ class AbortOnTimeoutAfterReady(Commit):
     def on_tick(self, now):
         if self.decision is None and now >= self._next_ballot:
             self._decide(False, "timeout")
+        super().on_tick(now)
 
 
 class AcceptBallotZeroAfterPromise(Commit):

@@ -15,6 +15,7 @@ from tests.simulation.peer import SimulatedPeer
 NODE, CLIENT, AUX = AveragingMode
 FAULTS = ["crash", "freeze", "cut", "partition", "cancel"]
 TARGETS = ["Announce", "Join", "Plan", "Ready", "Accepted", "Prepare", "Promise", "Propose", "Decided", "Query"]
+LAGGING = {"Ready", "Propose", "Accepted", "Decided"}  # which lets ballots overtake each other
 LONGEST_FAULT = 25.0
 PROGRESS_SECONDS = 60.0
 
@@ -27,7 +28,7 @@ class World:
         self.judge = Judge(seed, self.clock)
         self.peers, self.faults = [], collections.Counter()
         self.target_size, self.is_stormy = None, False
-        self.faults_end = 0.0
+        self.faults_end = self._lag_chance = 0.0
         self._names = iter(string.ascii_uppercase)
         self._chances, self._kinds, self._faults_left = {}, FAULTS, 0
 
@@ -55,6 +56,9 @@ class World:
         self.is_stormy, self.network.slow_chance = True, rng.choice([0, 0.05, 0.2, 0.4])
         self._kinds, self._faults_left = rng.sample(FAULTS, rng.randint(1, 3)), rng.randint(1, 5)
         self._chances = {kind: rng.choice([0.05, 0.15, 0.4]) for kind in ["Ready", *rng.sample(TARGETS, 4)]}
+        self._lag_chance = rng.choice([0, 0.3, 0.5])
+        if rng.random() < 0.15:  # ballots that race the last Readys
+            self._kinds, self._chances, self._lag_chance = ["cut"], {"Ready": 0.15}, 0.7
         outsiders = rng.choice([0, 0, 0.3, 0.6])
         for rank in range(size):
             self.add(rng.choice([CLIENT, CLIENT, AUX]) if rank and rng.random() < outsiders else NODE)
@@ -88,7 +92,10 @@ class World:
         return b"bad" if self.is_stormy and self.rng.random() < 0.005 else b"good"
 
     def before_send(self, sender, send):
-        if self._faults_left and self.rng.random() < self._chances.get(type(send.message).__name__, 0):
+        kind, link = type(send.message).__name__, sender.links[send.peer]
+        if self.is_stormy and kind in LAGGING and self.rng.random() < self._lag_chance and not link.is_cut:
+            link.lag(sender, self.rng.uniform(0.05, 0.6))
+        if self._faults_left and self.rng.random() < self._chances.get(kind, 0):
             self._faults_left -= 1
             victim = sender if self.rng.random() < 0.7 else self.rng.choice(self.live)
             self.inject(self.rng.choice(self._kinds), victim, self.rng.choice([0.1, 1, 5, 12, LONGEST_FAULT]))

@@ -48,7 +48,7 @@ def test_one_odd_peer_does_not_stop_the_others(run):
 
 
 def test_a_lone_peer_logs_why_it_waits_and_times_out(run, caplog):
-    with pytest.raises(NoGroupError, match=r"no other peer.*same prefix"):
+    with pytest.raises(NoGroupError, match=r"no other peer.*same run name"):
         run.averager([torch.zeros(1)]).step(timeout=1)
     assert "Waiting for a group" in caplog.text
 
