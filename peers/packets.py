@@ -24,6 +24,7 @@ QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
 IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 ACK_BYTES = 8 << 10
 SMALLEST_PACKET = 17 << 10  # that a window allows: a chunk of 64 KiB and its headers make four
+PACKET_SECONDS = 0.008  # the least that a paced packet lasts, because each costs processor time whatever its size
 
 _HEADER = struct.Struct("!BI")
 _COUNT = struct.Struct("!Q")
@@ -68,11 +69,11 @@ class Window:
         self._packets: collections.deque[tuple[int, float]] = collections.deque()
         self._least_delay = float("inf")
         self._last_active = float("-inf")
-        self._ceiling, self._largest_packet = MAX_WINDOW, MAX_PACKET
+        self._ceiling, self._smallest_packet, self._largest_packet = MAX_WINDOW, SMALLEST_PACKET, MAX_PACKET
 
     @property
     def packet_bytes(self) -> int:
-        return min(self._largest_packet, max(SMALLEST_PACKET, self.size // 4))
+        return min(self._largest_packet, max(self._smallest_packet, self.size // 4))
 
     @property
     def round_trip(self) -> float:
@@ -83,11 +84,13 @@ class Window:
 
         Links that share a bottleneck then share it evenly. With long queues TCP starves some, and those finish alone.
         """
-        self._ceiling, self._largest_packet = MAX_WINDOW, MAX_PACKET
+        self._ceiling, self._smallest_packet, self._largest_packet = MAX_WINDOW, SMALLEST_PACKET, MAX_PACKET
         if rate is not None and self._least_delay < float("inf"):
+            slack = max(slack, 2 * PACKET_SECONDS)
             self.size = self._ceiling = int(max(MIN_WINDOW, min(MAX_WINDOW, rate * max(3 * self._least_delay, slack))))
-            self._largest_packet = int(
-                max(SMALLEST_PACKET, min(MAX_PACKET, rate * max(self._least_delay / 16, slack / 2)))
+            self._smallest_packet, self._largest_packet = (
+                int(max(SMALLEST_PACKET, min(MAX_PACKET, rate * seconds)))
+                for seconds in (PACKET_SECONDS, max(self._least_delay / 16, slack / 2))
             )
             self._last_active = now
 
