@@ -7,7 +7,7 @@ from statistics import median
 
 from scripts.benchmarks import network
 from scripts.benchmarks.network import Host
-from scripts.benchmarks.team import Team, call
+from scripts.benchmarks.team import Team, WrongMeanError, call
 
 LIBRARIES = ["peermean", "hivemind", "gloo"]
 LOOPBACK = [Host()] * 4
@@ -119,10 +119,17 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.scenarios) - SCENARIOS.keys():
         parser.error(f"no such scenario: {', '.join(unknown)}")
+    wrong = set()
     for name in options.scenarios or SCENARIOS:
         for library in options.only or LIBRARIES:
-            for label, figure in SCENARIOS[name](library):
-                print(f"{label:52} {library:9} {figure}", flush=True)
+            try:
+                for label, figure in SCENARIOS[name](library):
+                    print(f"{label:52} {library:9} {figure}", flush=True)
+            except WrongMeanError:
+                wrong.add(library)
+                print(f"{name:52} {library:9} a round gave a wrong mean", flush=True)
+    if "peermean" in wrong:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,10 @@ from scripts.benchmarks.network import Host
 WARM_UP = 2
 
 
+class WrongMeanError(Exception):
+    pass
+
+
 class Team(contextlib.ExitStack):
     def __init__(self, library: str, hosts: Sequence[Host]) -> None:
         super().__init__()
@@ -45,7 +49,7 @@ class Team(contextlib.ExitStack):
 
     def check(self, number: int) -> None:
         if not all(error < self._tolerance for error in call(self.workers, "error", number)):
-            raise SystemExit("A round gave a wrong mean.")
+            raise WrongMeanError
 
     def seconds(self, rounds: int) -> list[float]:
         """Return the slowest peer's time for each round after the warm-up."""

@@ -34,6 +34,7 @@ class Worker:
         return str(self._node.get_visible_maddrs()[0])
 
     def prepare(self, name: str, floats: int, tensors: int, options: dict[str, Any]) -> None:
+        tensors = 1 if self._library == "gloo" else tensors  # its users pack their tensors into buckets
         self._patterns = torch.randn(floats, generator=torch.Generator().manual_seed(0)).chunk(tensors)
         self._parameters = [torch.nn.Parameter(each.clone()) for each in self._patterns]
         optimizer = torch.optim.SGD(self._parameters, 0.0)
@@ -68,10 +69,9 @@ class Worker:
         if self._averager:
             sent = getattr(self._averager.step(timeout=200), "bytes_sent", 0)
         else:
-            works = [torch.distributed.all_reduce(each.data, async_op=True) for each in self._parameters]
-            for work, parameter in zip(works, self._parameters, strict=True):
-                work.wait()
-                parameter.data /= self._size
+            (bucket,) = self._parameters
+            torch.distributed.all_reduce(bucket.data)
+            bucket.data /= self._size
         return {"seconds": time.perf_counter() - started, "sent": sent}
 
     def error(self, number: int) -> float:

@@ -89,10 +89,11 @@ class Crowd:
 
 
 def report():
-    for size, group_size, failing in [(100, 8, 0), (1000, 8, 0), (100, 32, 0), (1000, 32, 0), (1024, 32, 0.05)]:
+    calm = [(size, group_size, 0) for group_size in (4, 8, 32) for size in (100, 1000)]
+    for size, group_size, failing in [*calm, (1024, 32, 0.05)]:
         crowd = Crowd(size, group_size)
         before, shrunk = crowd.spread(), []
-        for _ in range(4):
+        for _ in range(6):
             crowd.round(failing)
             shrunk.append(f"{before / crowd.spread():.0f}")
         print(
