@@ -94,7 +94,7 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark training", description=__doc__)
-    parser.add_argument("--steps", type=int, default=2250)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     options = parser.parse_args()
