@@ -56,7 +56,7 @@ def blocks(language):
                 yield pytest.param(block, id=f"{page.stem}-{number}")
 
 
-@pytest.mark.parametrize("block", blocks("python"))
+@pytest.mark.parametrize("block", list(blocks("python")))
 def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
     """The names that a page takes for granted are those of a peer that is alone in a swarm."""
     monkeypatch.chdir(tmp_path)
@@ -83,7 +83,7 @@ def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
             test(stack.enter_context(LocalSwarm(**test.pytestmark[0].kwargs)))
 
 
-@pytest.mark.parametrize("block", blocks("sh"))
+@pytest.mark.parametrize("block", list(blocks("sh")))
 def test_each_shell_block_names_real_commands_and_options(block):
     for line in block.splitlines():
         program, *words = shlex.split(line, comments=True)
