@@ -32,8 +32,16 @@ def event_loop() -> asyncio.AbstractEventLoop:
         if os.getpid() not in _loops:
             # Not the policy's loop, which may be uvloop: that one hangs at shutdown once a DataLoader has forked.
             loop = _loops[os.getpid()] = asyncio.SelectorEventLoop()
+            loop.set_exception_handler(_report)
             BackgroundThread(loop.run_forever, "loop").start()
         return _loops[os.getpid()]
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A cancelled DHT lookup abandons tasks that only wait for an event. That is no error for the user's log."""
+    task = context.get("task")
+    if task is None or getattr(task.get_coro(), "__qualname__", None) != "Event.wait":
+        loop.default_exception_handler(context)
 
 
 def _unlock_in_child() -> None:

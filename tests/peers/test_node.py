@@ -1,8 +1,10 @@
 import asyncio
 import concurrent.futures
+import gc
 import random
 import socket
 import stat
+import time
 
 import psutil
 import pytest
@@ -164,6 +166,31 @@ def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
 
     assert isinstance(control._pending_calls, _LiveCalls)
     assert loop.run(cancel_calls_at_every_stage(), PATIENCE) is not None
+
+
+def test_cancelled_lookups_leave_no_error_in_the_log_but_other_lost_tasks_do(swarm, caplog):
+    overlay = running_host(swarm.add_node()).overlay
+
+    async def cancel_lookups_at_every_stage():
+        for turns in range(20):
+            lookup = asyncio.create_task(overlay.store("key", "subkey", b"value", time.time() + 60))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            lookup.cancel()
+            await asyncio.wait([lookup])
+        await overlay.get("key")
+
+    async def forgotten():
+        await asyncio.Future()
+
+    def is_reported():
+        gc.collect()
+        return "forgotten()" in caplog.text
+
+    loop.run(cancel_lookups_at_every_stage(), PATIENCE)
+    loop.submit(forgotten())
+    eventually(is_reported)
+    assert "Event.wait" not in caplog.text
 
 
 def test_a_duplicate_identity_on_a_client_is_found_through_its_peers(run, swarm, tmp_path, monkeypatch):
