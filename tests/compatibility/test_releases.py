@@ -1,0 +1,93 @@
+"""Each folder here holds what one release wrote and offered, and the values that it went on to compute."""
+
+import json
+import shutil
+import urllib.request
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from averaging.watching import weights
+from averaging.watching.dashboard import Dashboard
+from peers import Node, access
+from tests.compatibility import recipes
+from tests.compatibility.surface import surface
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*/surface.txt")), ids=lambda path: path.parent.name)
+def release(request):
+    return request.param.parent
+
+
+@pytest.fixture
+def expected(release):
+    return torch.load(release / "expected.pt", weights_only=True)
+
+
+def test_no_name_argument_or_flag_has_gone(release):
+    assert sorted(set((release / "surface.txt").read_text().splitlines()) - surface()) == []
+
+
+def test_the_dashboard_keeps_its_routes():
+    def get(route):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(dashboard.url + route) as answer:
+            return answer.headers.get_content_type(), answer.read()
+
+    with Dashboard("127.0.0.1", 0) as dashboard:
+        assert [get(route)[0] for route in ("", "status.json", "metrics")] == [
+            "text/html",
+            "application/json",
+            "text/plain",
+        ]
+        assert json.loads(get("status.json")[1]).keys() >= {"now", "runs"}
+
+
+@pytest.mark.parametrize("name", recipes.STRATEGIES)
+def test_a_saved_state_resumes_to_the_same_model(release, expected, shared_swarm, name):
+    trainer = recipes.Trainer(shared_swarm.nodes[0], recipes.STRATEGIES[name], seed=9)
+    with trainer.averager:
+        trainer.averager.load_state_dict(torch.load(release / f"{name}.pt", weights_only=True))
+        torch.testing.assert_close(trainer.values(), expected[name]["saved"], rtol=0, atol=0)
+        trainer.train(range(recipes.SAVED_AT, recipes.LAST_STEP))
+        trainer.averager.flush()
+        torch.testing.assert_close(trainer.values(), expected[name]["final"], rtol=1e-9, atol=1e-9)
+
+
+def test_a_lightning_checkpoint_resumes_to_the_same_model(release, expected, shared_swarm):
+    _, values = recipes.fit_with_lightning(shared_swarm.nodes[0], 9, 2, release / "lightning.ckpt")
+    torch.testing.assert_close(values, expected["lightning"], rtol=1e-9, atol=1e-9)
+
+
+def test_a_file_of_peermean_checkpoint_holds_the_weights_and_their_step(release, expected):
+    path = release / "weights.safetensors"
+    found = {"steps": weights.saved_step(path, recipes.RUN), **safetensors.torch.load_file(path)}
+    torch.testing.assert_close(found, expected["sync"]["saved"], rtol=0, atol=0)
+
+
+def test_an_access_key_gives_the_same_proof(release, expected):
+    key = access.key_for(recipes.RUN, release / "test-only.key")
+    assert key.proof("A", "B", b"a", b"b").hex() == expected["proof"]
+
+
+def test_an_identity_gives_the_same_peer_id(release, expected, tmp_path):
+    with Node(identity_path=shutil.copy(release / "test-only.identity", tmp_path)) as node:
+        assert str(node.peer_id) == expected["peer_id"]
+
+
+def test_instances_keep_their_attributes(run):
+    optimizer = torch.optim.Adam(recipes.network(0).parameters())
+    averager = run.trainer(optimizer, min_group_size=1, target_group_size=1, bandwidth=3)
+    settings = {"opt": optimizer, "prefix": run.prefix, "bandwidth": 3, "local_step": 0, "extra_tensors": ()}
+    settings |= {"average_parameters": True, "average_gradients": False, "opt_statistics": ()}
+    assert {name: getattr(averager, name) for name in settings} == settings
+    assert averager.dht.peer_id == averager.peer_id and len(averager.parameter_names) == 6
+
+    future = averager.step(wait=False, require_trigger=True)
+    future.weight = 2
+    assert not future.triggered
+    future.allow_allreduce()
+    result = future.result()
+    assert (result.weights, result.attempts, result.is_partial) == ({averager.peer_id: 2}, 1, False)
+    assert vars(result).keys() >= {"metrics", "excluded", "clipped", "digest", "seconds", "bytes_sent"}
