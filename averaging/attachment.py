@@ -129,12 +129,14 @@ class Attachment:
     def __init__(
         self, member: Member, strategy: Strategy, timeout: float | None, cleanup: contextlib.ExitStack
     ) -> None:
-        self._member, self._running = member, strategy._start(member, timeout)
+        self._member = member
+        self._running = strategy._start(member, timeout)
         cleanup.callback(self._running.close)
         member.enter(self._running, in_one_group=self._running.needs_one_group)
         self._batch: Tally | None = None
         self._is_local = False
-        self._step_ended, self._pace = time.monotonic(), 0.0
+        self._step_ended = time.monotonic()
+        self._pace = 0.0
         cleanup.callback(_Hooks(member.replica.optimizer, self._before_step, self._after_step).remove)
         self._cleanup = cleanup.pop_all()
 
@@ -234,7 +236,8 @@ class Attachment:
         if self._begin():
             self._batch = Tally()  # its gradients belong to weights that are gone
         self._member.pauses.park()  # here the scheduler has caught up with the last step
-        batch, self._batch = self._batch or Tally(1.0), None
+        batch = self._batch or Tally(1.0)
+        self._batch = None
         self._member.journal.count_samples(batch.samples)
         if self._is_local:
             self._running.before_local_step(batch)

@@ -26,7 +26,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, "pluggy.Result[pytest.TestReport]", None]:
     report = (yield).get_result()
     if report.when == "call" and _HANG in item.stash:
-        report.outcome, report.longrepr = "failed", f"{item.stash[_HANG]}\n{report.longreprtext}"
+        report.outcome = "failed"
+        report.longrepr = f"{item.stash[_HANG]}\n{report.longreprtext}"
 
 
 @pytest.fixture
@@ -38,7 +39,8 @@ def local_swarm(request: pytest.FixtureRequest) -> Iterator["LocalSwarm"]:
     from averaging.testing import LocalSwarm
     from averaging.testing.runners import stack_of
 
-    marker, test_thread = request.node.get_closest_marker("local_swarm"), threading.current_thread()
+    marker = request.node.get_closest_marker("local_swarm")
+    test_thread = threading.current_thread()
     args, options = (marker.args, dict(marker.kwargs)) if marker else ((), {})
     timeout = options.pop("timeout", TIMEOUT_SECONDS)
 

@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives import constant_time, hashes, hmac
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
-KEY_VARIABLE, KEY_FILE_VARIABLE = "PEERMEAN_ACCESS_KEY", "PEERMEAN_ACCESS_KEY_FILE"
+KEY_VARIABLE = "PEERMEAN_ACCESS_KEY"
+KEY_FILE_VARIABLE = "PEERMEAN_ACCESS_KEY_FILE"
 PREFIX = "pmk1_"  # the format's version
 MAX_KEY_FILE = 4096
 NONCE_BYTES = 12
@@ -47,7 +48,8 @@ class RunKey:
 
     def __init__(self, secret: bytes, run: str) -> None:
         derived = Scrypt(salt=f"peermean/{run}".encode(), length=64, n=1 << 14, r=8, p=1).derive(secret)
-        self._for_proofs, self._cipher = derived[:32], ChaCha20Poly1305(derived[32:])
+        self._for_proofs = derived[:32]
+        self._cipher = ChaCha20Poly1305(derived[32:])
 
     def proof(self, prover: str, verifier: str, prover_nonce: bytes, verifier_nonce: bytes) -> bytes:
         code = hmac.HMAC(self._for_proofs, hashes.SHA256())

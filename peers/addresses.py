@@ -79,9 +79,11 @@ def is_loopback(address: str) -> bool:
 def default_hosts(initial_peers: list[str]) -> list[str]:
     """Listen no wider than it takes for the initial peers to call back."""
     if all(map(is_loopback, initial_peers)):
-        hosts, ipv6 = [LOOPBACK], "/ip6/::1/tcp/0"
+        hosts = [LOOPBACK]
+        ipv6 = "/ip6/::1/tcp/0"
     else:
-        hosts, ipv6 = ["/ip4/0.0.0.0/tcp/0"], "/ip6/::/tcp/0"
+        hosts = ["/ip4/0.0.0.0/tcp/0"]
+        ipv6 = "/ip6/::/tcp/0"
     if any(address.startswith(("/ip6/", "/dns6/")) for address in initial_peers):
         hosts.append(ipv6)
     return hosts

@@ -28,8 +28,11 @@ from peers.tap import Tap
 logger = logging.getLogger(__name__)
 
 MAX_LINKS = 512
-MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER = 64, 2  # each way
-LOOKUP_SECONDS, LONELY_LOOKUP_SECONDS, PUBLISH_SECONDS = 15.0, 2.0, 60.0
+MAX_HANDSHAKES = 64
+MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way
+LOOKUP_SECONDS = 15.0
+LONELY_LOOKUP_SECONDS = 2.0
+PUBLISH_SECONDS = 60.0
 RECORDS_A_SECOND = 20  # a large swarm is looked up less often
 FIRST_DIALS_SECONDS = 2.0
 RETRACT_SECONDS = 0.5
@@ -65,9 +68,14 @@ class Owner(Protocol):
 class Connector:
     def __init__(self, owner: Owner, site: Site, run: str, card: Card, key: RunKey | None) -> None:
         self.me = str(site.overlay.peer_id)
-        self.hints, self.problems = Hints(), Problems()
+        self.hints = Hints()
+        self.problems = Problems()
         self.addresses: tuple[str, ...] = ()  # our own, as published
-        self._owner, self._site, self._run, self._card, self._key = owner, site, run, card, key
+        self._owner = owner
+        self._site = site
+        self._run = run
+        self._card = card
+        self._key = key
         self._directory = Directory(site.records, self.me, run, key)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
@@ -114,7 +122,8 @@ class Connector:
                 link.drop("we have learned whether others can reach us, and must say so")
 
     def dial_due(self) -> None:
-        now, links = time.monotonic(), self._owner.links
+        now = time.monotonic()
+        links = self._owner.links
         listeners = {peer for peer, link in links.items() if link.card.listens}
         is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
         busy = {self.me, *links, *self._dialing, *self._accepting}
@@ -137,19 +146,22 @@ class Connector:
             logger.debug("Could not ask the daemon for our addresses: %r", error)
             return
         usable = dict.fromkeys([*self._site.reach.proven, *visible] if self.listens else [])
-        had_any, self.addresses = bool(self.addresses), tuple(usable)[:MAX_ADDRESSES]
+        had_any = bool(self.addresses)
+        self.addresses = tuple(usable)[:MAX_ADDRESSES]
         if self.addresses or had_any:
             await self._directory.publish(self.addresses)
         if self.addresses:
             self._tasks.spawn(self._directory.name_the_run())
 
     async def _look_up(self) -> None:
-        listings, now = await self._directory.look_up(), time.monotonic()
+        listings = await self._directory.look_up()
+        now = time.monotonic()
         self._listed = len(listings)
         self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]
         for each in listings:
             if not each.obstacle:
-                seen, record = now if each.is_recent else NEVER, each.record
+                seen = now if each.is_recent else NEVER
+                record = each.record
                 self.hints.add(each.peer, each.addresses, seen, is_own_word=record.is_signed, record=record.expiration)
         locked = [each for each in listings if each.obstacle and each.is_recent and each.peer != self.me]
         self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._card.role)
@@ -165,7 +177,8 @@ class Connector:
                 await self._site.reach.check(remote)
 
     async def _keep_looking(self) -> None:
-        delay, published = 0.25, time.monotonic()
+        delay = 0.25
+        published = time.monotonic()
         while True:
             await asyncio.sleep(delay)
             usual = max(LOOKUP_SECONDS, min(PUBLISH_SECONDS, self._listed / RECORDS_A_SECOND))
@@ -218,7 +231,9 @@ class Connector:
             self._tasks.spawn(self._accept(stream))
 
     async def _accept(self, stream: Stream) -> None:
-        peer, refusal, own = stream.peer, self._refusal(stream.peer), self._credentials()
+        peer = stream.peer
+        refusal = self._refusal(stream.peer)
+        own = self._credentials()
         if not refusal:
             self._accepting.add(peer)
         try:

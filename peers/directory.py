@@ -15,10 +15,12 @@ from peers.records import RECORD_SECONDS, Record, Records
 logger = logging.getLogger(__name__)
 
 RUNS = "peermean-runs"
-MAX_RUNS, MAX_RUN_NAME = 64, 200
+MAX_RUNS = 64
+MAX_RUN_NAME = 200
 RECENT_SECONDS = 900.0  # allows for clocks that are ten minutes apart
 
-_OPEN, _SEALED = b"o", b"s"
+_OPEN = b"o"
+_SEALED = b"s"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Directory:
     """With a key, addresses are sealed, so outsiders can neither read entries nor make ones that count."""
 
     def __init__(self, records: Records, me: str, run: str, key: RunKey | None) -> None:
-        self._records, self._me, self._run, self._key = records, me, run, key
+        self._records = records
+        self._me = me
+        self._run = run
+        self._key = key
         self._page = f"peermean/{run}"
 
     async def publish(self, addresses: tuple[str, ...]) -> None:
@@ -60,7 +65,8 @@ class Directory:
         return sorted(listings, key=lambda each: (bool(each.obstacle), -each.record.expiration))[:MAX_HINTS]
 
     def _read(self, peer: str, record: Record) -> Listing:
-        kind, content = record.value[:1], record.value[1:]
+        kind = record.value[:1]
+        content = record.value[1:]
         if kind not in (_OPEN, _SEALED):
             raise ValueError(kind)
         if record.value == _OPEN + msgspec.msgpack.encode(()):  # it has left, or only dials out

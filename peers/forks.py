@@ -36,7 +36,8 @@ def _endpoints_of(descriptor: int) -> list[Endpoint]:
     found: list[Endpoint] = []
     with contextlib.suppress(OSError):
         if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            was_blocking, probe = os.get_blocking(descriptor), socket.socket(fileno=descriptor)
+            was_blocking = os.get_blocking(descriptor)
+            probe = socket.socket(fileno=descriptor)
             try:
                 if probe.family == socket.AF_UNIX:
                     found += [probe.getsockname()]

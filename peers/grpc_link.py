@@ -29,7 +29,9 @@ import grpc  # noqa: E402
 CONNECT_SECONDS = 3.0
 MAX_OPEN_CALLS = 4096
 
-_SERVICE, _METHOD, _TLS_NAME = "peermean.Link", "Open", "peermean.invalid"
+_SERVICE = "peermean.Link"
+_METHOD = "Open"
+_TLS_NAME = "peermean.invalid"
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_PACKET),
     ("grpc.enable_retries", 0),
@@ -68,7 +70,8 @@ class GrpcTransport:
 
     def __init__(self, call: Any, channel: Any = None) -> None:
         self.closed = asyncio.Event()
-        self._call, self._channel = call, channel
+        self._call = call
+        self._channel = channel
         # gRPC fails a write that overlaps another, and the dialer can act on our greeting before we see it finish.
         self._writing = asyncio.Lock()
 

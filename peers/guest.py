@@ -25,7 +25,9 @@ def process_settings_kept() -> Iterator[None]:
     sharing_strategy = torch.multiprocessing.get_sharing_strategy()
     warning_name = logging.getLevelName(logging.WARNING)
     logger = logging.getLogger("hivemind")
-    handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
+    handlers = list(logger.handlers)
+    level = logger.level
+    propagate = logger.propagate
     # The import makes locks, and under any other start method a lock starts a tracker process.
     multiprocessing.set_start_method("fork", force=True)
     try:
@@ -35,7 +37,8 @@ def process_settings_kept() -> Iterator[None]:
         multiprocessing.set_start_method(start_method, force=True)
         torch.multiprocessing.set_sharing_strategy(sharing_strategy)
         logging.addLevelName(logging.WARNING, warning_name)
-        logger.handlers, logger.propagate = handlers, propagate
+        logger.handlers = handlers
+        logger.propagate = propagate
         logger.setLevel(level)
 
 

@@ -60,7 +60,8 @@ class VersionError(RefusedError):
 
 
 async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Transport, Card]:
-    fallback, nonce = StreamTransport(stream.reader, stream.writer), os.urandom(32) if own.key else b""
+    fallback = StreamTransport(stream.reader, stream.writer)
+    nonce = os.urandom(32) if own.key else b""
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
         answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, card=own.card, nonce=nonce))
@@ -91,7 +92,8 @@ async def accept(
     fallback = StreamTransport(stream.reader, stream.writer)
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
-        hello, proof = await _hear(fallback, Greeting), b""
+        hello = await _hear(fallback, Greeting)
+        proof = b""
         if stream.is_relayed:
             refusal = "it is reached only through a relay, and relays cut long transfers short"
         elif bool(hello.nonce) != bool(own.key):

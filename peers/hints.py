@@ -9,10 +9,13 @@ import msgspec
 MAX_HINTS = 4096
 MAX_HEARSAY = 512  # of those, the peers that only a third party has named
 MAX_ADDRESSES = 8
-FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 30.0
+FIRST_RETRY_SECONDS = 0.25
+MAX_RETRY_SECONDS = 30.0
 BUSY_RETRY_SECONDS = 1.0
-TRIES_FOR_A_STRANGER, TRIES_FOR_AN_OLD_PEER = 4, 120
-MOST_FAILED_DIALS, FAILED_DIALS_A_SECOND = 256, 2.0  # of all strangers together
+TRIES_FOR_A_STRANGER = 4
+TRIES_FOR_AN_OLD_PEER = 120
+MOST_FAILED_DIALS = 256
+FAILED_DIALS_A_SECOND = 2.0  # of all strangers together
 ALIVE_SECONDS = 300.0  # after the last sign, such as a renewed record
 NEVER = float("-inf")
 
@@ -37,7 +40,8 @@ class _Hint:
 class Hints:
     def __init__(self) -> None:
         self._hints: dict[str, _Hint] = {}
-        self._allowance, self._counted_at = float(MOST_FAILED_DIALS), NEVER
+        self._allowance = float(MOST_FAILED_DIALS)
+        self._counted_at = NEVER
 
     def __contains__(self, peer: str) -> bool:
         return peer in self._hints
@@ -56,7 +60,8 @@ class Hints:
         if record is not None and record == hint.record:
             return
         if is_own_word:
-            hint.own_word, hint.hearsay = addresses, ()
+            hint.own_word = addresses
+            hint.hearsay = ()
         else:
             hint.hearsay = addresses
         hint.record = hint.record if record is None else record
@@ -64,7 +69,8 @@ class Hints:
         if is_own_word or record or not hint.was_linked or hint.tries_left <= 0:
             hint.was_linked &= hint.tries_left > 0  # or hearsay could make us dial a departed peer free of charge
             hint.tries_left = max(hint.tries_left, TRIES_FOR_A_STRANGER)
-            hint.delay, hint.due = FIRST_RETRY_SECONDS, NEVER
+            hint.delay = FIRST_RETRY_SECONDS
+            hint.due = NEVER
         elif self._spend(seen):
             hint.due = NEVER
 
@@ -89,7 +95,8 @@ class Hints:
     def on_failed(self, peer: str, now: float) -> None:
         if hint := self._hints.get(peer):
             hint.tries_left -= 1
-            hint.due, hint.seemed_alive = now + hint.delay, NEVER
+            hint.due = now + hint.delay
+            hint.seemed_alive = NEVER
             hint.delay = min(MAX_RETRY_SECONDS, 2 * hint.delay)
 
     def on_busy(self, peer: str, now: float) -> None:
@@ -100,17 +107,21 @@ class Hints:
     def on_unlinked(self, peer: str, now: float, *, for_good: bool) -> None:
         if hint := self._hints.get(peer):
             hint.tries_left, hint.seemed_alive = (0, NEVER) if for_good else (TRIES_FOR_AN_OLD_PEER, now)
-            hint.was_linked, hint.delay, hint.due = True, FIRST_RETRY_SECONDS, now + FIRST_RETRY_SECONDS
+            hint.was_linked = True
+            hint.delay = FIRST_RETRY_SECONDS
+            hint.due = now + FIRST_RETRY_SECONDS
 
     def _spend(self, now: float) -> bool:
         earned = FAILED_DIALS_A_SECOND * max(0.0, now - self._counted_at)
-        self._allowance, self._counted_at = min(MOST_FAILED_DIALS, self._allowance + earned), max(now, self._counted_at)
+        self._allowance = min(MOST_FAILED_DIALS, self._allowance + earned)
+        self._counted_at = max(now, self._counted_at)
         can_pay = self._allowance >= 1
         self._allowance -= can_pay
         return can_pay
 
     def _make_room(self, *, is_hearsay: bool) -> bool:
-        rivals, limit = self._hints, MAX_HINTS
+        rivals = self._hints
+        limit = MAX_HINTS
         if is_hearsay and MAX_HEARSAY <= len(rivals) < MAX_HINTS:
             rivals = {peer: hint for peer, hint in rivals.items() if not (hint.own_word or hint.record)}
             limit = MAX_HEARSAY

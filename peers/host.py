@@ -50,7 +50,8 @@ class Options:
 
 class Host:
     def __init__(self, overlay: Overlay, identity: Identity | None, options: Options) -> None:
-        self.overlay, self._options = overlay, options
+        self.overlay = overlay
+        self._options = options
         self.failure: NodeError | None = None
         direct = options.direct and not grpc_link.obstacle()
         self.site = Site(

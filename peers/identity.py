@@ -26,7 +26,8 @@ class Identity:
             self._key = ed25519.Ed25519PrivateKey.from_private_bytes(message.data[:32])
             public = self._key.public_key().public_bytes_raw()
         elif isinstance(key := serialization.load_der_private_key(message.data, None), rsa.RSAPrivateKey):
-            self._key, form = key, serialization.PublicFormat.SubjectPublicKeyInfo
+            self._key = key
+            form = serialization.PublicFormat.SubjectPublicKeyInfo
             public = key.public_key().public_bytes(serialization.Encoding.DER, form)
         else:
             raise ValueError("The key is neither Ed25519 nor RSA")

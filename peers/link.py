@@ -36,7 +36,8 @@ class StreamTransport:
     route = "libp2p"
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     async def read(self, limit: int = MAX_PACKET) -> bytes:
         try:
@@ -62,10 +63,12 @@ class Silence:
     """How long a peer has said nothing, not counting the time that our own process was paused."""
 
     def __init__(self, now: float) -> None:
-        self._seconds, self._last_check = 0.0, now
+        self._seconds = 0.0
+        self._last_check = now
 
     def reset(self, now: float) -> None:
-        self._seconds, self._last_check = 0.0, now
+        self._seconds = 0.0
+        self._last_check = now
 
     def is_too_long(self, now: float) -> bool:
         self._seconds += min(now - self._last_check, 2 * HEARTBEAT_SECONDS)
@@ -75,7 +78,10 @@ class Silence:
 
 class Link:
     def __init__(self, peer: str, transport: Transport, card: Card, own_card: Card, address: str) -> None:
-        self.peer, self.card, self.own_card, self.address = peer, card, own_card, address
+        self.peer = peer
+        self.card = card
+        self.own_card = own_card
+        self.address = address
         self.route = transport.route
         self._transport = transport
         self._packer = Packer()

@@ -22,8 +22,11 @@ class OwnOverlay(Overlay):
     """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
 
     def __init__(self, settings: Settings, initial_peers: list[str], identity: Identity) -> None:
-        self.client_mode, self.host_maddrs = settings.client_mode, settings.host_maddrs
-        self._settings, self.initial_peers, self._identity = settings, initial_peers, identity
+        self.client_mode = settings.client_mode
+        self.host_maddrs = settings.host_maddrs
+        self._settings = settings
+        self.initial_peers = initial_peers
+        self._identity = identity
         self._daemon: Daemon | None = None
         self._dht: Any = None
 

@@ -17,9 +17,12 @@ Buffer = bytes | bytearray | memoryview
 MAX_MESSAGE = 32 << 20
 MAX_PACKET = (1 << 20) + 4096  # a chunk of 1 MiB with its headers
 MAX_RECORDS = 256  # in one packet
-MAX_BACKLOG_BYTES, BYTES_PER_MESSAGE = 4 * MAX_MESSAGE, 2048  # of control messages that wait for a peer to read
+MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE
+BYTES_PER_MESSAGE = 2048  # of control messages that wait for a peer to read
 
-MIN_WINDOW, FIRST_WINDOW, MAX_WINDOW = 32 << 10, 64 << 10, 8 << 20
+MIN_WINDOW = 32 << 10
+FIRST_WINDOW = 64 << 10
+MAX_WINDOW = 8 << 20
 QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
 IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 ACK_BYTES = 8 << 10
@@ -69,7 +72,9 @@ class Window:
         self._packets: collections.deque[tuple[int, float]] = collections.deque()
         self._least_delay = float("inf")
         self._last_active = float("-inf")
-        self._ceiling, self._smallest_packet, self._largest_packet = MAX_WINDOW, SMALLEST_PACKET, MAX_PACKET
+        self._ceiling = MAX_WINDOW
+        self._smallest_packet = SMALLEST_PACKET
+        self._largest_packet = MAX_PACKET
 
     @property
     def packet_bytes(self) -> int:
@@ -84,7 +89,9 @@ class Window:
 
         Links that share a bottleneck then share it evenly. With long queues TCP starves some, and those finish alone.
         """
-        self._ceiling, self._smallest_packet, self._largest_packet = MAX_WINDOW, SMALLEST_PACKET, MAX_PACKET
+        self._ceiling = MAX_WINDOW
+        self._smallest_packet = SMALLEST_PACKET
+        self._largest_packet = MAX_PACKET
         if rate is not None and self._least_delay < float("inf"):
             slack = max(slack, 2 * PACKET_SECONDS)
             self.size = self._ceiling = int(max(MIN_WINDOW, min(MAX_WINDOW, rate * max(3 * self._least_delay, slack))))
@@ -114,7 +121,8 @@ class Window:
         if sent_at is None:
             return
         was_filled = 2 * (self._sent - self.acknowledged) >= self.size
-        count, self.acknowledged = total - self.acknowledged, total
+        count = total - self.acknowledged
+        self.acknowledged = total
         if count < ACK_BYTES:
             return  # the other side had no reason to hurry with this one
         self._last_active = now
@@ -175,7 +183,8 @@ class Packer:
         room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self.window.packet_bytes)
         pieces: list[Buffer] = []
         control_bytes = self._fill(pieces, self._control, Kind.CONTROL, Kind.CONTROL_PART, room)
-        room, self._control_bytes = room - control_bytes, self._control_bytes - control_bytes
+        room = room - control_bytes
+        self._control_bytes = self._control_bytes - control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Kind.BULK, Kind.BULK_PART, room)):
             self.window.on_sent(count, now)
             self._bulk_bytes -= count
@@ -191,12 +200,14 @@ class Packer:
 
     def unpack(self, packet: bytes, now: float) -> list[memoryview]:
         """Return the messages that `packet` completes. Raises LinkError if it is malformed."""
-        rest, messages = memoryview(packet), []
+        rest = memoryview(packet)
+        messages = []
         for _ in range(MAX_RECORDS):
             if len(rest) < _HEADER.size:
                 break
             kind, length = _HEADER.unpack_from(rest)
-            body, rest = rest[_HEADER.size : _HEADER.size + length], rest[_HEADER.size + length :]
+            body = rest[_HEADER.size : _HEADER.size + length]
+            rest = rest[_HEADER.size + length :]
             if len(body) != length:
                 raise LinkError("it sent a truncated record")
             if (message := self._read_record(kind, body, now)) is not None:

@@ -44,7 +44,8 @@ class Problems:
         """Outsiders can cause this, so it is only ever a warning."""
         self.locked = dict(list(locked.items())[:MAX_PROBLEMS])
         if locked and not self._has_warned_of_keys and role is not Role.OBSERVER:
-            self._has_warned_of_keys, reason = True, next(iter(locked.values()))
+            self._has_warned_of_keys = True
+            reason = next(iter(locked.values()))
             logger.warning("Another peer uses the run name %s, and we cannot meet: %s.", printable(run), reason)
 
     def forget(self, peer: str) -> None:

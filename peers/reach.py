@@ -23,10 +23,14 @@ from peers.link import StreamTransport
 logger = logging.getLogger(__name__)
 
 PROTOCOL = "/peermean/dial-back"
-CONNECT_SECONDS, ANSWER_SECONDS = 3.0, 8.0
+CONNECT_SECONDS = 3.0
+ANSWER_SECONDS = 8.0
 MISSES_TO_LOSE_PROOF = 3
-MAX_PORTS, MAX_HELPERS, MAX_MESSAGE = 4, 3, 512
-MAX_REQUESTS, MAX_REQUESTS_BY_ONE_PEER = 240, 12  # in a minute
+MAX_PORTS = 4
+MAX_HELPERS = 3
+MAX_MESSAGE = 512
+MAX_REQUESTS = 240
+MAX_REQUESTS_BY_ONE_PEER = 12  # in a minute
 
 _LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -56,7 +60,8 @@ class Reach:
         self.proven: tuple[str, ...] = ()  # addresses that a peer has reached
         self.grpc_port: int | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self._overlay, self._insists = overlay, insists
+        self._overlay = overlay
+        self._insists = insists
         self._misses = 0
         self._requests: dict[str, int] = {}
         self._minute_began = time.monotonic()
@@ -70,7 +75,8 @@ class Reach:
         self._misses = 0 if proven else self._misses + 1
         if self.proven and 0 < self._misses < MISSES_TO_LOSE_PROOF:
             return  # one knock may time out on a link that a round has filled
-        before, self.proven = (self.is_reachable is not False, self.proven), tuple(dict.fromkeys(filter(None, proven)))
+        before = (self.is_reachable is not False, self.proven)
+        self.proven = tuple(dict.fromkeys(filter(None, proven)))
         self.is_reachable = bool(self.proven) or self._insists
         if before[0] and not self.is_reachable:
             logger.info("Nobody can connect to this node at %s, so it only dials out", answers[0].host)
@@ -94,7 +100,8 @@ class Reach:
             await transport.close()
 
     async def serve(self, stream: Stream) -> None:
-        transport, host = StreamTransport(stream.reader, stream.writer), addresses.host_of(stream.address)
+        transport = StreamTransport(stream.reader, stream.writer)
+        host = addresses.host_of(stream.address)
         with contextlib.suppress(LinkError, TimeoutError, msgspec.DecodeError, ValueError, RecursionError):
             if host and not stream.is_relayed and self._admits(stream.peer):
                 async with asyncio.timeout(ANSWER_SECONDS):
@@ -108,7 +115,8 @@ class Reach:
         await transport.close()
 
     async def _ask_several(self, helpers: list[tuple[str, Iterable[str]]]) -> list[Answer]:
-        asked, answers = [asyncio.create_task(self.ask(*helper)) for helper in helpers], []
+        asked = [asyncio.create_task(self.ask(*helper)) for helper in helpers]
+        answers = []
         try:
             for next_one in asyncio.as_completed(asked):
                 with contextlib.suppress(OSError, EOFError):
@@ -123,7 +131,8 @@ class Reach:
 
     def _admits(self, peer: str) -> bool:
         if time.monotonic() - self._minute_began > 60:
-            self._requests, self._minute_began = {}, time.monotonic()
+            self._requests = {}
+            self._minute_began = time.monotonic()
         if sum(self._requests.values()) >= MAX_REQUESTS or self._requests.get(peer, 0) >= MAX_REQUESTS_BY_ONE_PEER:
             return False
         self._requests[peer] = self._requests.get(peer, 0) + 1

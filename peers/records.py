@@ -33,18 +33,18 @@ class Records:
     """A peer whose key we do not hold, on a user's own `hivemind.DHT`, publishes unsigned entries."""
 
     def __init__(self, overlay: Overlay, identity: Identity | None) -> None:
-        self._overlay, self._identity = overlay, identity
+        self._overlay = overlay
+        self._identity = identity
         self._latest_expiration = 0.0
 
     async def publish(self, key: str, value: bytes) -> None:
         """Store `value` as this peer's entry under `key`."""
-        subkey, expiration = str(self._overlay.peer_id), self._next_expiration()
+        subkey = str(self._overlay.peer_id)
+        expiration = self._next_expiration()
         if self._identity:
             signature = self._identity.sign(_statement(DHTID.generate(source=key), expiration, value))
-            subkey, value = (
-                SIGNED + subkey,
-                msgspec.msgpack.encode(_Signed(self._identity.public_key, signature, value)),
-            )
+            subkey = SIGNED + subkey
+            value = msgspec.msgpack.encode(_Signed(self._identity.public_key, signature, value))
         await self._overlay.store(key, subkey, value, expiration)
 
     async def mention(self, key: str, name: str) -> None:
@@ -53,7 +53,9 @@ class Records:
 
     async def fetch(self, key: str) -> dict[str, Record]:
         """Return every peer's entry under `key`. A signed one hides an unsigned one in the same name."""
-        signed, unsigned, key_id = {}, {}, DHTID.generate(source=key)
+        signed = {}
+        unsigned = {}
+        key_id = DHTID.generate(source=key)
         for subkey, (value, expiration) in (await self._overlay.get(key)).items():
             if not subkey.startswith(SIGNED):
                 unsigned[subkey] = Record(value, expiration, False)

@@ -15,11 +15,15 @@ from peers.packets import MAX_MESSAGE, Buffer
 from peers.roles import Role
 
 NEIGHBOURS_EACH_WAY = 32  # on a ring of the clients, so that up to 65 all know each other
-MAX_OBSERVERS, MAX_GUESTS = 16, 512
+MAX_OBSERVERS = 16
+MAX_GUESTS = 512
 ALWAYS_ROOM = 64 << 10
-MAX_BACKLOG_FOR_ONE, MAX_BACKLOG = 40 << 20, 128 << 20  # more is dropped, as a link that closed would drop it
+MAX_BACKLOG_FOR_ONE = 40 << 20
+MAX_BACKLOG = 128 << 20  # more is dropped, as a link that closed would drop it
 
-GUESTS, PLEASE_FORWARD, FORWARDED = b"g", b"p", b"f"
+GUESTS = b"g"
+PLEASE_FORWARD = b"p"
+FORWARDED = b"f"
 _Guests = Annotated[dict[PeerName, Role], msgspec.Meta(max_length=MAX_GUESTS)]
 
 
@@ -27,7 +31,8 @@ class Forwarder:
     """The side in the middle."""
 
     def __init__(self, links: Mapping[str, Link], role: Role) -> None:
-        self._links, self._role = links, role
+        self._links = links
+        self._role = role
         self._told: dict[str, dict[str, Role]] = {}
 
     def on_links_changed(self) -> None:
@@ -64,7 +69,9 @@ class Routes:
 
     def __init__(self, links: Mapping[str, Link], me: str, role: Role) -> None:
         self.roles: dict[str, Role] = {}  # of the peers that are reached through another
-        self._links, self._me, self._role = links, me, role
+        self._links = links
+        self._me = me
+        self._role = role
         self._offers: dict[str, dict[str, Role]] = {}
         self._through: dict[str, str] = {}
 
@@ -87,7 +94,8 @@ class Routes:
         found = []
         for relay, guests in self._offers.items():
             for peer in guests.keys() - self._through.keys() - self._links.keys():
-                self._through[peer], self.roles[peer] = relay, guests[peer]
+                self._through[peer] = relay
+                self.roles[peer] = guests[peer]
                 found.append(peer)
         return lost, found
 

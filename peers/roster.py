@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 GREETING_SECONDS = 1.0
 
-_FOR_MEMBER, _INTRODUCTIONS = b"m", b"r"
+_FOR_MEMBER = b"m"
+_INTRODUCTIONS = b"r"
 _Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_LINKS + 1)]
 
 
@@ -50,8 +51,10 @@ class Roster:
     def __init__(self, site: Site, run: str, card: Card, key: RunKey | None) -> None:
         self.links: dict[str, Link] = {}
         self.closed = self._is_open = False
-        self._site, self._connector = site, Connector(self, site, run, card, key)
-        self.me, self.problems = self._connector.me, self._connector.problems
+        self._site = site
+        self._connector = Connector(self, site, run, card, key)
+        self.me = self._connector.me
+        self.problems = self._connector.problems
         self._forwarder = relay.Forwarder(self.links, card.role)
         self._routes = relay.Routes(self.links, self.me, card.role)
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
@@ -59,7 +62,8 @@ class Roster:
 
     async def open(self, member: Member) -> None:
         """Join the run, and return once the peers that are in it now have had time to answer."""
-        self.member, self._is_open = member, True
+        self.member = member
+        self._is_open = True
         await self._connector.open()
         await self._wait_for_greetings()
 
@@ -162,7 +166,8 @@ class Roster:
                 self._update_relays()
 
     def _on_message(self, link: Link, message: memoryview) -> None:
-        kind, body = message[:1], message[1:]
+        kind = message[:1]
+        body = message[1:]
         if self.closed:
             return
         if kind == _FOR_MEMBER:

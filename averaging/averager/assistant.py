@@ -32,7 +32,8 @@ from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
-ANSWER_SECONDS, PAUSE_SECONDS = 5.0, 0.2
+ANSWER_SECONDS = 5.0
+PAUSE_SECONDS = 0.2
 
 
 class Assistant:
@@ -43,7 +44,8 @@ class Assistant:
                 "Listen with --host 0.0.0.0, and open the port in the firewall."
             )
         run = arguments.run_name(run, "The run's name")
-        host, key = running_host(node), key_for(run, access_key)
+        host = running_host(node)
+        key = key_for(run, access_key)
 
         async def start() -> _Assisting:
             membership = _Assisting(host.roster(run, Card(Role.ASSISTANT), key))
@@ -116,7 +118,8 @@ class _Assisting(Membership):
     def _prepare(self, digest: bytes, blueprint: Blueprint) -> tuple[Begin, Snapshot]:
         if digest_of(blueprint.schema) != digest:
             raise ValueError("a member described other tensors than it announced")
-        slots, compression = slots_from(blueprint.kinds), COMPRESSIONS.get(blueprint.compression)
+        slots = slots_from(blueprint.kinds)
+        compression = COMPRESSIONS.get(blueprint.compression)
         memory = Memory(compression) if compression else None
         self.driver.settings = dataclasses.replace(
             self.driver.settings, memory=memory, clips=blueprint.clips, group_sizes=blueprint.sizes

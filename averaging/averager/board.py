@@ -46,6 +46,7 @@ class Board:
             self._roster.send(peer, [wire.encode(self._own)])
 
     def _broadcast(self, notice: Notice) -> None:
-        self._own, encoded = notice, wire.encode(notice)
+        self._own = notice
+        encoded = wire.encode(notice)
         for peer in self._readers:
             self._roster.send(peer, [encoded])

@@ -38,8 +38,10 @@ from peers.roles import Card
 
 logger = logging.getLogger(__name__)
 
-COMPRESSION, AGGREGATOR = f"{SETTING}compression", f"{SETTING}aggregator"
-STATE_ALLOWANCE, LEAST_STATE_LIMIT = 16, 1 << 30
+COMPRESSION = f"{SETTING}compression"
+AGGREGATOR = f"{SETTING}aggregator"
+STATE_ALLOWANCE = 16
+LEAST_STATE_LIMIT = 1 << 30
 
 
 class DecentralizedAverager:
@@ -105,8 +107,10 @@ class DecentralizedAverager:
     ) -> None:
         if not isinstance(dht, Node | HivemindDHT):
             raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(dht).__name__}")
-        chosen, aggregator = arguments.compression(compression), arguments.aggregator(aggregator)
-        self.dht, self.prefix = dht, arguments.run_name(prefix, "prefix")
+        chosen = arguments.compression(compression)
+        aggregator = arguments.aggregator(aggregator)
+        self.dht = dht
+        self.prefix = arguments.run_name(prefix, "prefix")
         self._key = key_for(self.prefix, access_key)
         self._mode = arguments.mode_of(client_mode, auxiliary, dht.client_mode, never_listens(dht))
         self.bandwidth = None if bandwidth is None else arguments.amount(bandwidth, "bandwidth")
@@ -123,17 +127,21 @@ class DecentralizedAverager:
         self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
         # Settings that the members of a round must share.
         self._agreed: Schema = ((COMPRESSION, chosen.name if chosen else "none"), (AGGREGATOR, aggregator))
-        self._group_bits, self._tensor_infos = initial_group_bits, tensor_infos
+        self._group_bits = initial_group_bits
+        self._tensor_infos = tensor_infos
         self._ledger = Ledger(self._make_source(averaged_tensors), self._on_round_applied)
         self._ledger.slots()  # refuses now what a step would refuse later
-        self._rounds_applied, self._donating = 0, threading.local()
+        self._rounds_applied = 0
+        self._donating = threading.local()
         if allow_state_sharing is None and self._mode is not AveragingMode.CLIENT:
             allow_state_sharing = self._mode is AveragingMode.NODE
         self._sharing = Sharing(self._capture_state, self._progress, allow_state_sharing)
-        self._journal, self._on_round = Journal(lambda: (self.mode, self._current_step())), arguments.listener(on_round)
+        self._journal = Journal(lambda: (self.mode, self._current_step()))
+        self._on_round = arguments.listener(on_round)
         self._host: Host | None = None
         self._running: tuple[Membership, Stepper] | None = None
-        self._is_shut_down, self._process = False, os.getpid()
+        self._is_shut_down = False
+        self._process = os.getpid()
         if start:
             self.run_in_background()
 

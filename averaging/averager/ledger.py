@@ -27,7 +27,8 @@ class Ledger:
     overwrite those of a later batch."""
 
     def __init__(self, source: Source, on_applied: Callable[[], None]) -> None:
-        self.source, self.pool = source, BufferPool()
+        self.source = source
+        self.pool = BufferPool()
         self.lock = threading.RLock()  # held while the live tensors are read or written, maybe by the user
         self.books = threading.RLock()  # taken second, and never held for longer than a copy takes
         self._on_applied = on_applied
@@ -77,9 +78,11 @@ class Ledger:
                 self._retire(entry)
 
     def _apply(self, entry: Entry, *, with_gradients: bool) -> None:
-        average, is_due = entry.average, entry in self._due
+        average = entry.average
+        is_due = entry in self._due
         assert average is not None
-        writes_before, cause = average.writes_done, "it was interrupted"
+        writes_before = average.writes_done
+        cause = "it was interrupted"
         try:
             average.apply(self.source, [Role.VALUE, Role.STATISTIC] * is_due + [Role.GRADIENT] * with_gradients)
         except Exception as error:

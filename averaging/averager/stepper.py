@@ -51,7 +51,9 @@ class _Order:
 
 class Stepper:
     def __init__(self, ledger: Ledger, driver: Driver, on_round: Callable[[RoundResult], None]) -> None:
-        self._ledger, self._driver, self._on_round = ledger, driver, on_round
+        self._ledger = ledger
+        self._driver = driver
+        self._on_round = on_round
         self._turn = asyncio.Lock()
         self._open: dict[Any, None] = {}
         self._failure: AveragingError | None = None
@@ -121,14 +123,13 @@ class Stepper:
             loop.event_loop().call_soon_threadsafe(loop.event_loop().call_at, order.deadline, check)
 
     def _launch(self, order: _Order) -> None:
-        ledger, offer = self._ledger, order.request.offer
+        ledger = self._ledger
+        offer = order.request.offer
         has_values = offer.mode is not AveragingMode.AUX
         with ledger.lock, ledger.books:  # so that steps run in the order of their snapshots
             snapshot = ledger.capture(has_values=has_values)
-            schema, active = (
-                order.request.schema + describe(snapshot.slots),
-                pack_flags([slot.active for slot in snapshot.slots]),
-            )
+            schema = order.request.schema + describe(snapshot.slots)
+            active = pack_flags([slot.active for slot in snapshot.slots])
             offer = msgspec.structs.replace(
                 offer,
                 weight=order.future.weight,

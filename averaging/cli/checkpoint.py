@@ -46,7 +46,8 @@ def checkpoint(
       peermean checkpoint --join ADDRESS --run my-run -o model.safetensors
       peermean checkpoint --join ADDRESS --run my-run -o model.safetensors --every 600
     """
-    stop, output = Stop(), Path(os.path.expanduser(output))
+    stop = Stop()
+    output = Path(os.path.expanduser(output))
     if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise click.ClickException(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
 

@@ -23,8 +23,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 class Crew:
     def __init__(self, command: list[str], environments: list[dict[str, str]], restarts: int, keep_going: bool) -> None:
-        self._command, self._environments = command, environments
-        self._restarts, self._keep_going = restarts, keep_going
+        self._command = command
+        self._environments = environments
+        self._restarts = restarts
+        self._keep_going = keep_going
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._due = dict.fromkeys(range(len(environments)), 0.0)  # when each is to start
         self._crashes = [0] * len(environments)

@@ -36,7 +36,8 @@ def demo(peers: int, rounds: int, chaos: bool, as_json: bool) -> None:
         raise click.UsageError(f"--chaos needs at least {KILLS + 2} rounds.")
     if importlib.util.find_spec("sklearn") is None:
         raise click.ClickException("The demo needs scikit-learn. Install peermean with its demo extra: peermean[demo]")
-    console, started = Console(stderr=True, highlight=False), time.monotonic()
+    console = Console(stderr=True, highlight=False)
+    started = time.monotonic()
     console.print(f"Starting {peers} peers, each with its own digits...")
 
     from averaging.cli import digits
@@ -77,7 +78,8 @@ def _doom(swarm: "LocalSwarm", seat: int, data: "Digits", rounds: int, display: 
         spare.send(seat)
 
     spare = swarm.add_peer(digits.train, data, rounds, on_report=display.show)
-    rounds_to_live, messages_a_round = rounds * (seat + 1) // (KILLS + 2), swarm.size - 1
+    rounds_to_live = rounds * (seat + 1) // (KILLS + 2)
+    messages_a_round = swarm.size - 1
     swarm.kill(seat, at="ready", after=rounds_to_live * messages_a_round).add_done_callback(replace)
     return spare
 
@@ -86,7 +88,8 @@ class _Display(Progress):
     def __init__(self, console: Console, peers: int, rounds: int) -> None:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[note]}")
         super().__init__(*columns, console=console, disable=not console.is_terminal)
-        self._rounds, self._lines = rounds, 0
+        self._rounds = rounds
+        self._lines = 0
         self._rows = [self.add_task(f"peer {rank}", total=rounds, note="starting") for rank in range(peers)]
 
     def show(self, _rank: int, status: "Status") -> None:

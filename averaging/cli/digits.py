@@ -60,7 +60,9 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, rounds * STEPS_PER_ROUND)
         own = torch.isin(data.labels, torch.tensor(classes))
-        self.images, self.labels, self._data = data.images[own], data.labels[own], data
+        self.images = data.images[own]
+        self.labels = data.labels[own]
+        self._data = data
 
     def step(self, averager: Attachment | None = None) -> None:
         batch = torch.randint(len(self.images), (BATCH_SIZE,))
@@ -87,7 +89,8 @@ def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
     is_spare = peer.rank >= peer.size
     seat = peer.receive() if is_spare else peer.rank
     classes = list(range(seat, 10, peer.size))
-    trainer, steps = Trainer(data, classes, rounds), rounds * STEPS_PER_ROUND
+    trainer = Trainer(data, classes, rounds)
+    steps = rounds * STEPS_PER_ROUND
 
     def report(result: RoundResult) -> None:
         number = min(rounds, averager.steps // STEPS_PER_ROUND)

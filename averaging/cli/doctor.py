@@ -33,7 +33,8 @@ def doctor(join: tuple[str, ...], run: str | None, key_file: Path | None, port: 
     from averaging.watching.checks import Examination, Verdict
     from peers.text import printable
 
-    console, has_failed = Console(highlight=False, soft_wrap=True), False
+    console = Console(highlight=False, soft_wrap=True)
+    has_failed = False
     with mistakes_explained():
         for check in Examination(addresses_in(join), run, key_file, port, grpc_port).checks():
             has_failed |= check.verdict is Verdict.FAIL

@@ -65,7 +65,8 @@ def node(
     from peers.node import running_host
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
-        initial_peers, secret = addresses_in(join), access.secret_from(key_file)
+        initial_peers = addresses_in(join)
+        secret = access.secret_from(key_file)
         page = None if dashboard is None else stack.enter_context(_dashboard(dashboard_host, dashboard))
         hosts = addresses.listen_addresses(host, port, initial_peers)
         running = stack.enter_context(

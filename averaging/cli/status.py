@@ -88,7 +88,8 @@ def _table(run: "RunStatus") -> Table:
     figures = (Column(name, justify="right") for name in ("step", "lag", "samples/s", "Mbit/s", "last round"))
     table = Table("peer", "role", *figures, box=box.SIMPLE_HEAD, collapse_padding=True)
     for peer in run.peers:
-        last, mbit = peer.last_round, peer.bytes_per_second and peer.bytes_per_second * 8e-6
+        last = peer.last_round
+        mbit = peer.bytes_per_second and peer.bytes_per_second * 8e-6
         numbers = map(_number, (peer.step, peer.lag, peer.samples_per_second, mbit))
         when = f"{last.seconds:.2f} s, {last.seconds_ago:.0f} s ago" if last else UNKNOWN
         table.add_row(*map(Text, (_short(peer.id), peer.role, *numbers, when)))

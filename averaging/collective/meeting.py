@@ -52,7 +52,9 @@ class Meeting:
     def __init__(self, member: Member, card: Card, tally: Tally, timeout: float | None) -> None:
         """Take the snapshot and start the round. A peer that is alone needs none."""
         self.had_drift = False
-        self._member, self._card, self._tally = member, card, tally
+        self._member = member
+        self._card = card
+        self._tally = tally
         self._future: StepFuture | None = None
         self._least_group = member.least_group()
         if not member.is_alone:
@@ -72,7 +74,8 @@ class Meeting:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return whether the round has ended. It is cancelled if time runs out, or if a smaller group will now do."""
-        future, deadline = self._future, math.inf if timeout is None else time.monotonic() + timeout
+        future = self._future
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         if future is None:
             return True
         try:
@@ -96,7 +99,8 @@ class Meeting:
                     if self._future:
                         self._future.result()
                     if outcome.samples:
-                        start, result = max(card.position for card in outcome.cards.values()), outcome.result
+                        start = max(card.position for card in outcome.cards.values())
+                        result = outcome.result
                         digest = start.id if result.is_partial else bytes.fromhex(result.digest)[:16]
                         member.advance(outcome.samples, digest, start if self._future else None)
                     member.has_met_others |= len(outcome.cards) > 1
@@ -133,7 +137,8 @@ class Meeting:
         return Outcome(result, shown)
 
     def _alone(self) -> Outcome:
-        me, metrics = str(self._member.peer_id), tuple(self._tally.metrics.items())
+        me = str(self._member.peer_id)
+        metrics = tuple(self._tally.metrics.items())
         offer = Offer(weight=self._card.weight, gather=trees.pack(None), metrics=metrics)
         result = RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),)))
         self._member.journal.note_round(os.urandom(16), result)

@@ -48,7 +48,8 @@ class Member(DecentralizedAverager):
     strategy: StrategyState
 
     def __init__(self, replica: Replica, on_counted: Callable[[RoundResult], None], **options: Any) -> None:
-        self.replica, self.on_counted = replica, on_counted
+        self.replica = replica
+        self.on_counted = on_counted
         self.position = self._start_position()
         self.steps = 0  # optimizer steps in this history
         self.tenure = 0
@@ -59,18 +60,22 @@ class Member(DecentralizedAverager):
         self._min_peers, self._target_size = self._sizes
         self._in_one_group = True
         self._sharing.allowed = True  # even on a client, whose model may be the one that goes on
-        self.lock, self.journal = self._ledger.lock, self._journal
+        self.lock = self._ledger.lock
+        self.journal = self._journal
         self.journal.weights_are_samples = False  # every step is counted instead
         self.pauses = Pauses(self.lock, self._shared_tensors)
-        self._status, self._posted_at = Status(self.position), 0.0
-        self._posting, self._is_catching_up = threading.Lock(), False
+        self._status = Status(self.position)
+        self._posted_at = 0.0
+        self._posting = threading.Lock()
+        self._is_catching_up = False
         self._round: StepFuture | None = None
         self._unfit: set[str] = set()
         self._read: dict[str, tuple[bytes, Status | None]] = {}
 
     def enter(self, strategy: StrategyState, *, in_one_group: bool) -> None:
         """Join the run, and take the model of whoever is already there."""
-        self.strategy, self._in_one_group = strategy, in_one_group
+        self.strategy = strategy
+        self._in_one_group = in_one_group
         if in_one_group:
             self._settings = dataclasses.replace(self._settings, group_sizes=None)
         self._agreed += (
@@ -113,7 +118,8 @@ class Member(DecentralizedAverager):
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
         at_entry, self._weights_at_entry = self._weights_at_entry, None
         if at_entry is not None and (start := self._start_position()).id != at_entry:
-            self.position, self.steps = start, 0
+            self.position = start
+            self.steps = 0
             self.post()
             return self.catch_up()
         return False
@@ -152,10 +158,13 @@ class Member(DecentralizedAverager):
 
     def statuses(self) -> dict[str, tuple[Status, float]]:
         """Return each other peer's status, and how many seconds old it is."""
-        now, found, cache = time.monotonic(), {}, {}
+        now = time.monotonic()
+        found = {}
+        cache = {}
         for peer, posted in self._parts()[0].board.read().items():
             if posted:
-                body, known = posted[0].body, self._read.get(peer)
+                body = posted[0].body
+                known = self._read.get(peer)
                 _, status = cache[peer] = known if known and known[0] is body else (body, cards.read(body, Status))
                 if status:
                     found[peer] = status, now - posted[1]
@@ -202,7 +211,8 @@ class Member(DecentralizedAverager):
 
         The others hold their next round meanwhile. Otherwise a slow download would always be out of date.
         """
-        donors, loaded = donors or self.peers_ahead(), False
+        donors = donors or self.peers_ahead()
+        loaded = False
         if not donors:
             return False
         with self._posting:
@@ -227,7 +237,9 @@ class Member(DecentralizedAverager):
         with self.lock, self._ledger.books:
             header = record.install(self.replica, self.strategy, state)
             self._drop_rounds()
-            self.position, self.steps, self.tenure = header.position, header.step, 0
+            self.position = header.position
+            self.steps = header.step
+            self.tenure = 0
             self._weights_at_entry = None
             self.pauses.touch()
 

@@ -62,7 +62,8 @@ def vet(replica: Replica, strategy: StrategyState, state: State) -> Header:
 
 def install(replica: Replica, strategy: StrategyState, state: State) -> Header:
     """Load the state whole, or raise ValueError and change nothing."""
-    header, schedule_before = vet(replica, strategy, state), replica.scheduler_state()
+    header = vet(replica, strategy, state)
+    schedule_before = replica.scheduler_state()
     try:
         replica.load_scheduler(header.scheduler)
         handover.install(replica, state)

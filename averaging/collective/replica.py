@@ -32,7 +32,8 @@ class Replica(OptimizerSource):
         extra_tensors: Iterable[torch.Tensor],
     ) -> None:
         super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
-        self.model, self.scheduler = model, scheduler
+        self.model = model
+        self.scheduler = scheduler
         self.changes: Changes | None = None
         self._model_parameters = dict(model.named_parameters()) if model is not None else {}
         self.known_names = {parameter: name for name, parameter in self._model_parameters.items()}

@@ -23,15 +23,18 @@ class PeermeanCallback(Callback):
 
     def __init__(self, *, run: str, strategy: Strategy, **options: Any) -> None:
         self.averager: Attachment | None = None
-        self._strategy, self._options = strategy, {"run": run, **options}
+        self._strategy = strategy
+        self._options = {"run": run, **options}
         self._saved: dict[str, Any] | None = None
         self._clip_value: float | None = None
-        self._batch_size, self._planned_steps = 1, float("inf")
+        self._batch_size = 1
+        self._planned_steps = float("inf")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1 or trainer.world_size != 1:
             raise ValueError("PeermeanCallback needs one optimizer and one device. Run a peer for each device.")
-        strategy, self._clip_value = self._strategy, trainer.gradient_clip_val
+        strategy = self._strategy
+        self._clip_value = trainer.gradient_clip_val
         if isinstance(strategy, SyncGradients) and self._clip_value and trainer.gradient_clip_algorithm != "value":
             strategy = dataclasses.replace(strategy, max_grad_norm=strategy.max_grad_norm or self._clip_value)
             trainer.gradient_clip_val = None

@@ -23,7 +23,8 @@ class PeermeanCallback(TrainerCallback):
 
     def __init__(self, *, run: str, strategy: Strategy, **options: Any) -> None:
         self.averager: Attachment | None = None
-        self._strategy, self._options = strategy, {"run": run, **options}
+        self._strategy = strategy
+        self._options = {"run": run, **options}
         self._cleanup = contextlib.ExitStack()
         self._tokens = self._loss = 0.0
 
@@ -31,7 +32,8 @@ class PeermeanCallback(TrainerCallback):
         self._cleanup.close()  # Trainer has no callback for a `train` that raised
         if args.world_size != 1 or args.n_gpu > 1:
             raise ValueError("PeermeanCallback needs one device. Run a peer for each device.")
-        strategy, model = self._strategy, parts["model"]
+        strategy = self._strategy
+        model = parts["model"]
         if isinstance(strategy, SyncGradients) and args.max_grad_norm:
             strategy = dataclasses.replace(strategy, max_grad_norm=strategy.max_grad_norm or args.max_grad_norm)
             self._cleanup.callback(setattr, args, "max_grad_norm", args.max_grad_norm)
@@ -61,7 +63,8 @@ class PeermeanCallback(TrainerCallback):
         metrics = {} if loss is None else {"loss": loss.detach().mean().item()}
         if (tokens := inputs.get("num_items_in_batch")) is not None:
             # It counts all the batches of this step, and each loss is that batch's share of their mean.
-            self._tokens, self._loss = float(tokens), self._loss + metrics.get("loss", float("nan"))
+            self._tokens = float(tokens)
+            self._loss = self._loss + metrics.get("loss", float("nan"))
         else:
             sizes = (len(each) for each in inputs.values() if isinstance(each, torch.Tensor) and each.ndim)
             self.averager.record(next(sizes, 1), **metrics)

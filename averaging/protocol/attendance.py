@@ -34,7 +34,8 @@ class Attendance:
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
         self.turn = 0  # picks the axis of a divided swarm
         self.depths = grid.UNDIVIDED
-        self._me, self._most_peers = me, 0
+        self._me = me
+        self._most_peers = 0
         self._last_arrival = now
         self._cells: dict[tuple[int, int], dict[str, Attendee]] = {}  # by axis and depth, until the roster changes
 
@@ -52,15 +53,21 @@ class Attendance:
         attendee = self.peers[peer]
         if announce.depths != attendee.depths:
             self._cells.clear()
-        attendee.announce, attendee.turn, attendee.depths = announce, announce.turn, announce.depths
-        attendee.announced_lately, attendee.announced_at = True, now
-        attendee.follows_another, attendee.absences = False, 0
-        attendee.is_holding, attendee.due_from = False, float("-inf")
+        attendee.announce = announce
+        attendee.turn = announce.turn
+        attendee.depths = announce.depths
+        attendee.announced_lately = True
+        attendee.announced_at = now
+        attendee.follows_another = False
+        attendee.absences = 0
+        attendee.is_holding = False
+        attendee.due_from = float("-inf")
 
     def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
         attendee = self.peers[peer]
         if is_holding != attendee.is_holding:
-            attendee.is_holding, attendee.absences = is_holding, 0
+            attendee.is_holding = is_holding
+            attendee.absences = 0
             attendee.due_from = now + HOLD_SECONDS * is_holding
 
     def on_withdraw(self, peer: str, ticket: bytes) -> None:

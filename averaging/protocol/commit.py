@@ -24,7 +24,8 @@ from averaging.protocol.messages import (
 from averaging.protocol.spoilers import Blame
 
 TURN_SECONDS = 0.1  # voters start their ballots one after another
-FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.5, 4.0
+FIRST_RETRY_SECONDS = 0.5
+MAX_RETRY_SECONDS = 4.0
 STALL_SECONDS = 600.0  # a member that is alive is waited for this long
 ROLL_CALL_SECONDS = 2.0
 MAX_BALLOT = 1 << 32
@@ -41,8 +42,11 @@ class Commit:
         self.suspect: Blame | None = None  # who holds up the tensors, and so is the cause of anyone's timeout
         self.troubled_since = self._next_ballot = self._next_roll_call = NEVER
         self.uninformed = set(plan.contacts(me))  # linked, and not yet known to have the decision
-        self._me, self._send = me, send
-        self._round, self._voters, self._contacts = plan.round_id, plan.voters, plan.contacts(me)
+        self._me = me
+        self._send = send
+        self._round = plan.round_id
+        self._voters = plan.voters
+        self._contacts = plan.contacts(me)
         self._assistants = {seat.peer for seat in plan.seats if seat.offer.is_assistant}
         self._readies: dict[str, bytes] = {}
         self._promised = 0
@@ -68,7 +72,8 @@ class Commit:
 
     def on_reduced(self, digest: bytes, now: float) -> None:
         if self.decision is None and self.digest is None:
-            self.digest, self._next_ballot = digest, now + STALL_SECONDS
+            self.digest = digest
+            self._next_ballot = now + STALL_SECONDS
             self._broadcast(Ready(self._round, digest), self._voters)
             self._drain(now)
 
@@ -81,7 +86,8 @@ class Commit:
         if self.digest is None:
             self._decide(False, reason)
         elif not self.trouble:
-            self.trouble, self.troubled_since = reason, now
+            self.trouble = reason
+            self.troubled_since = now
             self._next_ballot = now + self._turn()
 
     def on_peer_down(self, peer: str, reason: str, now: float) -> None:
@@ -107,8 +113,10 @@ class Commit:
         self._retry_delay = min(MAX_RETRY_SECONDS, 2 * self._retry_delay)
         self._ask_around(is_routine=False)
         if self._me in self._voters:
-            count, rank = len(self._voters), self._voters.index(self._me)
-            self._ballot, self._promises = (self._promised // count + 1) * count + rank, {}
+            count = len(self._voters)
+            rank = self._voters.index(self._me)
+            self._ballot = (self._promised // count + 1) * count + rank
+            self._promises = {}
             self._broadcast(Prepare(self._round, self._ballot), self._voters)
             self._drain(now)
 
@@ -172,7 +180,8 @@ class Commit:
 
     def _accept(self, ballot: int, commit: bool) -> None:
         if self._may_accept(ballot) and (self._accepted is None or ballot > self._accepted[0]):
-            self._promised, self._accepted = max(self._promised, ballot), (ballot, commit)
+            self._promised = max(self._promised, ballot)
+            self._accepted = (ballot, commit)
             self._broadcast(Accepted(self._round, ballot, commit), [self._me, *self._contacts])
 
     def _may_accept(self, ballot: int) -> bool:
@@ -192,7 +201,8 @@ class Commit:
 
     def _decide(self, commit: bool, reason: str) -> None:
         if commit and self.digest is None:
-            commit, reason = False, "a member claimed a commit before this peer was ready"
+            commit = False
+            reason = "a member claimed a commit before this peer was ready"
         is_own_fault = not commit and self.blame == Blame(self._me) and not self.suspect
         self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON], is_own_fault)
         self._broadcast(self.decision, self._contacts)

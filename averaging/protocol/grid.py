@@ -32,12 +32,14 @@ def are_neighbours(one: str, depths: Depths, other: str) -> bool:
 
 def closeness(one: str, other: str) -> Depths:
     """Return how many halvings of each axis leave two peers in one cell."""
-    ours, theirs = _place(one), _place(other)
+    ours = _place(one)
+    theirs = _place(other)
     return MAX_DEPTH - (ours[0] ^ theirs[0]).bit_length(), MAX_DEPTH - (ours[1] ^ theirs[1]).bit_length()
 
 
 def _depth(closenesses: Sequence[int], limit: int) -> int:
-    counts, size = collections.Counter(closenesses), 1 + len(closenesses)
+    counts = collections.Counter(closenesses)
+    size = 1 + len(closenesses)
     for depth in range(MAX_DEPTH):
         if size <= limit or min(counts[depth], size - counts[depth]) < max(2, limit // 4):
             return depth

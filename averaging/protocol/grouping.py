@@ -37,7 +37,8 @@ def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collecti
         peer: msgspec.structs.replace(join.offer, mode=CLIENT) if peer in cut_off else join.offer
         for peer, join in joins.items()
     }
-    least, most = max(join.min_size for join in joins.values()), min(join.max_size for join in joins.values())
+    least = max(join.min_size for join in joins.values())
+    most = min(join.max_size for join in joins.values())
     groups = _split(offers, least, most)
     is_whole = any(all(peer in group or offer.is_assistant for peer, offer in offers.items()) for group in groups)
     return Seating(groups, lacks_links, not is_whole)
@@ -90,7 +91,8 @@ def _without_spoilers(leader: str, joins: dict[str, Join], shuns: Mapping[str, C
 
 def _cut_off(joins: Mapping[str, Join]) -> set[str]:
     """Return the members, other than clients and the leader, that lack a link to another member."""
-    everyone, clients = set(joins), {peer for peer, join in joins.items() if join.offer.mode is CLIENT}
+    everyone = set(joins)
+    clients = {peer for peer, join in joins.items() if join.offer.mode is CLIENT}
     ends: set[str] = set()
     for peer, join in joins.items():
         if missing := (everyone - clients if peer in clients else everyone) - join.linked - {peer}:
@@ -115,7 +117,8 @@ def _split(offers: Group, least: int, most: int) -> list[Group]:
     assistants = [peer for peer, offer in offers.items() if offer.is_assistant]
     members = [peer for peer in offers if peer not in assistants]
     voters = [peer for peer in members if offers[peer].mode is not CLIENT]
-    trainers, company = sum(offers[peer].mode is not AUX for peer in members), min(2, most)
+    trainers = sum(offers[peer].mode is not AUX for peer in members)
+    company = min(2, most)
     bounds = math.ceil(len(members) / most), len(members) // least, trainers // company, len(voters + assistants)
     count = max(1, min(bounds))
     members = list(dict.fromkeys([*voters[:count], *members]))[: count * largest_group(least, most)]

@@ -54,8 +54,13 @@ class Search:
         self.wants_new_ticket = False
         self.next_deadline = NEVER
         self.shunned = shunned  # until when
-        self._me, self._request, self._offer, self._deadline = me, request, offer, deadline
-        self._attendance, self._rng, self._send = attendance, rng, send
+        self._me = me
+        self._request = request
+        self._offer = offer
+        self._deadline = deadline
+        self._attendance = attendance
+        self._rng = rng
+        self._send = send
         tier = CLIENT if offer.mode is AveragingMode.CLIENT else VETERAN if attendance.is_veteran else NEWCOMER
         self._announce = Announce(
             self.ticket,
@@ -71,13 +76,15 @@ class Search:
         self._must_close_by: dict[str, float] = {}
         self._has_turned_away = False
         self._viable_since: float | None = None
-        self._last_join, self._listen_until = -NEVER, NEVER
+        self._last_join = -NEVER
+        self._listen_until = NEVER
         self._announce_to_all()
 
     def own_join(self, now: float) -> Join:
         # Half of the time left goes to stragglers, and half to the round.
         patience = None if self._deadline == NEVER else max(0.0, self._deadline - now) / 2
-        request, linked = self._request, frozenset(self._attendance.peers)
+        request = self._request
+        linked = frozenset(self._attendance.peers)
         sizes = request.min_size, request.max_size
         return Join(self._leader_ticket, self.ticket, self._offer, *sizes, patience, linked, request.straggler_wait)
 
@@ -102,7 +109,9 @@ class Search:
             and peer not in self.shunned
         )
         if is_sound and join.leader_ticket == self.ticket and self.leader is None and self._announce.tier != CLIENT:
-            self._followers[peer], self._last_join, self._seating = join, now, None
+            self._followers[peer] = join
+            self._last_join = now
+            self._seating = None
             self._must_close_by[peer] = NEVER if join.patience is None else now + join.patience
         else:
             self._turn_away(peer, join)
@@ -152,7 +161,10 @@ class Search:
             self._send(self.leader, self.own_join(now))
             for peer, join in self._followers.items():
                 self._turn_away(peer, join)
-            self._followers, self._viable_since, self._seating, self.next_deadline = {}, None, None, NEVER
+            self._followers = {}
+            self._viable_since = None
+            self._seating = None
+            self.next_deadline = NEVER
             return []
         if self._has_turned_away:
             self._announce_to_all()
@@ -191,7 +203,8 @@ class Search:
         return plans
 
     def _closing_time(self, seating: Seating, joins: dict[str, Join], since: float) -> float:
-        attendance, wait = self._attendance, self._request.straggler_wait
+        attendance = self._attendance
+        wait = self._request.straggler_wait
         if self._offer.is_assistant:  # it has no settings of its own
             wait = max(join.straggler_wait for join in joins.values() if not join.offer.is_assistant)
         reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait))]
@@ -238,7 +251,8 @@ class Search:
         self._has_turned_away |= self.leader is not None
 
     def _stop_following(self) -> None:
-        self.leader, self._leader_ticket = None, self.ticket
+        self.leader = None
+        self._leader_ticket = self.ticket
 
     def _tell_leader_of_links(self) -> None:
         if self.leader is not None:

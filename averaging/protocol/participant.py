@@ -19,7 +19,8 @@ MAX_ATTEMPTS = 20
 DOUBT_SECONDS = 15.0  # from the first sign of trouble after Ready, until the step gives up
 PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get this long to confirm that they know
 LINGER_SECONDS = 120.0  # a voter whose step has given up still helps the others to decide
-FIRST_REPORT_SECONDS, MAX_REPORT_SECONDS = 3.0, 60.0
+FIRST_REPORT_SECONDS = 3.0
+MAX_REPORT_SECONDS = 60.0
 MAX_REMEMBERED = 1024  # decisions, and unused tickets
 MAX_EARLY_MESSAGES = 16  # from each peer
 
@@ -40,8 +41,10 @@ class _Step:
 
 class Participant:
     def __init__(self, me: str, rng: random.Random, now: float) -> None:
-        self._me, self._rng = me, rng
-        self._attendance, self._spoilers = Attendance(me, now), Spoilers()
+        self._me = me
+        self._rng = rng
+        self._attendance = Attendance(me, now)
+        self._spoilers = Spoilers()
         self._last_group = b""
         self._step: _Step | None = None
         self._search: Search | None = None
@@ -130,7 +133,8 @@ class Participant:
             self._round.uninformed.discard(peer)
 
     def _on_match_message(self, peer: str, message: MatchMessage, now: float) -> None:
-        step, search = self._step, self._search
+        step = self._step
+        search = self._search
         match message:
             case messages.Announce():
                 if search and (old := self._attendance.peers[peer].announce) and old.ticket != message.ticket:
@@ -230,10 +234,13 @@ class Participant:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
                 self._spoilers.on_committed(commit.plan.peers)
                 self._attendance.on_committed(now)
-                self._step, self._round, self._last_group = None, None, commit.plan.round_id
+                self._step = None
+                self._round = None
+                self._last_group = commit.plan.round_id
         elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
             self._effects.append(events.Retrying(decision.reason, decision.round_id))
-            step.findings.last_abort, self._round = decision.reason, None
+            step.findings.last_abort = decision.reason
+            self._round = None
         elif decision is not None:
             cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."
             self._fail(AveragingError(f"{cause} Step again."), now)
@@ -278,7 +285,8 @@ class Participant:
     def _start_round(self, step: _Step, search: Search, plan: Plan, now: float) -> None:
         search.withdraw(plan)
         self._attendance.on_grouped({seat.peer: seat.ticket for seat in plan.seats})
-        early, self._early, self._search = self._early, {}, None
+        early, self._early = self._early, {}
+        self._search = None
         step.attempts += 1
         commit = self._round = self._undecided[plan.round_id] = Commit(self._me, plan, self._send)
         if not any(seat.offer.counted_weight for seat in plan.seats):
@@ -313,7 +321,8 @@ class Participant:
         if self._search:
             self._unused_tickets[self._search.ticket] = None
             _forget_oldest(self._unused_tickets)
-        self._search, self._early = None, {}
+        self._search = None
+        self._early = {}
 
     def _send(self, peer: str, message: MatchMessage | CommitMessage) -> None:
         if peer in self._attendance.peers:

@@ -8,8 +8,10 @@ from averaging.protocol.messages import AveragingMode, Plan, Seat
 MIN_BYTES = 512 << 10
 MIN_SECONDS = 0.08
 WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
-QUEUE_SECONDS, LAGS_PER_ANSWER = 0.005, 6
-LEAD_SECONDS, LEAD_ROUND_TRIPS = 0.15, 1.5
+QUEUE_SECONDS = 0.005
+LAGS_PER_ANSWER = 6
+LEAD_SECONDS = 0.15
+LEAD_ROUND_TRIPS = 1.5
 FAST_LINK = 50e6  # bytes a second. Past this the processor is the limit, and pacing only adds to its work.
 
 Sample = tuple[float, int, int]  # a time, and the bytes that had been uploaded and downloaded by then

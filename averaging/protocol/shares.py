@@ -27,7 +27,8 @@ def shares(offers: Sequence[Offer]) -> list[float]:
             for offer, rate in zip(offers, rates, strict=True)
         ]
 
-    too_short, enough = 0.0, float(trainers)  # the fastest member, at rate 1, could do it all in that time
+    too_short = 0.0
+    enough = float(trainers)  # the fastest member, at rate 1, could do it all in that time
     for _ in range(40):
         middle = (too_short + enough) / 2
         too_short, enough = (too_short, middle) if sum(affordable(middle)) >= 1 else (middle, enough)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from averaging.protocol.messages import MAX_LINKED_PEERS, MAX_SHUNNED
 
 STRIKES = 3.0
-FIRST_BAN_SECONDS, MAX_BAN_SECONDS = 10.0, 3600.0
-FORGIVEN_STRIKES, FORGIVEN_BANS = 0.5, 0.1  # for each round that commits
+FIRST_BAN_SECONDS = 10.0
+MAX_BAN_SECONDS = 3600.0
+FORGIVEN_STRIKES = 0.5
+FORGIVEN_BANS = 0.1  # for each round that commits
 NEVER = float("inf")
 
 
@@ -37,7 +39,9 @@ class Spoilers:
         if record.strikes < STRIKES:
             return 0.0
         seconds: float = min(MAX_BAN_SECONDS, FIRST_BAN_SECONDS * 2 ** min(record.bans, 20))
-        record.strikes, record.bans, record.banned_until = STRIKES - 1, record.bans + 1, now + seconds
+        record.strikes = STRIKES - 1
+        record.bans = record.bans + 1
+        record.banned_until = now + seconds
         return seconds
 
     def on_committed(self, members: Iterable[str]) -> None:

@@ -40,7 +40,8 @@ def decode(data: memoryview) -> tuple[AnyMessage, memoryview]:
     end = _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "big")
     if end > len(data):
         raise MalformedError("it is cut short")
-    header, payload = data[_LENGTH.size : end], data[end:]
+    header = data[_LENGTH.size : end]
+    payload = data[end:]
     try:
         message: AnyMessage = _DECODER.decode(header)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

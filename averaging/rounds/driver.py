@@ -70,10 +70,13 @@ class Driver:
 
     def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings, journal: Journal) -> None:
         self._journal = journal
-        self._roster, self._pool, self.settings = roster, pool, settings
+        self._roster = roster
+        self._pool = pool
+        self.settings = settings
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
-        self._early, self._meter = EarlyChunks(), Meter(roster)
+        self._early = EarlyChunks()
+        self._meter = Meter(roster)
         self._carry: Carry | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
@@ -98,7 +101,9 @@ class Driver:
             self.handle(events.Cancel())
             self._stop_exchange(step)
             self._step = None
-        plan, exchange, seconds = committed.plan, step.exchange, time.monotonic() - started
+        plan = committed.plan
+        exchange = step.exchange
+        seconds = time.monotonic() - started
         assert exchange is not None
         result = RoundResult(
             plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
@@ -106,7 +111,8 @@ class Driver:
         self._journal.note_round(plan.round_id, result)
         if self._journal.weights_are_samples and snapshot.has_values:
             self._journal.count_samples(given)
-        average, self._carry = self._average_of(exchange, snapshot, committed.digest), None
+        average = self._average_of(exchange, snapshot, committed.digest)
+        self._carry = None
         if average and plan.is_partial:
             carry = functools.partial(Carry.out_of, plan, exchange.weights, given, average)
             self._carry = await compute(carry, average.buffer.nbytes)
@@ -124,7 +130,8 @@ class Driver:
 
     def describe_step(self, peer: str, schema_digest: bytes) -> None:
         if (step := self._step) and step.request.schema_digest == schema_digest:
-            settings, kinds = self.settings, kinds_of(step.snapshot.slots)
+            settings = self.settings
+            kinds = kinds_of(step.snapshot.slots)
             compression = settings.memory.compression.name if settings.memory else ""
             self._send(peer, Blueprint(step.request.schema, kinds, compression, settings.clips, settings.group_sizes))
 
@@ -212,7 +219,8 @@ class Driver:
         step.task = self._tasks.spawn(self._exchange(step, exchange, lost_chunks=early is None))
 
     async def _exchange(self, step: _Step, exchange: Exchange, *, lost_chunks: bool) -> None:
-        round_id, me = exchange.plan.round_id, self._roster.me
+        round_id = exchange.plan.round_id
+        me = self._roster.me
         try:
             if lost_chunks:
                 raise ExchangeError(f"the plan reached {me} too long after the data")

@@ -27,7 +27,8 @@ class EarlyChunks:
     def add(self, peer: str, message: Contribution | Mean, payload: memoryview) -> None:
         if peer not in self._held or self._held[peer].round_id != message.round_id:
             self._held[peer] = _Held(message.round_id)
-        held, cost = self._held[peer], len(payload) + BYTES_PER_ENTRY
+        held = self._held[peer]
+        cost = len(payload) + BYTES_PER_ENTRY
         if held.overflowed or sum(other.nbytes for other in self._held.values()) + cost > MAX_EARLY_BYTES:
             self._held[peer] = _Held(message.round_id, overflowed=True)
         else:

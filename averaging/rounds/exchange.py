@@ -35,7 +35,8 @@ OnSuspect = Callable[[Blame | None], None]
 class ExchangeError(Exception):
     def __init__(self, reason: str, blame: Blame | None = None, excluded: str = "") -> None:
         super().__init__(reason)
-        self.blame, self.excluded = blame, excluded
+        self.blame = blame
+        self.excluded = excluded
 
 
 def _caught(peer: str, deed: str) -> ExchangeError:
@@ -73,12 +74,17 @@ class Exchange:
         send: SendChunk,
     ) -> None:
         self.plan = plan
-        self._snapshot, self._pool, self._memory, self._send = snapshot, pool, memory, send
-        self._peers, self._clips = plan.peers, clips
+        self._snapshot = snapshot
+        self._pool = pool
+        self._memory = memory
+        self._send = send
+        self._peers = plan.peers
+        self._clips = clips
         weights = [seat.offer.counted_weight for seat in plan.seats]
         self.weights = clipping.capped(weights) if clips else weights
         self._ranks = {peer: rank for rank, peer in enumerate(self._peers)}
-        self._me, self._rank = me, self._ranks[me]
+        self._me = me
+        self._rank = self._ranks[me]
         self._trainers = [seat.peer for seat in plan.seats if seat.offer.mode is not AveragingMode.AUX]
         self._is_trainer = me in self._trainers
         self._shards: dict[int, _Shard] = {}
@@ -145,7 +151,8 @@ class Exchange:
         return sum(slot.nbytes for slot in self._snapshot.slots if slot.role is Role.VALUE and not slot.active)
 
     def _prepare(self) -> None:
-        offers, snapshot = [seat.offer for seat in self.plan.seats], self._snapshot
+        offers = [seat.offer for seat in self.plan.seats]
+        snapshot = self._snapshot
         layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self.weights, self._memory, self._clips))
         for index, chunk in enumerate(layout.chunks):
             self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
@@ -189,10 +196,12 @@ class Exchange:
 
     def _sort_mail(self, own: _Shard) -> dict[int, memoryview]:
         """File the contributions that have arrived, and return the means. Repeats are dropped."""
-        inbox, self._inbox, means = self._inbox, [], {}
+        inbox, self._inbox = self._inbox, []
+        means = {}
         self._has_mail.clear()
         for peer, message, payload in inbox:
-            index, rank = message.chunk, self._ranks[peer]
+            index = message.chunk
+            rank = self._ranks[peer]
             if index >= len(self.layout.chunks) or len(payload) != self.layout.chunks[index].wire_bytes:
                 raise _caught(peer, "sent a chunk that does not fit the plan")
             chunk = self.layout.chunks[index]
@@ -205,7 +214,8 @@ class Exchange:
                 raise _caught(peer, "sent a mean that was not due")
             elif index == self._shards[rank].arrived:
                 self._shards[rank].arrived += 1
-                means[index], self.workspace.clipped[index] = payload, message.clipped
+                means[index] = payload
+                self.workspace.clipped[index] = message.clipped
         return means
 
     def _may_be_ready(self, index: int, reducer: int) -> bool:

@@ -48,7 +48,8 @@ class Journal:
         self._failures += 1
 
     def report(self, bandwidth: float | None) -> Report:
-        now, (mode, step) = time.monotonic(), self._standing()
+        now = time.monotonic()
+        (mode, step) = self._standing()
         notes = tuple(
             msgspec.structs.replace(note, age=now - when) for when, note in [*self._good.copy(), *self._bad.copy()]
         )
@@ -58,9 +59,7 @@ class Journal:
         totals = list(self._totals.copy())
         if len(totals) < 2:
             return None
-        (began, before), (ended, after) = (
-            next((each for each in totals[:-1] if now - each[0] < RATE_SECONDS), totals[-2]),
-            totals[-1],
-        )
+        (began, before) = next((each for each in totals[:-1] if now - each[0] < RATE_SECONDS), totals[-2])
+        (ended, after) = totals[-1]
         overdue = max(0.0, now - ended - (ended - totals[-2][0]))  # so that the rate falls when a peer stops
         return min(LARGEST, (after - before) / (ended - began + overdue))

@@ -7,7 +7,8 @@ from averaging.protocol.messages import Plan
 from averaging.protocol.rates import Sample, expected_rates, link_rate, slack
 from peers.roster import Roster
 
-FIRST_INTERVAL, TIMER_RESOLUTION = 0.01, 0.001
+FIRST_INTERVAL = 0.01
+TIMER_RESOLUTION = 0.001
 LEAP = 1.5
 SAMPLES_PER_DOUBLING = 50  # the interval grows with the round, so a long one has few samples
 
@@ -24,7 +25,8 @@ class Meter:
     def start(self, plan: Plan) -> None:
         self.stop()
         self._roster.expect(expected_rates(plan, self._roster.me), slack(plan))
-        self._samples, self._total_lag = [], 0.0
+        self._samples = []
+        self._total_lag = 0.0
         self._sample()
 
     def stop(self, *, learn: bool = False) -> None:
@@ -35,7 +37,8 @@ class Meter:
             if learn and (rate := link_rate([*self._samples, (time.monotonic(), *self._roster.traffic())])):
                 # A link that has recovered shows only what its small shard asks of it, so we measure afresh.
                 has_leapt = self.trusted_rate is not None and rate > LEAP * self.trusted_rate
-                self.rate, self.trusted_rate = rate, None if has_leapt else rate
+                self.rate = rate
+                self.trusted_rate = None if has_leapt else rate
                 self.lag = self._total_lag / len(self._samples)
 
     def _sample(self) -> None:

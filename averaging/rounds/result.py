@@ -45,8 +45,11 @@ class RoundResult(dict[PeerID, Any]):
         reasons = {peer: _clipping(seat, counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()}
         self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
         self.metrics = _pooled_metrics(plan.seats, counted)
-        self.is_partial, self.digest = plan.is_partial, digest.hex()
-        self.attempts, self.seconds, self.bytes_sent = attempts, seconds, bytes_sent
+        self.is_partial = plan.is_partial
+        self.digest = digest.hex()
+        self.attempts = attempts
+        self.seconds = seconds
+        self.bytes_sent = bytes_sent
 
 
 def _clipping(seat: Seat, weight: float, was_far: bool) -> str:

@@ -43,7 +43,8 @@ class _Lease:
 
 class Donor:
     def __init__(self, roster: Roster, sharing: Sharing) -> None:
-        self._roster, self._sharing = roster, sharing
+        self._roster = roster
+        self._sharing = sharing
         self._leases: dict[str, _Lease] = {}
         self._capturing: asyncio.Task[None] | None = None
         self._tasks = Tasks()

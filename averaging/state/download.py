@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 RANK_SECONDS = 3.0
 STALL_SECONDS = 20.0
-FIRST_REPORT_SECONDS, REPORT_SECONDS = 2.0, 5.0
+FIRST_REPORT_SECONDS = 2.0
+REPORT_SECONDS = 5.0
 MAX_DONORS = 4  # at a time
 PIECES_IN_FLIGHT = 16  # from each donor
 RELAYED_PIECES_IN_FLIGHT = 4  # because they wait in the relay's memory
@@ -48,7 +49,10 @@ class _Donor:
 class Download:
     def __init__(self, roster: Roster, vet: Vet, max_bytes: int, stall_seconds: float, timeout: float | None) -> None:
         self.id = os.urandom(16)
-        self._roster, self._vet, self._max_bytes, self._stall_seconds = roster, vet, max_bytes, stall_seconds
+        self._roster = roster
+        self._vet = vet
+        self._max_bytes = max_bytes
+        self._stall_seconds = stall_seconds
         self._hasty_seconds = min(
             stall_seconds, math.inf if timeout is None else timeout / 2
         )  # to leave time for another
@@ -69,9 +73,11 @@ class Download:
                 self._unranked.remove(peer)
                 self._ranks[peer] = message.priority, message.progress
             case messages.SnapshotTaken() if donor and not donor.has_snapshot:
-                donor.manifest, donor.heard = message.manifest, time.monotonic()
+                donor.manifest = message.manifest
+                donor.heard = time.monotonic()
             case messages.Piece() if donor and message.index in donor.asked and message.index not in donor.arrived:
-                donor.arrived[message.index], donor.heard = data, time.monotonic()
+                donor.arrived[message.index] = data
+                donor.heard = time.monotonic()
             case messages.Refusal():
                 self.on_peer_down(peer, message.reason)
         self._news.set()
@@ -152,7 +158,8 @@ class Download:
                 return
             image = Image(manifest, self._max_bytes)
             self._vet(image.outline())
-            self._image, self._missing = image, set(range(image.pieces))
+            self._image = image
+            self._missing = set(range(image.pieces))
             self._unasked = collections.deque(range(image.pieces))
         donor.has_snapshot = True
 

@@ -35,7 +35,9 @@ class Running(abc.ABC):
     needs_one_group = True
 
     def __init__(self, strategy: Strategy, member: Member, timeout: float | None) -> None:
-        self.member, self.replica, self.timeout = member, member.replica, timeout
+        self.member = member
+        self.replica = member.replica
+        self.timeout = timeout
         self.last_round: RoundResult | None = None
         self.tally = Tally()  # what no round has taken yet
         self.is_flushing = self._compares_all = False
@@ -95,8 +97,10 @@ class Running(abc.ABC):
 
     def flush(self, timeout: float | None) -> None:
         """Take part in rounds, without training, until every other peer flushes too."""
-        usual_timeout, deadline = self.timeout, time.monotonic() + (float("inf") if timeout is None else timeout)
-        self.is_flushing, is_done = True, False
+        usual_timeout = self.timeout
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        self.is_flushing = True
+        is_done = False
         try:
             self.member.post(is_flushing=True, has_flushed=False)
             self._end_background_round(timeout)
@@ -119,7 +123,9 @@ class Running(abc.ABC):
                 self._compares_all = finals >= self.final_rounds
                 is_done = self._compares_all and is_one_model
         finally:
-            self.is_flushing, self._compares_all, self.timeout = False, False, usual_timeout
+            self.is_flushing = False
+            self._compares_all = False
+            self.timeout = usual_timeout
             self.member.post(is_flushing=False, has_flushed=is_done)
 
     def _has_mixed_enough(self, mixes: int) -> bool:

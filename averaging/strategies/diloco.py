@@ -53,10 +53,12 @@ class DiLoCo(Strategy):
 class _Running(Running):
     def __init__(self, strategy: DiLoCo, member: Member, timeout: float | None) -> None:
         super().__init__(strategy, member, timeout)
-        self._settings, self.final_rounds = strategy, strategy.fragments
+        self._settings = strategy
+        self.final_rounds = strategy.fragments
         self._outer = OuterOptimizer(self.replica, strategy.outer_lr, strategy.outer_momentum, strategy.fragments)
         self.replica.changes = self._outer
-        self._fragment, self._countdown = 0, self._gap_before(0)
+        self._fragment = 0
+        self._countdown = self._gap_before(0)
         self._unsent = [Tally() for _ in range(strategy.fragments)]  # since each fragment's last round began
         self._sent = Tally()
         self._meeting: Meeting | None = None
@@ -72,7 +74,8 @@ class _Running(Running):
 
     def after_step(self) -> None:
         self.member.steps += 1
-        self._countdown, self._merge_in = self._countdown - 1, self._merge_in - 1
+        self._countdown = self._countdown - 1
+        self._merge_in = self._merge_in - 1
         self.member.pauses.after_step()
         try:
             if self._meeting and self._merge_in <= 0:
@@ -81,7 +84,8 @@ class _Running(Running):
                 self.member.catch_up()
             if self._meeting is None and self._countdown <= 0:
                 if self._settings.delay:
-                    self._meeting, self._merge_in = self._meet(), self._settings.delay
+                    self._meeting = self._meet()
+                    self._merge_in = self._settings.delay
                 else:
                     self._round_that_counts()
         except AveragingError as error:
@@ -99,7 +103,9 @@ class _Running(Running):
         self._outer.install(state)
         self._fragment = state["fragment"] % self._settings.fragments
         self._countdown = min(self._settings.every, state["countdown"])
-        self._meeting, self._sent, self._unsent = None, Tally(), [Tally() for _ in self._unsent]
+        self._meeting = None
+        self._sent = Tally()
+        self._unsent = [Tally() for _ in self._unsent]
 
     def export_unsent(self) -> dict[str, Any]:
         return {
@@ -125,7 +131,8 @@ class _Running(Running):
             self._meeting = None
 
     def _gap_before(self, fragment: int) -> int:
-        every, count = self._settings.every, self._settings.fragments
+        every = self._settings.every
+        count = self._settings.fragments
         return (fragment + 1) * every // count - fragment * every // count
 
     def _finish(self) -> None:
@@ -152,4 +159,5 @@ class _Running(Running):
         self._outer.step(moves=bool(outcome.samples), keeps_progress=not is_poisoned)
         if not outcome.samples:  # so that a peer that missed this round knows which fragment is next
             self.member.advance(0.0, bytes.fromhex(outcome.result.digest)[:16])
-        self._sent, self._fragment = Tally(), (self._fragment + 1) % self._settings.fragments
+        self._sent = Tally()
+        self._fragment = (self._fragment + 1) % self._settings.fragments

@@ -14,7 +14,8 @@ class Scaling:
     """Does GradScaler's work inside the step, so that a peer that overflows still takes the swarm's step."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, self._was_set = optimizer, getattr(optimizer, _HANDLES_SCALING, False)
+        self._optimizer = optimizer
+        self._was_set = getattr(optimizer, _HANDLES_SCALING, False)
         setattr(optimizer, _HANDLES_SCALING, True)
 
     def close(self) -> None:
@@ -25,7 +26,8 @@ class Scaling:
     def unscale(self, parameters: Iterable[torch.Tensor]) -> bool:
         """Return whether the gradients are usable."""
         attributes = vars(self._optimizer)
-        scale, found_inf = attributes.get("grad_scale"), attributes.get("found_inf")
+        scale = attributes.get("grad_scale")
+        found_inf = attributes.get("found_inf")
         if found_inf is None:
             return True
         attributes.update(grad_scale=None, found_inf=None)

@@ -49,10 +49,12 @@ class _Running(Running):
 
     def __init__(self, strategy: LocalSGD, member: Member, timeout: float | None) -> None:
         super().__init__(strategy, member, timeout)
-        self._every, self._rounds_per_statistics = strategy.every, (strategy.statistics_every or 0) // strategy.every
+        self._every = strategy.every
+        self._rounds_per_statistics = (strategy.statistics_every or 0) // strategy.every
         names = ("exp_avg_sq",) if strategy.statistics is None else tuple(strategy.statistics)
         self.replica.selection = Selection(True, False, names, statistics_may_be_absent=strategy.statistics is None)
-        self._countdown, self._max_delay = self._every, strategy.max_delay
+        self._countdown = self._every
+        self._max_delay = strategy.max_delay
         self._meeting: Meeting | None = None
         self._sent = Tally()
 
@@ -87,7 +89,9 @@ class _Running(Running):
 
     def install(self, state: dict[str, Any]) -> None:
         self._countdown = min(self._every, state["countdown"])
-        self._meeting, self.tally, self._sent = None, Tally(), Tally()
+        self._meeting = None
+        self.tally = Tally()
+        self._sent = Tally()
 
     def settle(self) -> None:
         if self._meeting:

@@ -12,7 +12,10 @@ from averaging.tensors.slots import FLOATS, Role, Slot, slot_for
 
 class OuterOptimizer:
     def __init__(self, replica: Replica, rate: float, momentum: float, fragments: int) -> None:
-        self._replica, self._rate, self._momentum, self._fragments = replica, rate, momentum, fragments
+        self._replica = replica
+        self._rate = rate
+        self._momentum = momentum
+        self._fragments = fragments
         self._anchors: dict[str, torch.Tensor] = {}
         self._velocities: dict[str, torch.Tensor] = {}
         self._sent: dict[str, torch.Tensor] | None = None  # the parameters as the round began
@@ -30,16 +33,19 @@ class OuterOptimizer:
     def begin_round(self, fragment: int, sent: dict[str, torch.Tensor] | None = None) -> None:
         if sent is None:
             sent = {name: each.detach().to("cpu", copy=True) for name, each in self._fragment(fragment)}
-        self._sent, self._changes = sent, {name: self._anchors[name] - each.cpu() for name, each in sent.items()}
+        self._sent = sent
+        self._changes = {name: self._anchors[name] - each.cpu() for name, each in sent.items()}
 
     def end_round(self) -> None:
-        self._sent, self._changes = None, {}
+        self._sent = None
+        self._changes = {}
 
     def slots(self) -> list[Slot]:
         slots = []
         for name, parameter in self._replica.named_parameters().items():
             slot_for(name, parameter, active=parameter.requires_grad)  # refuses what we cannot average
-            change, label = self._changes.get(name), f"{name}.change"
+            change = self._changes.get(name)
+            label = f"{name}.change"
             slots.append(Slot(label, parameter.shape, _wide(parameter), change, change is not None, Role.GRADIENT))
         return slots
 
@@ -52,7 +58,8 @@ class OuterOptimizer:
 
     @torch.no_grad()
     def step(self, *, moves: bool, keeps_progress: bool) -> None:
-        parameters, sent = self._replica.named_parameters(), self._sent or {}
+        parameters = self._replica.named_parameters()
+        sent = self._sent or {}
         for name, change in self._changes.items():
             anchor = self._anchors[name]
             if moves:
@@ -89,7 +96,8 @@ class OuterOptimizer:
     def _fragment(self, wanted: int) -> Iterator[tuple[str, torch.Tensor]]:
         """Fragments are runs of parameters with about equal sizes. A parameter goes where its middle falls."""
         parameters = self._replica.named_parameters()
-        total, start = sum(each.numel() for each in parameters.values()) + 1, 0
+        total = sum(each.numel() for each in parameters.values()) + 1
+        start = 0
         for name, parameter in parameters.items():
             if (start + parameter.numel() // 2) * self._fragments // total == wanted and name in self._anchors:
                 yield name, parameter

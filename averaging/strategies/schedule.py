@@ -48,7 +48,9 @@ class SwarmSchedule:
         self._left_at = getattr(self._replica.scheduler, "last_epoch", None)
 
     def replace(self, saved: dict[str, Any]) -> None:
-        self.saved, self._previous, self._left_at = saved, {}, None
+        self.saved = saved
+        self._previous = {}
+        self._left_at = None
         self.restore()
 
     def _load(self, saved: dict[str, Any]) -> None:
@@ -77,7 +79,8 @@ class SharedRates:
 
     def adopt(self, cards: Mapping[str, Card], me: str) -> None:
         senior = max(cards, key=lambda peer: (not cards[peer].is_flushing, cards[peer].tenure, peer))
-        theirs, own = cards[senior].learning_rates, self.current()
+        theirs = cards[senior].learning_rates
+        own = self.current()
         if theirs != own and len(theirs) == len(own):
             if not (self._has_warned or cards[me].is_flushing):
                 self._has_warned = True

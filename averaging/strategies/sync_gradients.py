@@ -46,13 +46,18 @@ class SyncGradients(Strategy):
 class _Running(Running):
     def __init__(self, strategy: SyncGradients, member: Member, timeout: float | None) -> None:
         super().__init__(strategy, member, timeout)
-        self._target, self._max_norm = strategy.target_batch_size, strategy.max_grad_norm
+        self._target = strategy.target_batch_size
+        self._max_norm = strategy.max_grad_norm
         self.replica.selection = Selection(parameters=False, gradients=True, statistics=())
-        self._scaling, self._hidden = Scaling(self.replica.optimizer), Hidden()
-        self._accumulator, self._rates = Accumulator(self.replica), SharedRates(self.replica)
+        self._scaling = Scaling(self.replica.optimizer)
+        self._hidden = Hidden()
+        self._accumulator = Accumulator(self.replica)
+        self._rates = SharedRates(self.replica)
         drives = self._target and SwarmSchedule.can_drive(self.replica.scheduler)
         self._schedule = SwarmSchedule(self.replica) if drives else None
-        self._next_check, self._check_interval, self._is_repairing = 0, 1, False
+        self._next_check = 0
+        self._check_interval = 1
+        self._is_repairing = False
         self._is_stepping = False
         self._idle_groups: list[dict[str, Any]] = []
         self._meeting: Meeting | None = None
@@ -119,12 +124,14 @@ class _Running(Running):
                 raise ValueError("its learning rate schedule is malformed")
 
     def install(self, state: dict[str, Any]) -> None:
-        self._next_check, self._check_interval = state["next_check"], state["check_interval"]
+        self._next_check = state["next_check"]
+        self._check_interval = state["check_interval"]
         if self._schedule:
             self._schedule.replace(state["schedule"])
         # After drift, the gradients still belong to this step.
         if not (self._meeting and self._meeting.had_drift):
-            self.tally, self._accumulator.sums = Tally(), {}
+            self.tally = Tally()
+            self._accumulator.sums = {}
 
     def export_unsent(self) -> dict[str, Any]:
         return {**super().export_unsent(), "gradient_sums": self._accumulator.sums}
@@ -162,8 +169,10 @@ class _Running(Running):
 
     def _on_counted(self, outcome: Outcome) -> None:
         self.member.pauses.before_step()
-        self._is_stepping, self._meeting = bool(outcome.samples), None
-        self.tally, self._accumulator.sums = Tally(), {}
+        self._is_stepping = bool(outcome.samples)
+        self._meeting = None
+        self.tally = Tally()
+        self._accumulator.sums = {}
         self._plan_next_check()
         if not outcome.samples:
             self._hidden.hide(self.replica.parameters())
@@ -178,9 +187,11 @@ class _Running(Running):
         """Unlike hardware drifts at every step, so the checks thin out while they keep finding drift."""
         rounds = self.member.position.rounds
         if rounds > self._next_check:
-            doubled, halved = min(MAX_CHECK_INTERVAL, 2 * self._check_interval), max(1, self._check_interval // 2)
+            doubled = min(MAX_CHECK_INTERVAL, 2 * self._check_interval)
+            halved = max(1, self._check_interval // 2)
             self._check_interval = doubled if self._is_repairing else halved
-            self._next_check, self._is_repairing = rounds + self._check_interval - 1, False
+            self._next_check = rounds + self._check_interval - 1
+            self._is_repairing = False
 
     def _flush_round(self) -> Outcome:
         self._hidden.forget()

@@ -34,7 +34,8 @@ class Average:
     def apply(self, source: Source, roles: Sequence[Role]) -> None:
         """Write the tensors with these roles into `source`. Each role can be applied once."""
         live = {slot.name: slot for slot in source.slots()}
-        writes, missing = [], {}
+        writes = []
+        missing = {}
         # All merging happens in our own buffer, so nothing is written until nothing more can fail.
         for index, slot, average in self._tensors():
             if slot.role not in roles:
@@ -73,7 +74,8 @@ class Average:
             yield index, slot, self.buffer.tensor(offset, slot.dtype, slot.shape)
 
     def _merge(self, index: int, average: torch.Tensor, local: torch.Tensor, out: torch.Tensor) -> None:
-        slot, merged = self.snapshot.slots[index], average
+        slot = self.snapshot.slots[index]
+        merged = average
         if index in self.snapshot and not self.heals:
             before = self.snapshot.tensor(index)
             if self.alpha != 1:

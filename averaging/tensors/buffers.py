@@ -21,7 +21,8 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
 
 class Buffer:
     def __init__(self, nbytes: int, *, pinned: bool = False) -> None:
-        self.nbytes, self.pinned = nbytes, pinned
+        self.nbytes = nbytes
+        self.pinned = pinned
         # A buffer outlives the caller's inference mode and default device.
         with torch.inference_mode(False):
             raw = torch.empty(aligned(nbytes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
@@ -42,7 +43,8 @@ class Buffer:
     def _view(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
         if dtype not in self._typed:
             self._typed[dtype] = self._typed[torch.uint8].view(dtype)
-        strides, count = [], 1
+        strides = []
+        count = 1
         for size in reversed(shape):
             strides.append(count)
             count *= max(size, 1)

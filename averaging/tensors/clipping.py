@@ -23,7 +23,8 @@ def capped(weights: Sequence[float]) -> list[float]:
 
 def clipped_mean(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
     """Return the mean of the float64 rows, and which of them were clipped. With none, it is the weighted mean."""
-    count, ordered = len(rows), rows.sort(0).values
+    count = len(rows)
+    ordered = rows.sort(0).values
     center = ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
     radius = RADIUS * _offsets(rows, center).norm(dim=1).sort().values[count // 2]
     for _ in range(ITERATIONS):

@@ -56,7 +56,8 @@ class Integers(Codec):
     header_values: int = 1
 
     def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        most, limits = 2 ** (self.bits - 1) - 1, torch.finfo(blocks.dtype)
+        most = 2 ** (self.bits - 1) - 1
+        limits = torch.finfo(blocks.dtype)
         steps = (blocks.abs().amax(1, keepdim=True) / most).clamp_(limits.tiny, limits.max / (most + 1))
         codes = (blocks / steps).round_().clamp_(-most, most).to(torch.int8)
         if self.bits == 4:
@@ -106,7 +107,8 @@ class Logarithms(Codec):
     header_values: int = 2
 
     def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logs, is_positive = blocks.view(_BITS[blocks.dtype]), blocks > 0
+        logs = blocks.view(_BITS[blocks.dtype])
+        is_positive = blocks > 0
         highest = logs.amax(1, keepdim=True).clamp_(min=1)
         lowest = torch.where(is_positive, logs, highest).amin(1, keepdim=True)
         levels = 2 ** min(self.bits, 15) - 2

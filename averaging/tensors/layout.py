@@ -12,7 +12,8 @@ from averaging.tensors.buffers import aligned
 from averaging.tensors.codecs import Codec, Compression
 from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
 
-MIN_CHUNK, MAX_CHUNK = 64 << 10, 1 << 20
+MIN_CHUNK = 64 << 10
+MAX_CHUNK = 1 << 20
 MAX_CLIPPED_CHUNK = 128 << 10  # clipping holds every member's chunk several times over
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
 CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
@@ -79,7 +80,8 @@ class Layout:
         self.with_feedback: set[int] = set()
         self.clips = terms.clips
         self.shares_references = terms.references is not None
-        self.nbytes, wire_bytes = 0, 0
+        self.nbytes = 0
+        wire_bytes = 0
         self.chunks: list[Chunk] = []
         sections = self._sections(slots, terms)
         for section, indices in sections.items():

@@ -42,7 +42,9 @@ class Memory:
         self.scratch.give(errors)
 
     def forget(self) -> None:
-        self.round, self.references, self.errors = b"", {}, {}
+        self.round = b""
+        self.references = {}
+        self.errors = {}
 
 
 def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:

@@ -19,11 +19,13 @@ class Reducer:
 
     def __init__(self, chunk_bytes: int) -> None:
         self._incoming = Buffer(chunk_bytes)  # received bytes are read-only and unaligned
-        self._term, self._sum = Buffer(2 * chunk_bytes), Buffer(2 * chunk_bytes)
+        self._term = Buffer(2 * chunk_bytes)
+        self._sum = Buffer(2 * chunk_bytes)
 
     def reduce(self, chunk: Chunk, contributions: Mapping[int, Sequence[memoryview]], out: torch.Tensor) -> None:
         wide = torch.float32 if chunk.dtype.itemsize == 2 else torch.float64
-        total, term = self._sum.tensor(0, wide, out.shape).zero_(), self._term.tensor(0, wide, out.shape)
+        total = self._sum.tensor(0, wide, out.shape).zero_()
+        term = self._term.tensor(0, wide, out.shape)
         bounds: tuple[torch.Tensor, torch.Tensor] | None = None
         for rank, scale in chunk.scales.items():
             values = self._stage(chunk, contributions[rank])
@@ -39,7 +41,8 @@ class Reducer:
             # float64 has no wider type, so rounding could carry the mean past every value, even to infinity.
             low, high = bounds
             if sum(chunk.scales.values()) < 1 - 1e-12:  # the members that lack this gradient count as zeros
-                low, high = low.clamp(max=0), high.clamp(min=0)
+                low = low.clamp(max=0)
+                high = high.clamp(min=0)
             total.clamp_(low, high)
         # Adding zero turns -0.0 into 0.0, as a merge would on some members and not on others.
         out.copy_(total).add_(0.0)

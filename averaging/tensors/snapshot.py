@@ -12,7 +12,8 @@ from averaging.tensors.slots import Role, Slot
 class Snapshot:
     def __init__(self, slots: list[Slot], pool: BufferPool, *, has_values: bool = True) -> None:
         """Copy the active tensors. An auxiliary peer has no values, and keeps only their shapes."""
-        self.slots, self.has_values = slots, has_values
+        self.slots = slots
+        self.has_values = has_values
         self.pinned = has_values and any(slot.tensor is not None and slot.tensor.is_cuda for slot in slots)
         self._places: dict[int, tuple[Buffer, int]] = {}
         self._copies_done: list[torch.cuda.Event] = []
@@ -62,11 +63,13 @@ class Snapshot:
 
     @torch.no_grad()
     def _capture(self, indices: Sequence[int], pool: BufferPool) -> Buffer:
-        offsets, end = [], 0
+        offsets = []
+        end = 0
         for index in indices:
             offsets.append(aligned(end, self.slots[index].dtype.itemsize))
             end = offsets[-1] + self.slots[index].nbytes
-        buffer, devices = pool.take(end, pinned=self.pinned), set()
+        buffer = pool.take(end, pinned=self.pinned)
+        devices = set()
         for index, offset in zip(indices, offsets, strict=True):
             live = self.slots[index].tensor
             assert live is not None

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 import torch
 
-_TUPLE, _TENSOR = 1, 2
+_TUPLE = 1
+_TENSOR = 2
 MAX_TUPLE_DEPTH = 16
 
 

@@ -25,7 +25,9 @@ class Workspace:
         self.layout = layout
         self.hashes: dict[int, bytes] = {}
         self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
-        self._rank, self._snapshot, self._memory = rank, snapshot, memory
+        self._rank = rank
+        self._snapshot = snapshot
+        self._memory = memory
         self._references, self._owed = (dict(memory.references), dict(memory.errors)) if memory else ({}, {})
         self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
         self.result = pool.take(layout.nbytes, pinned=snapshot.pinned) if snapshot.has_values else None
@@ -46,7 +48,8 @@ class Workspace:
             values -= self._gather(self._references, chunk)
         if not chunk.has_feedback:
             return [chunk.codec.encode(values).numpy().data]
-        scale, owed = chunk.scales[self._rank], self._gather(self._owed, chunk)
+        scale = chunk.scales[self._rank]
+        owed = self._gather(self._owed, chunk)
         if repays := scale >= LEAST_SCALE_TO_REPAY:
             values.add_(owed, alpha=1 / scale)
         encoded = chunk.codec.encode(values.nan_to_num_())
@@ -77,10 +80,8 @@ class Workspace:
         """Return whether the mean is finite."""
         chunk = self.layout.chunks[index]
         assert self.result is not None
-        place, out = (
-            self.result.bytes[chunk.start : chunk.stop],
-            self.result.tensor(chunk.start, chunk.dtype, chunk.shape),
-        )
+        place = self.result.bytes[chunk.start : chunk.stop]
+        out = self.result.tensor(chunk.start, chunk.dtype, chunk.shape)
         if chunk.codec is None:
             copy_bytes(place, mean)
         else:
@@ -135,7 +136,8 @@ class Workspace:
 
     def _gather(self, kept: dict[str, torch.Tensor], chunk: Chunk) -> torch.Tensor:
         """Return this chunk's part of the kept tensors, for reading, with zeros for those that are missing."""
-        width, parts = chunk.dtype.itemsize, []
+        width = chunk.dtype.itemsize
+        parts = []
         for index, start, stop in chunk.pieces:
             tensor = fitting(kept, self._snapshot.slots[index])
             if tensor is None:

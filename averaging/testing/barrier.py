@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 
 class Barrier:
     def __init__(self, ranks: Iterable[int]) -> None:
-        self._expected, self._is_broken = set(ranks), False
+        self._expected = set(ranks)
+        self._is_broken = False
         self._waiting: dict[int, Callable[[bool], None]] = {}
         self._lock = threading.Lock()
 

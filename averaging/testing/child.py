@@ -21,7 +21,9 @@ def main(talk: int, control: int, stacks: int) -> None:
     for descriptor in (talk, control, stacks):
         os.set_inheritable(descriptor, False)
     faulthandler.register(signal.SIGUSR1, stacks)  # which works even while a thread holds the GIL
-    parent, sending, mailbox = Connection(talk), threading.Lock(), Mailbox()
+    parent = Connection(talk)
+    sending = threading.Lock()
+    mailbox = Mailbox()
 
     def tell(kind: str, value: object = None) -> None:
         packed = cloudpickle.dumps((kind, value))

@@ -41,7 +41,8 @@ class Conditions(Tap):
         self._transports: weakref.WeakSet[_Shaped] = weakref.WeakSet()
 
     def shape(self, mbit: float | None, delay: float) -> None:
-        self._rate, self.delay = mbit and mbit * 125_000, delay
+        self._rate = mbit and mbit * 125_000
+        self.delay = delay
 
     def cut_off(self, peers: Collection[str]) -> None:
         self._out_of_reach = peers
@@ -67,7 +68,8 @@ class Conditions(Tap):
         self._aim = PHASES[phase], after
 
     def release(self) -> None:
-        held, self._held, self._aim = self._held, None, None
+        held, self._held = self._held, None
+        self._aim = None
         for send in held or ():
             send()
 
@@ -100,7 +102,8 @@ class Conditions(Tap):
             await asyncio.sleep(self._busy_until[direction] - now)
 
     def _stall(self) -> None:
-        self._aim, self._held = None, self._held or []
+        self._aim = None
+        self._held = self._held or []
         asyncio.get_running_loop().call_later(DRAIN_SECONDS + self.delay, self._on_stalled)
 
     def _wake(self) -> None:
@@ -116,8 +119,11 @@ class Conditions(Tap):
 
 class _Shaped:
     def __init__(self, conditions: Conditions, peer: str, inner: Transport) -> None:
-        self.route, self.peer, self.is_broken = inner.route, peer, False
-        self._conditions, self._inner = conditions, inner
+        self.route = inner.route
+        self.peer = peer
+        self.is_broken = False
+        self._conditions = conditions
+        self._inner = inner
         self._on_their_way: collections.deque[tuple[float, bytes]] = collections.deque()
         self._courier: asyncio.Task[None] | None = None
 

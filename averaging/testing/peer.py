@@ -27,8 +27,11 @@ class Peer:
     """
 
     def __init__(self, rank: int, size: int, node: Node, tell: Tell, mailbox: Mailbox) -> None:
-        self.rank, self.size, self.node = rank, size, node
-        self._tell, self._mailbox = tell, mailbox
+        self.rank = rank
+        self.size = size
+        self.node = node
+        self._tell = tell
+        self._mailbox = mailbox
 
     def report(self, value: object) -> None:
         """Hand a value to the swarm's owner while the function goes on."""

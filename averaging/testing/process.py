@@ -42,12 +42,15 @@ class PeerProcess(Runner, Victim):
         Runner.__init__(self, rank, job)
         Victim.__init__(self)
         self._name: str | None = None
-        self._on_started, self._is_frozen = on_started, False
+        self._on_started = on_started
+        self._is_frozen = False
         self._commands: list[tuple[Any, ...]] = []  # that it could not take yet
-        self._commanding, self._posting = threading.RLock(), threading.Lock()
+        self._commanding = threading.RLock()
+        self._posting = threading.Lock()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         start = rank, job.size, node_options, cloudpickle.dumps((job.function, job.arguments))
-        (talk, their_talk), (control, their_control) = socket.socketpair(), socket.socketpair()
+        (talk, their_talk) = socket.socketpair()
+        (control, their_control) = socket.socketpair()
         with their_talk, their_control:
             theirs = [their_talk.fileno(), their_control.fileno(), self._stacks.fileno()]
             # Not multiprocessing, which would run the caller's main module again and leave a tracker process.
@@ -58,7 +61,8 @@ class PeerProcess(Runner, Victim):
                 process_group=0,  # if we die, the kernel hangs up on a frozen group of our session
             )
         self.pid = self._process.pid
-        self._talk, self._control = Connection(talk.detach()), Connection(control.detach())
+        self._talk = Connection(talk.detach())
+        self._control = Connection(control.detach())
         self._posting.acquire()  # until `start` has gone out, which must be first
         self._listener = threading.Thread(target=self._listen, args=[start], daemon=True)
 
@@ -106,7 +110,8 @@ class PeerProcess(Runner, Victim):
         """Return where each of its threads is now."""
         if self._is_frozen or not self._name:
             return "It is frozen.\n" if self._is_frozen else "It is still starting.\n"
-        descriptor, deadline = self._stacks.fileno(), time.monotonic() + STACK_SECONDS
+        descriptor = self._stacks.fileno()
+        deadline = time.monotonic() + STACK_SECONDS
         before = size = os.fstat(descriptor).st_size
         self._process.send_signal(signal.SIGUSR1)
         while time.monotonic() < deadline:

@@ -51,7 +51,8 @@ class Runner(abc.ABC):
     """
 
     def __init__(self, rank: int, job: Job) -> None:
-        self.rank, self._job = rank, job
+        self.rank = rank
+        self._job = job
         self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self.was_killed = False
         self._reports: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()

@@ -36,7 +36,8 @@ class LocalSwarm:
     """
 
     def __init__(self, peers: int = 4, *, processes: bool = False, **node_options: Any) -> None:
-        self.size, self._processes = arguments.count(peers, "peers", least=0), processes
+        self.size = arguments.count(peers, "peers", least=0)
+        self._processes = processes
         self.bootstrap = Node()
         self.initial_peers = [str(address) for address in self.bootstrap.get_visible_maddrs()]
         self._node_options = {"initial_peers": self.initial_peers, **node_options}
@@ -47,7 +48,8 @@ class LocalSwarm:
         self._unborn: dict[int, list[Callable[[Victim], object]]] = {}  # faults for ranks that have no process yet
         self._sides: list[list[Target]] = []
         self._faults: weakref.WeakSet[Struck] = weakref.WeakSet()
-        self._lock, self._added = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._added = 0
 
     @property
     def nodes(self) -> list[Node]:
@@ -77,7 +79,8 @@ class LocalSwarm:
         :param launcher: words to put before the Python command, such as `["ip", "netns", "exec", name]`.
         """
         with self._lock:
-            rank, self._added = self.size + self._added, self._added + 1
+            rank = self.size + self._added
+            self._added = self._added + 1
         return self._spawn(rank, Job(function, args, self.size, self.stacks, on_report), node_options, launcher)
 
     def start(
@@ -166,7 +169,8 @@ class LocalSwarm:
 
     def shape(self, peer: Target, *, mbit: float | None = None, delay: float = 0.0) -> None:
         """Limit a peer's link to `mbit` megabits a second each way, and delay all that it sends by `delay` seconds."""
-        rate, delay = None if mbit is None else arguments.positive(mbit, "mbit"), arguments.amount(delay, "delay")
+        rate = None if mbit is None else arguments.positive(mbit, "mbit")
+        delay = arguments.amount(delay, "delay")
         self._fault(peer, None, 0, lambda victim: victim.command("shape", rate, delay))
 
     def stacks(self) -> str:
@@ -178,7 +182,8 @@ class LocalSwarm:
         """End every process and node that this swarm started. A second call does nothing."""
         with self._lock:
             runners, self._runners = self._runners, []
-            nodes, self._started, self._sides = self._started, {}, []
+            nodes, self._started = self._started, {}
+            self._sides = []
         for runner in runners:
             runner._job.barrier.abort()
             runner.close()
@@ -217,7 +222,8 @@ class LocalSwarm:
     def _fault(self, peer: Target, at: str | None, after: int, harm: Callable[[Victim], None]) -> Struck:
         if at is not None and at not in PHASES:
             raise ValueError(f"at must be one of {', '.join(PHASES)}, not {at!r}")
-        struck, after = Struck(), arguments.count(after, "after", least=0)
+        struck = Struck()
+        after = arguments.count(after, "after", least=0)
         self._faults.add(struck)
 
         def arrange(victim: Victim) -> None:

@@ -56,7 +56,8 @@ class LocalVictim(Victim):
 
     def __init__(self, node: Node, on_stalled: Callable[[], None] | None = None) -> None:
         super().__init__()
-        self._node, self.was_killed = node, False
+        self._node = node
+        self.was_killed = False
         self._conditions = node._host.site.tap = Conditions(on_stalled or self._on_stalled)
 
     @property

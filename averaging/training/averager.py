@@ -53,8 +53,10 @@ class TrainingAverager(DecentralizedAverager):
     ) -> None:
         if not hasattr(opt, "param_groups"):
             raise TypeError(f"opt must be a torch.optim.Optimizer, not {type(opt).__name__}")
-        self.opt, self.local_step = opt, 0
-        self.average_parameters, self.average_gradients = average_parameters, average_gradients
+        self.opt = opt
+        self.local_step = 0
+        self.average_parameters = average_parameters
+        self.average_gradients = average_gradients
         self.opt_statistics = arguments.names(average_opt_statistics)
         self.extra_tensors = as_tuple(extra_tensors, "extra_tensors")
         selection = Selection(average_parameters, average_gradients, self.opt_statistics)

@@ -55,7 +55,8 @@ def vet(source: OptimizerSource, state: State) -> None:
             raise ValueError(f"where this peer has {name}, it has {their_name}")
     if metadata["optimizer"] != (kind := type(source.optimizer).__name__):
         raise ValueError(f"it uses {metadata['optimizer']}, and this peer uses {kind}")
-    sizes, groups = [len(group["params"]) for group in source.optimizer.param_groups], metadata["groups"]
+    sizes = [len(group["params"]) for group in source.optimizer.param_groups]
+    groups = metadata["groups"]
     if metadata["group_sizes"] != sizes or len(groups) != len(sizes) or not all(type(each) is dict for each in groups):
         raise ValueError("its optimizer has other parameter groups")
     states = [state for state in metadata["state"].values() if isinstance(state, dict)]
@@ -96,7 +97,8 @@ def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[
         state.update(optimizer.state)
     for old, new in zip(groups, optimizer.param_groups, strict=True):
         old.update(new)
-    optimizer.state, optimizer.param_groups = state, groups
+    optimizer.state = state
+    optimizer.param_groups = groups
 
 
 def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]) -> None:

@@ -27,7 +27,8 @@ class StepHooks:
     def __init__(
         self, optimizer: torch.optim.Optimizer, before: Callable[[Call], Call | None], after: Callable[[], None]
     ) -> None:
-        self._before, self._after = before, after
+        self._before = before
+        self._after = after
         self._handles = [optimizer.register_step_pre_hook(self._pre), optimizer.register_step_post_hook(self._post)]
 
     def remove(self) -> None:

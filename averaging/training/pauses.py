@@ -22,14 +22,19 @@ class Pauses:
     """
 
     def __init__(self, lock: threading.RLock, watched: Callable[[], Iterable[torch.Tensor]]) -> None:
-        self._lock, self._watched = lock, watched
-        self._parked, self._may_go = threading.Event(), threading.Event()
+        self._lock = lock
+        self._watched = watched
+        self._parked = threading.Event()
+        self._may_go = threading.Event()
         self._may_go.set()
         # SAM moves these away and back between two steps, so they are copied only as a hook last saw them.
         self.trial_moves: Callable[[], Iterable[torch.Tensor]] = tuple
         self._settled: list[int] | None = None
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
-        self._steps, self._touches, self._last_step, self._step_seconds = 0, 0, 0.0, 0.0
+        self._steps = 0
+        self._touches = 0
+        self._last_step = 0.0
+        self._step_seconds = 0.0
 
     def before_step(self) -> None:
         with self._lock:
@@ -37,8 +42,10 @@ class Pauses:
 
     def after_step(self) -> None:
         now = time.monotonic()
-        self._last_step, self._step_seconds = now, now - self._last_step if self._steps else 0.0
-        self._steps, self._in_step = self._steps + 1, False
+        self._step_seconds = now - self._last_step if self._steps else 0.0
+        self._last_step = now
+        self._steps = self._steps + 1
+        self._in_step = False
         self._settled = _versions(self.trial_moves())
 
     def touch(self) -> None:

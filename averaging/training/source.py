@@ -36,7 +36,8 @@ class OptimizerSource:
         extra_tensors: Iterable[torch.Tensor],
         names: Iterable[object] | None = None,
     ) -> None:
-        self.optimizer, self.selection = optimizer, selection
+        self.optimizer = optimizer
+        self.selection = selection
         self.known_names: dict[torch.Tensor, str] = {}
         self._extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(extra_tensors)}
         self.has_trained = False  # so an empty state means that the optimizer keeps none
@@ -76,7 +77,9 @@ class OptimizerSource:
         return named
 
     def slots(self) -> list[Slot]:
-        named, selection, slots = self.named_parameters(), self.selection, []
+        named = self.named_parameters()
+        selection = self.selection
+        slots = []
         if selection.parameters:
             slots += [slot_for(name, each, active=each.requires_grad) for name, each in named.items()]
         if selection.gradients:
@@ -131,7 +134,8 @@ class OptimizerSource:
         for name, parameter in named.items():
             slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Role.STATISTIC)
             if slot.tensor is None and statistic == "step":
-                slot.shape, slot.dtype = torch.Size(), torch.float32
+                slot.shape = torch.Size()
+                slot.dtype = torch.float32
             slot.active &= self.selection.statistics_are_due
             slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
             slots.append(slot)

@@ -38,11 +38,16 @@ class Examination:
     def __init__(
         self, initial_peers: list[str], run: str | None, key: access.AccessKey, port: int, grpc_port: int
     ) -> None:
-        self._initial_peers, self._key, self._port, self._grpc_port = initial_peers, key, port, grpc_port
+        self._initial_peers = initial_peers
+        self._key = key
+        self._port = port
+        self._grpc_port = grpc_port
         self._run = None if run is None else arguments.run_name(run, "--run")
         self._answer: reach.Answer | None = None
         self._observer: Observer | None = None
-        self._helper_host, self._round_trip, self._skew = "", 0.0, 0.0
+        self._helper_host = ""
+        self._round_trip = 0.0
+        self._skew = 0.0
 
     def checks(self) -> Iterator[Check]:
         """Yield each check as it ends. After a failed daemon or bootstrap, nothing else can be tried."""
@@ -128,7 +133,8 @@ class Examination:
         if obstacle := grpc_link.obstacle():
             return Check("direct link", Verdict.WARN, f"gRPC cannot be used, {slower}", obstacle)
         routes = [link.route for link in self._observer.roster.links.values()] if self._observer else []
-        answer, remedy = self._answer, "Fix that port with --grpc-port or grpc_port=, and open it."
+        answer = self._answer
+        remedy = "Fix that port with --grpc-port or grpc_port=, and open it."
         if "libp2p" in routes:
             finding = f"the gRPC port of {routes.count('libp2p')} of {len(routes)} peers is blocked, {slower}"
             return Check("direct link", Verdict.WARN, finding, remedy)
@@ -157,7 +163,8 @@ class Examination:
         )
 
     def _version(self) -> Check:
-        observer, own = self._observer, handshake.PROTOCOL_VERSION
+        observer = self._observer
+        own = handshake.PROTOCOL_VERSION
         remedy = "Install the same release of peermean everywhere."
         if observer and (others := observer.roster.problems.other_versions()):
             return Check("version", Verdict.WARN if observer.watched else Verdict.FAIL, others[0], remedy)

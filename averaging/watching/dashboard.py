@@ -17,7 +17,8 @@ from averaging.watching import metrics
 from averaging.watching.history import History
 from peers.loop import BackgroundThread
 
-MAX_CONNECTIONS, REQUEST_SECONDS = 32, 10.0
+MAX_CONNECTIONS = 32
+REQUEST_SECONDS = 10.0
 
 
 class Dashboard(socketserver.ThreadingTCPServer):
@@ -27,7 +28,8 @@ class Dashboard(socketserver.ThreadingTCPServer):
         """Raises OSError if the port cannot be used."""
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.history, self.is_private = History(), ipaddress.ip_address(host).is_loopback
+        self.history = History()
+        self.is_private = ipaddress.ip_address(host).is_loopback
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
         self.page = importlib.resources.files(__package__).joinpath("dashboard.html").read_bytes()
         script, style = (_hash_of(tag, self.page) for tag in (b"script", b"style"))
@@ -58,7 +60,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = REQUEST_SECONDS
 
     def do_GET(self) -> None:
-        path, history = urllib.parse.urlsplit(self.path).path, self.server.history
+        path = urllib.parse.urlsplit(self.path).path
+        history = self.server.history
         if self.server.is_private and not _names_this_machine(self.headers.get("Host", "localhost")):
             self.send_error(403, "Open this page as localhost")  # or any site could read it, by rebinding its DNS name
         elif path == "/":

@@ -9,7 +9,8 @@ from averaging.watching.summary import Round, RunStatus
 from averaging.watching.watcher import MAX_RUNS
 
 MAX_POINTS = 600
-MAX_ROUNDS, MAX_FAILURES = 300, 50
+MAX_ROUNDS = 300
+MAX_FAILURES = 50
 
 
 class Point(msgspec.Struct, array_like=True):
@@ -60,7 +61,8 @@ def _extend(story: Story, run: RunStatus, now: float) -> None:
     if not story.points or now - story.points[-1].time >= story.spacing:
         story.points.append(Point(now, run.loss, run.samples_per_second))
     if len(story.points) > MAX_POINTS:
-        story.points, story.spacing = story.points[::2], 2 * (now - story.points[0].time) / MAX_POINTS
+        story.points = story.points[::2]
+        story.spacing = 2 * (now - story.points[0].time) / MAX_POINTS
     story.rounds = _merged(story.rounds, run.rounds, now, MAX_ROUNDS)
     story.failures = _merged(story.failures, run.failures, now, MAX_FAILURES)
 

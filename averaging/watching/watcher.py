@@ -23,7 +23,8 @@ class Watcher:
     """With no run given it follows all that the DHT names, and tries the key on each."""
 
     def __init__(self, node: Node, run: str | None = None, access_key: access.AccessKey = None) -> None:
-        self._node, self._secret = node, access.secret_from(access_key)
+        self._node = node
+        self._secret = access.secret_from(access_key)
         self._run = None if run is None else arguments.run_name(run, "The run's name")
         self._observers: dict[str, Observer] = {}
         self._key_for = functools.lru_cache(directory.MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))

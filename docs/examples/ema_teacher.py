@@ -17,7 +17,8 @@ losses = []
 with averaging.attach(optimizer, run="ema", strategy=averaging.SyncGradients(), model=both, min_peers=2) as swarm:
     while swarm.steps < 100:
         head.requires_grad_(swarm.steps >= 30)
-        labelled, unlabelled = torch.randn(32, 4), torch.randn(32, 4)
+        labelled = torch.randn(32, 4)
+        unlabelled = torch.randn(32, 4)
         loss = nn.functional.mse_loss(student(labelled), labelled.sum(1, keepdim=True))
         consistency = nn.functional.mse_loss(student(unlabelled), teacher(unlabelled))
         optimizer.zero_grad()

@@ -11,7 +11,8 @@ import transformers
 import averaging
 from averaging.integrations.transformers import PeermeanCallback
 
-MODEL, LENGTH = "distilbert/distilgpt2", 64
+MODEL = "distilbert/distilgpt2"
+LENGTH = 64
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tiny", action="store_true", help="train a tiny random model on bytes, with no download")
@@ -22,12 +23,16 @@ text = inspect.getsource(argparse)
 if options.tiny:
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=256, n_positions=LENGTH, n_embd=32, n_layer=1, n_head=2)
-    model, tokens, rate = transformers.GPT2LMHeadModel(config), list(text.encode()), 1e-2
+    model = transformers.GPT2LMHeadModel(config)
+    tokens = list(text.encode())
+    rate = 1e-2
 else:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    tokens, rate = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"], 1e-4
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
+    rate = 1e-4
 blocks = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
-held_out, training = blocks[-16:], blocks[:-16]
+held_out = blocks[-16:]
+training = blocks[:-16]
 
 
 @torch.no_grad()

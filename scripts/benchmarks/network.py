@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 QUEUE_SECONDS = 0.05
-_TUNSETIFF, _PLAIN_TUN = 0x400454CA, 0x1001
+_TUNSETIFF = 0x400454CA
+_PLAIN_TUN = 0x1001
 _JUMBO = 9000  # fewer packets for the Python relay to carry
 
 
@@ -70,13 +71,15 @@ def distant(mbits: Sequence[float], round_trip: float) -> Iterator[list[Host]]:
 
 def _relay(tunnels: list[int], mbits: Sequence[float], delay: float, stop: threading.Event) -> None:
     in_flight: list[tuple[float, int, int, bytes]] = []
-    order, busy_until = itertools.count(), [0.0] * len(tunnels)
+    order = itertools.count()
+    busy_until = [0.0] * len(tunnels)
     while not stop.is_set():
         pause = max(0.001, in_flight[0][0] - time.monotonic()) if in_flight else 0.1
         for source in select.select(tunnels, [], [], pause)[0]:
             with contextlib.suppress(BlockingIOError):
                 for _ in range(64):
-                    packet, now = os.read(source, _JUMBO), time.monotonic()
+                    packet = os.read(source, _JUMBO)
+                    now = time.monotonic()
                     target = packet[19] - 1
                     if packet[0] >> 4 == 4 and 0 <= target < len(tunnels) and busy_until[target] < now + QUEUE_SECONDS:
                         busy_until[target] = max(now, busy_until[target]) + 8e-6 * len(packet) / mbits[target]

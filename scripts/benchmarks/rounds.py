@@ -93,7 +93,8 @@ def overlap(library: str) -> Iterator[tuple[str, str]]:
         kept = []
         for number in range(5):
             call(team.workers, "fill", number)
-            alone, during = call(team.workers, "train", 2.0), call(team.workers, "train", None)
+            alone = call(team.workers, "train", 2.0)
+            during = call(team.workers, "train", None)
             team.check(number)
             kept.append(sum(during) / sum(alone))
     yield "training speed during a round at 100 Mbit/s", f"{median(kept):.0%}"

@@ -23,7 +23,8 @@ class WrongMeanError(Exception):
 class Team(contextlib.ExitStack):
     def __init__(self, library: str, hosts: Sequence[Host]) -> None:
         super().__init__()
-        self._numbers, self._tolerance = itertools.count(1), 1e-5
+        self._numbers = itertools.count(1)
+        self._tolerance = 1e-5
         with contextlib.ExitStack() as cleanup:
             self.workers = []
             for host in hosts:
@@ -58,7 +59,9 @@ class Team(contextlib.ExitStack):
     @contextlib.contextmanager
     def memory(self) -> Iterator[list[int]]:
         """Yield a list that fills with samples of the last worker's memory, its children's included."""
-        process, stop, samples = psutil.Process(self.workers[-1].pid), threading.Event(), []
+        process = psutil.Process(self.workers[-1].pid)
+        stop = threading.Event()
+        samples = []
 
         def sample() -> None:
             samples.append(sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))

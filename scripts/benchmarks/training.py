@@ -10,9 +10,16 @@ from torch import nn
 import averaging
 from averaging.testing import LocalSwarm, Peer
 
-PEERS, BATCH, LENGTH, WIDTH, LAYERS, SYMBOLS = 4, 8, 32, 64, 2, 128
-LEARNING_RATE, WARM_UP = 5e-3, 50
-POINTS, VALIDATION_WINDOWS = 15, 2048
+PEERS = 4
+BATCH = 8
+LENGTH = 32
+WIDTH = 64
+LAYERS = 2
+SYMBOLS = 128
+LEARNING_RATE = 5e-3
+WARM_UP = 50
+POINTS = 15
+VALIDATION_WINDOWS = 2048
 
 RUNS = {
     "SyncGradients": (averaging.SyncGradients(), None),
@@ -25,7 +32,8 @@ Curve = list[tuple[int, float]]  # bytes that one peer has sent, and the validat
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.symbols, self.places = nn.Embedding(SYMBOLS, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.symbols = nn.Embedding(SYMBOLS, WIDTH)
+        self.places = nn.Embedding(LENGTH, WIDTH)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
             for _ in range(LAYERS)
@@ -56,10 +64,13 @@ def train(peer: Peer, name: str, steps: int, seed: int) -> Curve:
     text = text_of([path for index, path in enumerate(modules) if index % 10])
     held_out = windows(text_of(modules[::10]), VALIDATION_WINDOWS, torch.Generator().manual_seed(0))
     torch.manual_seed(seed)
-    model, batches = Transformer(), torch.Generator().manual_seed(PEERS * seed + peer.rank + 1)
+    model = Transformer()
+    batches = torch.Generator().manual_seed(PEERS * seed + peer.rank + 1)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
-    (strategy, compression), curve, sent = RUNS[name], [], {}
+    (strategy, compression) = RUNS[name]
+    curve = []
+    sent = {}
     options = {"strategy": strategy, "compression": compression, "min_peers": PEERS}
     with averaging.attach(optimizer, run=name, node=peer.node, **options) as averager:
         peer.barrier()
@@ -105,7 +116,8 @@ def main() -> None:
             curves[name] = [
                 (sum(sent for sent, _ in points) // PEERS, points[0][1]) for points in zip(*by_peer, strict=True)
             ]
-            (sent, loss), (first_sent, first_loss) = curves[name][-1], next(iter(curves.values()))[-1]
+            (sent, loss) = curves[name][-1]
+            (first_sent, first_loss) = next(iter(curves.values()))[-1]
             print(
                 f"{name:14} loss {loss:.3f} ({loss / first_loss - 1:+.1%}), "
                 f"{sent / 1e6:.1f} MB a peer ({first_sent / sent:.0f} times fewer)",

@@ -14,7 +14,10 @@ class Worker:
     def start(self, library: str, rank: int, size: int, address: str, interface: str, bootstrap: str | None) -> str:
         """Return what the other peers need to join this one."""
         torch.set_num_threads(1)
-        self._library, self._rank, self._size, self._averager = library, rank, size, None
+        self._library = library
+        self._rank = rank
+        self._size = size
+        self._averager = None
         if library == "gloo":
             os.environ["GLOO_SOCKET_IFNAME"] = interface
             host, port = (bootstrap or f"{address}:0").split(":")
@@ -65,7 +68,8 @@ class Worker:
             torch.mul(pattern, self._rank + number, out=parameter.data).add_(self._rank)
 
     def step(self) -> dict[str, float]:
-        started, sent = time.perf_counter(), 0
+        started = time.perf_counter()
+        sent = 0
         if self._averager:
             sent = getattr(self._averager.step(timeout=200), "bytes_sent", 0)
         else:
@@ -75,11 +79,14 @@ class Worker:
         return {"seconds": time.perf_counter() - started, "sent": sent}
 
     def error(self, number: int) -> float:
-        middle, wrong, total = (self._size - 1) / 2, 0.0, 0.0
+        middle = (self._size - 1) / 2
+        wrong = 0.0
+        total = 0.0
         for parameter, pattern in zip(self._parameters, self._patterns, strict=True):
             for values, part in zip(parameter.data.split(1 << 20), pattern.split(1 << 20), strict=True):
                 truth = part * (middle + number) + middle
-                wrong, total = wrong + (values - truth).square().sum().item(), total + truth.square().sum().item()
+                wrong = wrong + (values - truth).square().sum().item()
+                total = total + truth.square().sum().item()
         return (wrong / total) ** 0.5
 
     def pin(self, core: int) -> None:
@@ -89,9 +96,11 @@ class Worker:
     def train(self, seconds: float | None) -> float:
         """Return the steps a second of a small model: for a fixed time or, with None, during a background round."""
         layers = [torch.nn.Linear(256, 256) if index % 2 == 0 else torch.nn.GELU() for index in range(8)]
-        model, inputs = torch.nn.Sequential(*layers), torch.randn(128, 256)
+        model = torch.nn.Sequential(*layers)
+        inputs = torch.randn(128, 256)
         optimizer = torch.optim.Adam(model.parameters())
-        steps, started = 0, time.perf_counter()
+        steps = 0
+        started = time.perf_counter()
         future = None if seconds else self._averager.step(wait=False, timeout=200)
         while not (future.done() if future else time.perf_counter() > started + seconds):
             optimizer.zero_grad()
