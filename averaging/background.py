@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from averaging.timeouts import EXIT_SECONDS
 from peers.loop import BackgroundThread
 
 T = TypeVar("T")
 
 INLINE_BYTES = 64 << 10  # less than this is handled sooner than a thread wakes
-EXIT_SECONDS = 5.0
 
 _exiting = threading.Event()
 _unfinished: dict[object, threading.Event] = {}

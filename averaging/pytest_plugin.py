@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from averaging.timeouts import TEST_SECONDS
+
 if TYPE_CHECKING:
     import pluggy
 
     from averaging.testing import LocalSwarm
 
-TIMEOUT_SECONDS = 300.0
 
 _HANG = pytest.StashKey[str]()
 
@@ -42,7 +43,7 @@ def local_swarm(request: pytest.FixtureRequest) -> Iterator["LocalSwarm"]:
     marker = request.node.get_closest_marker("local_swarm")
     test_thread = threading.current_thread()
     args, options = (marker.args, dict(marker.kwargs)) if marker else ((), {})
-    timeout = options.pop("timeout", TIMEOUT_SECONDS)
+    timeout = options.pop("timeout", TEST_SECONDS)
 
     def give_up() -> None:
         request.node.stash[_HANG] = (

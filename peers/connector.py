@@ -15,31 +15,31 @@ from peers.access import RunKey
 from peers.directory import Directory
 from peers.errors import LinkError, NodeError, duplicate_identity
 from peers.grpc_link import Listener
-from peers.hints import MAX_ADDRESSES, NEVER, Hints
+from peers.hints import NEVER, Hints
 from peers.libp2p import Overlay, Stream
-from peers.link import SILENCE_SECONDS, Link, Transport
+from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER, MAX_LINKS
+from peers.link import Link, Transport
 from peers.loop import Tasks
 from peers.problems import FULL, Problems
 from peers.reach import Reach
 from peers.records import Records
 from peers.roles import Card, Role
 from peers.tap import Tap
+from peers.timeouts import (
+    DUPLICATE_SECONDS,
+    FIRST_DIALS_SECONDS,
+    LONELY_LOOKUP_SECONDS,
+    LOOKUP_SECONDS,
+    PUBLISH_SECONDS,
+    RETRACT_SECONDS,
+    UNWANTED_SECONDS,
+)
 
 logger = logging.getLogger(__name__)
 
-MAX_LINKS = 512
-MAX_HANDSHAKES = 64
-MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way
-LOOKUP_SECONDS = 15.0
-LONELY_LOOKUP_SECONDS = 2.0
-PUBLISH_SECONDS = 60.0
 RECORDS_A_SECOND = 20  # a large swarm is looked up less often
-FIRST_DIALS_SECONDS = 2.0
-RETRACT_SECONDS = 0.5
-UNWANTED_SECONDS = 30.0  # then a link that we opened is closed
 
 ALREADY_LINKED = "it already has a link to this peer id"
-DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out
 
 
 @dataclass

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from peers.errors import NodeError
 from peers.text import printable
+from peers.timeouts import STARTUP_SECONDS
 
 logger = logging.getLogger(__name__)
 
-STARTUP_SECONDS = 30
 MAX_SOCKET_FOLDER = 60  # the path of a Unix socket has about 100 bytes
 
 

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 import msgspec
 
 from peers.access import RunKey
-from peers.hints import MAX_HINTS, AddressList, PeerName
-from peers.records import RECORD_SECONDS, Record, Records
+from peers.hints import AddressList, PeerName
+from peers.limits import MAX_HINTS, MAX_RUN_NAME, MAX_RUNS
+from peers.records import Record, Records
+from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
 
 logger = logging.getLogger(__name__)
 
 RUNS = "peermean-runs"
-MAX_RUNS = 64
-MAX_RUN_NAME = 200
-RECENT_SECONDS = 900.0  # allows for clocks that are ten minutes apart
 
 _OPEN = b"o"
 _SEALED = b"s"

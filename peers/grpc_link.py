@@ -20,14 +20,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from peers import forks
 from peers.errors import LinkError, NodeError
 from peers.guest import disable_grpc_fork_handlers
-from peers.packets import MAX_PACKET, MAX_WINDOW
+from peers.limits import MAX_OPEN_CALLS, MAX_PACKET
+from peers.packets import MAX_WINDOW
+from peers.timeouts import CONNECT_SECONDS
 
 disable_grpc_fork_handlers()
 
 import grpc  # noqa: E402
-
-CONNECT_SECONDS = 3.0
-MAX_OPEN_CALLS = 4096
 
 _SERVICE = "peermean.Link"
 _METHOD = "Open"

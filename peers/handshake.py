@@ -13,13 +13,13 @@ from peers.access import RunKey
 from peers.directory import WRONG_KEY, key_mismatch
 from peers.errors import LinkError
 from peers.libp2p import Stream
+from peers.limits import MAX_GREETING
 from peers.link import StreamTransport, Transport
 from peers.roles import Card
 from peers.text import printable
+from peers.timeouts import HANDSHAKE_SECONDS
 
 PROTOCOL_VERSION = 1  # covers everything that travels on a link
-HANDSHAKE_SECONDS = 10.0
-MAX_GREETING = 4096
 
 T = TypeVar("T")
 _Short = Annotated[bytes, msgspec.Meta(max_length=32)]

@@ -6,17 +6,11 @@ from typing import Annotated
 
 import msgspec
 
-MAX_HINTS = 4096
-MAX_HEARSAY = 512  # of those, the peers that only a third party has named
-MAX_ADDRESSES = 8
-FIRST_RETRY_SECONDS = 0.25
-MAX_RETRY_SECONDS = 30.0
-BUSY_RETRY_SECONDS = 1.0
+from peers.limits import FAILED_DIALS_A_SECOND, MAX_ADDRESSES, MAX_HEARSAY, MAX_HINTS, MOST_FAILED_DIALS
+from peers.timeouts import ALIVE_SECONDS, BUSY_REDIAL_SECONDS, FIRST_REDIAL_SECONDS, MAX_REDIAL_SECONDS
+
 TRIES_FOR_A_STRANGER = 4
 TRIES_FOR_AN_OLD_PEER = 120
-MOST_FAILED_DIALS = 256
-FAILED_DIALS_A_SECOND = 2.0  # of all strangers together
-ALIVE_SECONDS = 300.0  # after the last sign, such as a renewed record
 NEVER = float("-inf")
 
 PeerName = Annotated[str, msgspec.Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
@@ -33,7 +27,7 @@ class _Hint:
     seemed_alive: float = NEVER
     was_linked: bool = False
     tries_left: int = 0
-    delay: float = FIRST_RETRY_SECONDS
+    delay: float = FIRST_REDIAL_SECONDS
     due: float = NEVER
 
 
@@ -69,7 +63,7 @@ class Hints:
         if is_own_word or record or not hint.was_linked or hint.tries_left <= 0:
             hint.was_linked &= hint.tries_left > 0  # or hearsay could make us dial a departed peer free of charge
             hint.tries_left = max(hint.tries_left, TRIES_FOR_A_STRANGER)
-            hint.delay = FIRST_RETRY_SECONDS
+            hint.delay = FIRST_REDIAL_SECONDS
             hint.due = NEVER
         elif self._spend(seen):
             hint.due = NEVER
@@ -97,19 +91,19 @@ class Hints:
             hint.tries_left -= 1
             hint.due = now + hint.delay
             hint.seemed_alive = NEVER
-            hint.delay = min(MAX_RETRY_SECONDS, 2 * hint.delay)
+            hint.delay = min(MAX_REDIAL_SECONDS, 2 * hint.delay)
 
     def on_busy(self, peer: str, now: float) -> None:
         """It answered, but still holds an old link to us."""
         if hint := self._hints.get(peer):
-            hint.due = now + BUSY_RETRY_SECONDS
+            hint.due = now + BUSY_REDIAL_SECONDS
 
     def on_unlinked(self, peer: str, now: float, *, for_good: bool) -> None:
         if hint := self._hints.get(peer):
             hint.tries_left, hint.seemed_alive = (0, NEVER) if for_good else (TRIES_FOR_AN_OLD_PEER, now)
             hint.was_linked = True
-            hint.delay = FIRST_RETRY_SECONDS
-            hint.due = now + FIRST_RETRY_SECONDS
+            hint.delay = FIRST_REDIAL_SECONDS
+            hint.due = now + FIRST_REDIAL_SECONDS
 
     def _spend(self, now: float) -> bool:
         earned = FAILED_DIALS_A_SECOND * max(0.0, now - self._counted_at)

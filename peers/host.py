@@ -13,20 +13,20 @@ import msgspec
 
 from peers import addresses, grpc_link, loop, reach
 from peers.access import RunKey
-from peers.connector import PUBLISH_SECONDS, Site
+from peers.connector import Site
 from peers.errors import NodeError, duplicate_identity
-from peers.hints import MAX_ADDRESSES
 from peers.identity import Identity
 from peers.libp2p import Overlay
+from peers.limits import MAX_ADDRESSES
 from peers.overlays import OwnOverlay, peer_id_in
 from peers.records import Records
 from peers.roles import Card
 from peers.roster import Roster
 from peers.tap import Tap
+from peers.timeouts import PUBLISH_SECONDS, STOP_SECONDS
 
 logger = logging.getLogger(__name__)
 
-STOP_SECONDS = 15.0
 MINUTES_BETWEEN_DIAL_BACKS = 5
 
 _running: dict["Host", int] = {}  # with the process that owns each, for a forked child must leave them alone

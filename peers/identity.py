@@ -14,7 +14,6 @@ from peers.errors import NodeError
 from peers.libp2p import P2P, PeerID, crypto_pb2
 
 LONGEST_INLINE_KEY = 42  # a longer public key is hashed to make the peer id
-MAX_PUBLIC_KEY = 1024
 
 
 class Identity:

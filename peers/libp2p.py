@@ -13,6 +13,7 @@ from peers import forks
 from peers.errors import LinkError, NodeError
 from peers.guest import process_settings_kept
 from peers.text import printable
+from peers.timeouts import DHT_SECONDS, DIAL_SECONDS
 
 with process_settings_kept():
     import hivemind
@@ -30,8 +31,6 @@ HivemindDHT: TypeAlias = hivemind.DHT
 Multiaddr: TypeAlias = hivemind.utils.multiaddr.Multiaddr
 PeerID: TypeAlias = hivemind.p2p.PeerID
 
-DIAL_SECONDS = 5
-DHT_SECONDS = 20
 DAEMON_PROGRAM = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
 
 

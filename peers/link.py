@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from peers.errors import LinkError
-from peers.packets import MAX_PACKET, Buffer, Packer
+from peers.limits import MAX_PACKET
+from peers.packets import Buffer, Packer
 from peers.roles import Card
-
-HEARTBEAT_SECONDS = 1.0
-SILENCE_SECONDS = 8.0
-GOODBYE_SECONDS = 2.0
+from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 
 _LENGTH = struct.Struct("!I")
 

@@ -13,9 +13,9 @@ from peers.daemon import Daemon, Settings
 from peers.errors import BootstrapError, LinkError, NodeError, duplicate_identity
 from peers.identity import Identity
 from peers.libp2p import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr, Overlay, PeerID
+from peers.timeouts import BOOTSTRAP_SECONDS
 
 # libp2p refuses to dial a failed address again for 5 s, and a peer that starts with us deserves a second try.
-BOOTSTRAP_SECONDS = 6.5
 
 
 class OwnOverlay(Overlay):

@@ -11,23 +11,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from peers.errors import LinkError
+from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET, MAX_RECORDS
+from peers.timeouts import IDLE_SECONDS, PACKET_SECONDS, QUEUE_SECONDS
 
 Buffer = bytes | bytearray | memoryview
 
-MAX_MESSAGE = 32 << 20
-MAX_PACKET = (1 << 20) + 4096  # a chunk of 1 MiB with its headers
-MAX_RECORDS = 256  # in one packet
-MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE
 BYTES_PER_MESSAGE = 2048  # of control messages that wait for a peer to read
 
 MIN_WINDOW = 32 << 10
 FIRST_WINDOW = 64 << 10
 MAX_WINDOW = 8 << 20
-QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
-IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 ACK_BYTES = 8 << 10
 SMALLEST_PACKET = 17 << 10  # that a window allows: a chunk of 64 KiB and its headers make four
-PACKET_SECONDS = 0.008  # the least that a paced packet lasts, because each costs processor time whatever its size
 
 _HEADER = struct.Struct("!BI")
 _COUNT = struct.Struct("!Q")

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from peers.handshake import VersionError
 from peers.roles import Role
 from peers.text import printable
+from peers.timeouts import VERSION_MEMORY_SECONDS
 
 logger = logging.getLogger(__name__)
 
 FULL = "it has as many links as it can hold"
 MAX_PROBLEMS = 16
-VERSION_MEMORY_SECONDS = 120.0
 
 
 class Problems:

@@ -18,19 +18,15 @@ import msgspec
 from peers import addresses, handshake
 from peers.errors import LinkError
 from peers.libp2p import Overlay, Stream
+from peers.limits import MAX_DIAL_BACK_BYTES, MAX_DIAL_BACKS, MAX_DIAL_BACKS_FOR_ONE_PEER, MAX_PORTS
 from peers.link import StreamTransport
+from peers.timeouts import CONNECT_SECONDS, DIAL_BACK_SECONDS
 
 logger = logging.getLogger(__name__)
 
 PROTOCOL = "/peermean/dial-back"
-CONNECT_SECONDS = 3.0
-ANSWER_SECONDS = 8.0
 MISSES_TO_LOSE_PROOF = 3
-MAX_PORTS = 4
 MAX_HELPERS = 3
-MAX_MESSAGE = 512
-MAX_REQUESTS = 240
-MAX_REQUESTS_BY_ONE_PEER = 12  # in a minute
 
 _LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -91,9 +87,9 @@ class Reach:
         stream = await self._overlay.open_stream(peer, where, PROTOCOL)
         transport = StreamTransport(stream.reader, stream.writer)
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with asyncio.timeout(DIAL_BACK_SECONDS):
                 await transport.write(msgspec.msgpack.encode(request))
-                return msgspec.msgpack.decode(await transport.read(MAX_MESSAGE), type=Answer)
+                return msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Answer)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise LinkError("it sent a malformed answer") from error
         finally:
@@ -104,8 +100,8 @@ class Reach:
         host = addresses.host_of(stream.address)
         with contextlib.suppress(LinkError, TimeoutError, msgspec.DecodeError, ValueError, RecursionError):
             if host and not stream.is_relayed and self._admits(stream.peer):
-                async with asyncio.timeout(ANSWER_SECONDS):
-                    request = msgspec.msgpack.decode(await transport.read(MAX_MESSAGE), type=Request)
+                async with asyncio.timeout(DIAL_BACK_SECONDS):
+                    request = msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Request)
                     knocks = [knock(host, port, _LIBP2P_GREETING) for port in request.libp2p_ports]
                     is_grpc_open, *are_open = await asyncio.gather(knock(host, request.grpc_port), *knocks)
                     ports = [port for port, is_open in zip(request.libp2p_ports, are_open, strict=True) if is_open]
@@ -133,7 +129,7 @@ class Reach:
         if time.monotonic() - self._minute_began > 60:
             self._requests = {}
             self._minute_began = time.monotonic()
-        if sum(self._requests.values()) >= MAX_REQUESTS or self._requests.get(peer, 0) >= MAX_REQUESTS_BY_ONE_PEER:
+        if sum(self._requests.values()) >= MAX_DIAL_BACKS or self._requests.get(peer, 0) >= MAX_DIAL_BACKS_FOR_ONE_PEER:
             return False
         self._requests[peer] = self._requests.get(peer, 0) + 1
         return True

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-from peers.identity import MAX_PUBLIC_KEY, Identity, signer
+from peers.identity import Identity, signer
 from peers.libp2p import DHTID, DHTLocalStorage, MSGPackSerializer, Overlay, RecordValidatorBase
+from peers.limits import MAX_PUBLIC_KEY, MAX_RECORD_BYTES
+from peers.timeouts import RECORD_SECONDS
 
 # Records expire by wall clock. An hour outlasts any likely skew, and a record is only a hint anyway.
-RECORD_SECONDS = 3600
-MAX_VALUE = 2560
 SIGNED = "peermean-signed:"  # starts the subkey of a signed entry, and the peer id follows
 
 
@@ -26,7 +26,7 @@ class Record:
 class _Signed(msgspec.Struct, array_like=True):
     public_key: Annotated[bytes, msgspec.Meta(max_length=MAX_PUBLIC_KEY)]
     signature: Annotated[bytes, msgspec.Meta(max_length=MAX_PUBLIC_KEY)]
-    value: Annotated[bytes, msgspec.Meta(max_length=MAX_VALUE)]
+    value: Annotated[bytes, msgspec.Meta(max_length=MAX_RECORD_BYTES)]
 
 
 class Records:

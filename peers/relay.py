@@ -10,16 +10,13 @@ import msgspec
 
 from peers.errors import LinkError
 from peers.hints import PeerName
+from peers.limits import MAX_BACKLOG, MAX_BACKLOG_FOR_ONE, MAX_GUESTS, MAX_MESSAGE, MAX_OBSERVERS
 from peers.link import Link
-from peers.packets import MAX_MESSAGE, Buffer
+from peers.packets import Buffer
 from peers.roles import Role
 
 NEIGHBOURS_EACH_WAY = 32  # on a ring of the clients, so that up to 65 all know each other
-MAX_OBSERVERS = 16
-MAX_GUESTS = 512
 ALWAYS_ROOM = 64 << 10
-MAX_BACKLOG_FOR_ONE = 40 << 20
-MAX_BACKLOG = 128 << 20  # more is dropped, as a link that closed would drop it
 
 GUESTS = b"g"
 PLEASE_FORWARD = b"p"

@@ -11,18 +11,19 @@ import msgspec
 
 from peers import addresses, relay
 from peers.access import RunKey
-from peers.connector import MAX_LINKS, Connector, Site
+from peers.connector import Connector, Site
 from peers.errors import LinkError, NodeError
 from peers.hints import AddressList, PeerName
+from peers.limits import MAX_LINKS
 from peers.link import Link
 from peers.loop import Tasks
 from peers.packets import Buffer
 from peers.roles import Card, Role
 from peers.text import printable
+from peers.timeouts import GREETING_SECONDS
 
 logger = logging.getLogger(__name__)
 
-GREETING_SECONDS = 1.0
 
 _FOR_MEMBER = b"m"
 _INTRODUCTIONS = b"r"

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from averaging.protocol import messages
+from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors import trees
 from averaging.tensors.codecs import COMPRESSIONS, Compression
@@ -69,8 +69,8 @@ def count(value: Any, name: str, least: int = 1) -> int:
 
 def group_sizes(least: Any, target: Any) -> tuple[int, int | None]:
     least = count(least, "min_group_size")
-    if least > messages.MAX_GROUP:
-        raise ValueError(f"min_group_size is {least}, and a group has at most {messages.MAX_GROUP} members")
+    if least > MAX_GROUP:
+        raise ValueError(f"min_group_size is {least}, and a group has at most {MAX_GROUP} members")
     if target is not None and count(target, "target_group_size") < least:
         raise ValueError(f"target_group_size ({target}) is below min_group_size ({least}), so no group could form")
     return least, None if target is None else int(target)
@@ -79,8 +79,8 @@ def group_sizes(least: Any, target: Any) -> tuple[int, int | None]:
 def run_name(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r}")
-    if not 0 < len(value.strip()) <= messages.MAX_NAME:
-        raise ValueError(f"{name} must have 1 to {messages.MAX_NAME} characters")
+    if not 0 < len(value.strip()) <= MAX_NAME:
+        raise ValueError(f"{name} must have 1 to {MAX_NAME} characters")
     return value.strip()
 
 
@@ -142,8 +142,8 @@ def packed_gather(gather: object) -> bytes:
         trees.unpack(packed)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise TypeError(f"gather: {error}") from None
-    if len(packed) > messages.MAX_GATHER_BYTES:
-        raise ValueError(f"gather takes {len(packed)} bytes, and the limit is {messages.MAX_GATHER_BYTES}")
+    if len(packed) > MAX_GATHER_BYTES:
+        raise ValueError(f"gather takes {len(packed)} bytes, and the limit is {MAX_GATHER_BYTES}")
     return packed
 
 
@@ -152,8 +152,8 @@ def metric_pairs(metrics: Mapping[str, Any] | None) -> tuple[tuple[str, float], 
         return ()
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must map names to numbers, such as {{'loss': 0.3}}, not {metrics!r}")
-    if len(metrics) > messages.MAX_METRICS:
-        raise ValueError(f"There are {len(metrics)} metrics, and the limit is {messages.MAX_METRICS}")
+    if len(metrics) > MAX_METRICS:
+        raise ValueError(f"There are {len(metrics)} metrics, and the limit is {MAX_METRICS}")
     return tuple(
         (run_name(name, "A metric's name"), number(value, f"metrics[{name!r}]")) for name, value in metrics.items()
     )

@@ -21,19 +21,17 @@ from averaging.tensors.codecs import COMPRESSIONS
 from averaging.tensors.memory import Memory
 from averaging.tensors.slots import digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
+from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
 from peers import loop
 from peers.access import AccessKey, key_for
 from peers.errors import NodeError
-from peers.host import STOP_SECONDS
 from peers.node import Node, running_host
 from peers.roles import Card, Role
 from peers.roster import Roster
 from peers.text import printable
+from peers.timeouts import STOP_SECONDS
 
 logger = logging.getLogger(__name__)
-
-ANSWER_SECONDS = 5.0
-PAUSE_SECONDS = 0.2
 
 
 class Assistant:
@@ -91,7 +89,7 @@ class _Assisting(Membership):
                 level = logging.INFO if isinstance(error, TimeoutError) else logging.WARNING
                 logger.log(level, "Could not assist: %s", printable(error) or "no member described its tensors")
                 current = None
-                await asyncio.sleep(PAUSE_SECONDS)
+                await asyncio.sleep(ASSIST_RETRY_SECONDS)
 
     def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
         if isinstance(message, Blueprint) and self._asked and self._asked[0] == peer and not self._asked[1].done():
@@ -108,11 +106,11 @@ class _Assisting(Membership):
     async def _fetch_blueprint(self, digest: bytes) -> Blueprint:
         peer, answer = self._asked = random.SystemRandom().choice(self.driver.demand()[digest]), asyncio.Future()
         self.roster.send(peer, [wire.encode(AskBlueprint(digest))])
-        async with asyncio.timeout(ANSWER_SECONDS):
+        async with asyncio.timeout(SPEC_SECONDS):
             while not answer.done():
                 if peer not in self.driver.demand().get(digest, ()):
                     raise TimeoutError
-                await asyncio.wait([answer], timeout=PAUSE_SECONDS)
+                await asyncio.wait([answer], timeout=ASSIST_RETRY_SECONDS)
         return answer.result()
 
     def _prepare(self, digest: bytes, blueprint: Blueprint) -> tuple[Begin, Snapshot]:

@@ -17,8 +17,9 @@ from averaging.averager.ledger import Ledger
 from averaging.averager.membership import Membership
 from averaging.averager.stepper import DataLock, Stepper
 from averaging.errors import AveragingError
+from averaging.limits import LEAST_STATE_LIMIT, MAX_GROUP, STATE_ALLOWANCE
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import MAX_GROUP, SETTING, AveragingMode, Offer, Schema
+from averaging.protocol.messages import SETTING, AveragingMode, Offer, Schema
 from averaging.rounds.driver import RoundSettings
 from averaging.rounds.journal import Journal
 from averaging.rounds.result import RoundResult
@@ -30,18 +31,17 @@ from averaging.tensors.slots import Source
 from averaging.tensors.sources import TensorList
 from peers import loop
 from peers.access import AccessKey, key_for
-from peers.host import STOP_SECONDS, Host, Options
+from peers.host import Host, Options
 from peers.libp2p import HivemindDHT, PeerID
 from peers.node import Node, never_listens, running_host
 from peers.overlays import BorrowedOverlay
 from peers.roles import Card
+from peers.timeouts import STOP_SECONDS
 
 logger = logging.getLogger(__name__)
 
 COMPRESSION = f"{SETTING}compression"
 AGGREGATOR = f"{SETTING}aggregator"
-STATE_ALLOWANCE = 16
-LEAST_STATE_LIMIT = 1 << 30
 
 
 class DecentralizedAverager:

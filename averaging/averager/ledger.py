@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
-from averaging.protocol.messages import MAX_TENSORS
+from averaging.limits import MAX_TENSORS
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import Role, Slot, Source

@@ -13,9 +13,10 @@ from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.rounds.driver import Driver, RoundSettings
 from averaging.rounds.journal import Journal
 from averaging.state.donor import Donor, Sharing
-from averaging.state.download import STALL_SECONDS, Download, NoStateError, Vet
+from averaging.state.download import Download, NoStateError, Vet
 from averaging.state.image import Image, State
 from averaging.tensors.buffers import BufferPool
+from averaging.timeouts import DONOR_STALL_SECONDS
 from peers.errors import LinkError, NodeError
 from peers.roles import Role
 from peers.roster import Roster
@@ -45,7 +46,7 @@ class Membership:
         self._donor = Donor(roster, sharing)
         self._download: Download | None = None
         self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
-        self._stall_seconds = settings.next_chunk_timeout or STALL_SECONDS
+        self._stall_seconds = settings.next_chunk_timeout or DONOR_STALL_SECONDS
         self._on_node_failure = on_node_failure
         self._in_rounds: set[str] = set()  # neither observers nor relayed peers
         self._gridded: object = None

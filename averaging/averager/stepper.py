@@ -22,12 +22,10 @@ from averaging.rounds.result import RoundResult
 from averaging.tensors.average import Average
 from averaging.tensors.slots import describe, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
+from averaging.timeouts import LOCK_WARNING_SECONDS, POLL_SECONDS
 from peers import loop
 
 logger = logging.getLogger(__name__)
-
-LOCK_POLL_SECONDS = 0.05
-LOCK_WARNING_SECONDS = 10.0
 
 
 class DataLock(Protocol):
@@ -202,7 +200,7 @@ class Stepper:
         while not (unless() or self._failure):
             with contextlib.ExitStack() as held:
                 for each in (lock, self._ledger.lock):  # a user may take them in the other order, so never block
-                    if not each.acquire(True, LOCK_POLL_SECONDS):
+                    if not each.acquire(True, POLL_SECONDS):
                         break
                     held.callback(each.release)
                 else:

@@ -6,16 +6,8 @@ from pathlib import Path
 
 import click
 
-from averaging.cli.common import (
-    POLL_SECONDS,
-    Stop,
-    join_option,
-    key_option,
-    lost_contact,
-    mistakes_explained,
-    say,
-    visitor,
-)
+from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, visitor
+from averaging.timeouts import POLL_SECONDS
 
 
 @click.command(short_help="Save a run's current weights as safetensors.")

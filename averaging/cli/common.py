@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from averaging.environment import PEERS_VARIABLE
+from averaging.timeouts import POLL_SECONDS
 
 if TYPE_CHECKING:
     from peers import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-POLL_SECONDS = 0.1
 PORT = click.IntRange(0, 65535)
 
 

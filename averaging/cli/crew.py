@@ -11,11 +11,10 @@ import threading
 import time
 from typing import IO, TextIO
 
-from averaging.cli.common import POLL_SECONDS, Stop, say
+from averaging.cli.common import Stop, say
 from averaging.environment import RESTARTS_VARIABLE
+from averaging.timeouts import INTERRUPT_SECONDS, POLL_SECONDS, RESTART_SECONDS
 
-GRACE_SECONDS = 10.0
-RESTART_SECONDS = 1.0
 LONGEST_LINE = 1 << 16
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -86,7 +85,7 @@ class Crew:
         """Ask first. A second Ctrl-C does not wait."""
         for process in self._running.values():
             _signal_group(process, signal.SIGINT if stop.signals[:1] == [signal.SIGINT] else signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + INTERRUPT_SECONDS
         while self._running and len(stop.signals) < 2 and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
             self._reap()

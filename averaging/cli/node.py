@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+from averaging.timeouts import REFRESH_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.dashboard import Dashboard
     from averaging.watching.summary import RunStatus
-
-LOOK_SECONDS = 1.0
 
 
 @click.command(short_help="Run a peer that others join, and that can assist or watch runs.")
@@ -92,7 +91,7 @@ def node(
                 raise NodeError("The libp2p daemon has died. Start the node again.")
             if page:
                 page.history.add(next(looks))
-            stop.sleep(LOOK_SECONDS)
+            stop.sleep(REFRESH_SECONDS)
 
 
 def _looks(join: tuple[str, ...], secret: bytes | None) -> Generator["list[RunStatus]", None, None]:

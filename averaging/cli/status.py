@@ -15,11 +15,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, visitor
+from averaging.timeouts import REFRESH_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.summary import RunStatus
 
-WATCH_SECONDS = 1.0
 SHOWN_FAILURES = 5
 UNKNOWN = "-"
 
@@ -59,7 +59,7 @@ def status(join: tuple[str, ...], run: str | None, key_file: Path | None, watch:
         show(runs := watcher.look())
         trouble = ""
         while stop is not None and not stop:
-            stop.sleep(WATCH_SECONDS)
+            stop.sleep(REFRESH_SECONDS)
             show(runs := watcher.look())
             said, trouble = trouble, "" if any(each.peers for each in runs) else lost_contact(node)
             if trouble and not said:

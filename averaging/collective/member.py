@@ -18,7 +18,8 @@ from averaging.collective.cards import Position, Status
 from averaging.collective.record import StrategyState
 from averaging.collective.replica import Replica
 from averaging.errors import AveragingError, NoGroupError, SchemaMismatchError
-from averaging.protocol.messages import MAX_GROUP, MAX_NAME, SETTING, Notice
+from averaging.limits import MAX_GROUP, MAX_NAME
+from averaging.protocol.messages import SETTING, Notice
 from averaging.rounds.result import RoundResult
 from averaging.state.image import Image, State
 from averaging.tensors.slots import Source

@@ -9,7 +9,7 @@ import blake3
 import torch
 from torch import nn
 
-from averaging.protocol.messages import MAX_NAME
+from averaging.limits import MAX_NAME
 from averaging.tensors.slots import FLOATS, Slot
 from averaging.tensors.snapshot import is_finite
 from averaging.training.source import OptimizerSource, Selection

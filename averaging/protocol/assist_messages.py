@@ -4,7 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.protocol.messages import MAX_TENSORS, Count, Digest, GroupSize, Message, Name, Schema
+from averaging.limits import MAX_TENSORS
+from averaging.protocol.messages import Count, Digest, GroupSize, Message, Name, Schema
 
 
 class Kind(Struct, frozen=True, array_like=True):

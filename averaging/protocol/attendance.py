@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 from averaging.protocol import grid
 from averaging.protocol.messages import TURNS, Announce, Depths
+from averaging.timeouts import HOLD_SECONDS, QUIET_SECONDS, TURN_MEMORY_SECONDS
 
-QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
-HOLD_SECONDS = 1800.0  # the longest that a group waits for a peer that is loading state
-TURN_MEMORY_SECONDS = 120.0
 
 
 @dataclass

@@ -9,26 +9,17 @@
 import collections
 from collections.abc import Callable, Collection
 
-from averaging.protocol.messages import (
-    MAX_REASON,
-    Accepted,
-    CommitMessage,
-    Decided,
-    Plan,
-    Prepare,
-    Promise,
-    Propose,
-    Query,
-    Ready,
-)
+from averaging.limits import MAX_BALLOT, MAX_REASON
+from averaging.protocol.messages import Accepted, CommitMessage, Decided, Plan, Prepare, Promise, Propose, Query, Ready
 from averaging.protocol.spoilers import Blame
+from averaging.timeouts import (
+    BALLOT_GAP_SECONDS,
+    FIRST_BALLOT_RETRY_SECONDS,
+    MAX_BALLOT_RETRY_SECONDS,
+    ROLL_CALL_SECONDS,
+    ROUND_STALL_SECONDS,
+)
 
-TURN_SECONDS = 0.1  # voters start their ballots one after another
-FIRST_RETRY_SECONDS = 0.5
-MAX_RETRY_SECONDS = 4.0
-STALL_SECONDS = 600.0  # a member that is alive is waited for this long
-ROLL_CALL_SECONDS = 2.0
-MAX_BALLOT = 1 << 32
 NEVER = float("inf")
 
 
@@ -54,7 +45,7 @@ class Commit:
         self._latest_accepts: dict[str, tuple[int, bool]] = {}
         self._promises: dict[str, tuple[int, bool] | None] | None = None  # for our ballot, until we propose
         self._ballot = 0
-        self._retry_delay = FIRST_RETRY_SECONDS
+        self._retry_delay = FIRST_BALLOT_RETRY_SECONDS
         self._inbox: collections.deque[tuple[str, CommitMessage]] = collections.deque()
 
     @property
@@ -73,7 +64,7 @@ class Commit:
     def on_reduced(self, digest: bytes, now: float) -> None:
         if self.decision is None and self.digest is None:
             self.digest = digest
-            self._next_ballot = now + STALL_SECONDS
+            self._next_ballot = now + ROUND_STALL_SECONDS
             self._broadcast(Ready(self._round, digest), self._voters)
             self._drain(now)
 
@@ -108,9 +99,9 @@ class Commit:
             self._ask_around(is_routine=True)
         if self.decision is not None or now < self._next_ballot:
             return
-        self.on_trouble(f"the other members did not finish within {STALL_SECONDS:.0f} s", now)
+        self.on_trouble(f"the other members did not finish within {ROUND_STALL_SECONDS:.0f} s", now)
         self._postpone(now)
-        self._retry_delay = min(MAX_RETRY_SECONDS, 2 * self._retry_delay)
+        self._retry_delay = min(MAX_BALLOT_RETRY_SECONDS, 2 * self._retry_delay)
         self._ask_around(is_routine=False)
         if self._me in self._voters:
             count = len(self._voters)
@@ -215,7 +206,7 @@ class Commit:
                 self._send(peer, message)
 
     def _turn(self) -> float:
-        return TURN_SECONDS * (self._voters.index(self._me) if self._me in self._voters else len(self._voters))
+        return BALLOT_GAP_SECONDS * (self._voters.index(self._me) if self._me in self._voters else len(self._voters))
 
     def _postpone(self, now: float) -> None:
         self._next_ballot = now + self._retry_delay + self._turn()

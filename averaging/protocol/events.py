@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
-from averaging.protocol.messages import MAX_GROUP, CommitMessage, Depths, MatchMessage, Offer, Plan, Schema
+from averaging.limits import MAX_GROUP
+from averaging.protocol.messages import CommitMessage, Depths, MatchMessage, Offer, Plan, Schema
 from averaging.protocol.spoilers import Blame
 
 

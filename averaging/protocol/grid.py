@@ -9,7 +9,8 @@ import functools
 import hashlib
 from collections.abc import Collection, Sequence
 
-from averaging.protocol.messages import MAX_DEPTH, MAX_GROUP, Depths
+from averaging.limits import MAX_DEPTH, MAX_GROUP
+from averaging.protocol.messages import Depths
 
 AXES = 2
 UNDIVIDED: Depths = (0, 0)

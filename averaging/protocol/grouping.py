@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from averaging.protocol.messages import MAX_ASSISTANTS, MAX_GROUP, AveragingMode, Join, Offer, Plan
+from averaging.limits import MAX_ASSISTANTS, MAX_GROUP
+from averaging.protocol.messages import AveragingMode, Join, Offer, Plan
 
 NODE, CLIENT, AUX = AveragingMode
 

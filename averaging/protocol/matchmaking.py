@@ -26,11 +26,7 @@ from averaging.protocol.messages import (
     Withdraw,
 )
 from averaging.protocol.shares import shares
-
-LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
-STUCK_SECONDS = 12.0  # a peer that is stepping may follow a frozen leader until its link to that one times out
-LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip
-REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
+from averaging.timeouts import LINK_GRACE_SECONDS, LISTEN_SECONDS, REDRAW_SECONDS, STUCK_SECONDS
 
 # Assistants lead because everyone can reach them, and veterans because they know who to expect.
 ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)

@@ -6,20 +6,22 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-MAX_GROUP = 64
-MAX_ASSISTANTS = 4  # in one group, besides its members
-MAX_SEATS = MAX_GROUP + MAX_ASSISTANTS
-MAX_SHUNNED = 32
-MAX_DEPTH = 16
+from averaging.limits import (
+    MAX_DEPTH,
+    MAX_GATHER_BYTES,
+    MAX_GROUP,
+    MAX_LINKED_PEERS,
+    MAX_METRICS,
+    MAX_NAME,
+    MAX_OUTLINE_BYTES,
+    MAX_REASON,
+    MAX_SEATS,
+    MAX_SHUNNED,
+    MAX_TENSORS,
+)
+
 TURNS = 4  # they go round, so no two peers are ever more than two apart
-MAX_TENSORS = 1 << 16
-MAX_GATHER_BYTES = 128 << 10
-MAX_OUTLINE_BYTES = 256 << 10
 MAX_NOTICE_BYTES = 1024
-MAX_METRICS = 64
-MAX_NAME = 200
-MAX_REASON = 1000
-MAX_LINKED_PEERS = 512
 
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from averaging.errors import AveragingError, NonFiniteError, RoundInDoubtError
+from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED
 from averaging.protocol import events, messages
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.commit import NEVER, Commit
@@ -14,15 +15,7 @@ from averaging.protocol.grouping import flaw_in
 from averaging.protocol.matchmaking import Search
 from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
 from averaging.protocol.spoilers import Blame, Spoilers
-
-MAX_ATTEMPTS = 20
-DOUBT_SECONDS = 15.0  # from the first sign of trouble after Ready, until the step gives up
-PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get this long to confirm that they know
-LINGER_SECONDS = 120.0  # a voter whose step has given up still helps the others to decide
-FIRST_REPORT_SECONDS = 3.0
-MAX_REPORT_SECONDS = 60.0
-MAX_REMEMBERED = 1024  # decisions, and unused tickets
-MAX_EARLY_MESSAGES = 16  # from each peer
+from averaging.timeouts import DOUBT_SECONDS, FIRST_REPORT_SECONDS, LINGER_SECONDS, MAX_REPORT_SECONDS, PARTING_SECONDS
 
 
 @dataclass
@@ -151,7 +144,7 @@ class Participant:
                 if search:
                     search.on_withdraw(peer, message.ticket)
             case messages.Describe() if step and message.schema != step.request.schema:
-                if len(step.findings.mismatches) < messages.MAX_LINKED_PEERS:
+                if len(step.findings.mismatches) < MAX_LINKED_PEERS:
                     step.findings.mismatches[peer] = first_difference(step.request.schema, message.schema, peer)
             case messages.Join() if search:
                 search.on_join(peer, message, now)

@@ -4,13 +4,11 @@ import bisect
 from collections.abc import Sequence
 
 from averaging.protocol.messages import AveragingMode, Plan, Seat
+from averaging.timeouts import LEAD_SECONDS, LEAST_MEASURED_SECONDS, QUEUE_SECONDS
 
 MIN_BYTES = 512 << 10
-MIN_SECONDS = 0.08
 WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
-QUEUE_SECONDS = 0.005
 LAGS_PER_ANSWER = 6
-LEAD_SECONDS = 0.15
 LEAD_ROUND_TRIPS = 1.5
 FAST_LINK = 50e6  # bytes a second. Past this the processor is the limit, and pacing only adds to its work.
 
@@ -23,7 +21,7 @@ def link_rate(samples: Sequence[Sample]) -> float | None:
     Averages would not do: a fast peer spends most of a round waiting for the slowest.
     """
     times, *totals = zip(*samples, strict=True)
-    if times[-1] - times[0] < MIN_SECONDS:
+    if times[-1] - times[0] < LEAST_MEASURED_SECONDS:
         return None
     peaks = [_peak(times, total) for total in totals if total[-1] - total[0] >= MIN_BYTES]
     return min(peaks, default=None)
@@ -31,7 +29,7 @@ def link_rate(samples: Sequence[Sample]) -> float | None:
 
 def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
     moving = [time for time, total, before in zip(times[1:], totals[1:], totals, strict=False) if total > before]
-    window = max(MIN_SECONDS / 2, (moving[-1] - times[0]) * WINDOW_FRACTION)
+    window = max(LEAST_MEASURED_SECONDS / 2, (moving[-1] - times[0]) * WINDOW_FRACTION)
     ends = (bisect.bisect_left(times, time + window) for time in times)
     return max(
         (totals[end] - totals[start]) / (times[end] - times[start])

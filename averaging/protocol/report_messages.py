@@ -4,10 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.protocol.messages import MAX_SEATS, AveragingMode, Count, Digest, Message
-
-MAX_NOTES = 32
-MAX_NOTE_REASON = 400
+from averaging.limits import MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
+from averaging.protocol.messages import AveragingMode, Count, Digest, Message
 
 Figure = Annotated[float, Meta(ge=0, le=1e18)]  # small enough to add up
 Loss = Annotated[float, Meta(ge=-1e300, le=1e300)]

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from averaging.protocol.messages import MAX_LINKED_PEERS, MAX_SHUNNED
+from averaging.limits import MAX_LINKED_PEERS, MAX_SHUNNED
+from averaging.timeouts import FIRST_BAN_SECONDS, MAX_BAN_SECONDS
 
 STRIKES = 3.0
-FIRST_BAN_SECONDS = 10.0
-MAX_BAN_SECONDS = 3600.0
 FORGIVEN_STRIKES = 0.5
 FORGIVEN_BANS = 0.1  # for each round that commits
 NEVER = float("inf")

@@ -5,13 +5,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.protocol.messages import MAX_TENSORS, Count, Id, Message, Name, Reason
+from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
+from averaging.protocol.messages import Count, Id, Message, Name, Reason
 
 STATE_CHUNK_BYTES = 256 << 10
 HASH_BYTES = 32
-MAX_METADATA_BYTES = 8 << 20
-MAX_STATE_TENSORS = 4 * MAX_TENSORS
-MAX_STATE_CHUNKS = 1 << 19  # 128 GiB
 
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 40)], ...], Meta(max_length=16)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from averaging.limits import MAX_ASSISTED_BYTES
 from averaging.protocol.assist_messages import Kind
 from averaging.tensors.slots import FLOATS, Floor, Role, Slot
-
-MAX_ASSISTED_BYTES = 16 << 30
 
 _DTYPES = {str(dtype): dtype for dtype in FLOATS}
 

@@ -17,7 +17,6 @@ from averaging.background import compute
 from averaging.errors import AveragingError, NoGroupError
 from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import Blueprint
-from averaging.protocol.commit import STALL_SECONDS
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
@@ -34,6 +33,7 @@ from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.memory import Memory
 from averaging.tensors.snapshot import Snapshot
+from averaging.timeouts import ROUND_STALL_SECONDS
 from peers.loop import Tasks
 from peers.roles import Role
 from peers.roster import Roster
@@ -226,7 +226,7 @@ class Driver:
                 raise ExchangeError(f"the plan reached {me} too long after the data")
             async with asyncio.timeout(self.settings.allreduce_timeout):
                 digest = await exchange.run(
-                    self.settings.next_chunk_timeout or STALL_SECONDS,
+                    self.settings.next_chunk_timeout or ROUND_STALL_SECONDS,
                     lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
                     lambda suspect: self.handle(events.Stalled(round_id, suspect)),
                 )

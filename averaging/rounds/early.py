@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from averaging.limits import MAX_EARLY_BYTES
 from averaging.protocol.messages import Contribution, Mean
 
-MAX_EARLY_BYTES = 128 << 20
 BYTES_PER_ENTRY = 1024  # so that empty chunks count too
 
 Arrival = tuple[str, Contribution | Mean, memoryview]

@@ -9,6 +9,7 @@ import blake3
 import msgspec
 
 from averaging.background import compute
+from averaging.limits import WINDOW_BYTES
 from averaging.protocol.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.protocol.rates import limiting_rate
 from averaging.protocol.spoilers import Blame
@@ -21,10 +22,9 @@ from averaging.tensors.reduction import NonFiniteContributionError
 from averaging.tensors.slots import Role
 from averaging.tensors.snapshot import Snapshot
 from averaging.tensors.workspace import Workspace
+from averaging.timeouts import SUSPICION_SECONDS
 
-WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
-SUSPICION_SECONDS = 0.5
 LEAST_LEAD = 2  # chunks
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import msgspec
 
+from averaging.limits import MAX_NOTE_REASON, MAX_NOTES
 from averaging.protocol.messages import AveragingMode
-from averaging.protocol.report_messages import MAX_NOTE_REASON, MAX_NOTES, Note, Report
+from averaging.protocol.report_messages import Note, Report
 from averaging.rounds.result import RoundResult
+from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS
 
-RATE_SECONDS = 20.0  # or the last two counts, if they are further apart
-COUNT_SECONDS = 0.25
 LARGEST = 1e18
 
 

@@ -6,18 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from averaging.background import compute, in_thread
+from averaging.limits import MAX_REASON, MAX_SNAPSHOTS
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
-from averaging.protocol.messages import MAX_REASON
 from averaging.state.image import Image
+from averaging.timeouts import LEASE_SECONDS
 from peers.loop import Tasks
 from peers.roles import Role
 from peers.roster import Roster
 
 logger = logging.getLogger(__name__)
-
-MAX_SNAPSHOTS = 2  # further joiners share the newest
-LEASE_SECONDS = 120.0  # since the joiner last asked for anything
 
 
 @dataclass

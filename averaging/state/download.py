@@ -12,23 +12,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from averaging.background import compute
+from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
 from averaging.state.image import Image, State
+from averaging.timeouts import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS, RANK_SECONDS
 from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
-RANK_SECONDS = 3.0
-STALL_SECONDS = 20.0
-FIRST_REPORT_SECONDS = 2.0
-REPORT_SECONDS = 5.0
-MAX_DONORS = 4  # at a time
 PIECES_IN_FLIGHT = 16  # from each donor
 RELAYED_PIECES_IN_FLIGHT = 4  # because they wait in the relay's memory
-MAX_TRIES = 32
 
 Vet = Callable[[State], None]  # raises ValueError if the state does not suit this peer
 
@@ -64,7 +60,7 @@ class Download:
         self._missing: set[int] = set()
         self._unasked: collections.deque[int] = collections.deque()
         self._news = asyncio.Event()
-        self._next_report = time.monotonic() + FIRST_REPORT_SECONDS
+        self._next_report = time.monotonic() + FIRST_PROGRESS_SECONDS
 
     def on_message(self, peer: str, message: messages.ToJoiner, data: memoryview) -> None:
         donor = self._donors.get(peer)
@@ -97,7 +93,7 @@ class Download:
     async def run(self, candidates: Iterable[str]) -> State:
         try:
             await self._collect_ranks(candidates)
-            for _ in range(MAX_TRIES):
+            for _ in range(MAX_DONOR_CHANGES):
                 if not self._ranks:
                     break
                 best = max(self._ranks.values())
@@ -195,7 +191,7 @@ class Download:
 
     def _report(self, donors: int) -> None:
         if self._image and self._missing and time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + REPORT_SECONDS
+            self._next_report = time.monotonic() + PROGRESS_SECONDS
             done = 100 - 100 * len(self._missing) / self._image.pieces
             # A warning, because Python shows nothing milder unless logging is set up.
             logger.warning(

@@ -8,7 +8,7 @@ import blake3
 import torch
 
 from averaging.background import finished_before_exit
-from averaging.protocol import state_messages as limits
+from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
 from averaging.tensors.buffers import Buffer, aligned
@@ -32,7 +32,7 @@ class Image:
             self._places.append((self.nbytes, _DTYPES[dtype], shape))
             self.nbytes = aligned(self.nbytes + math.prod(shape) * _DTYPES[dtype].itemsize, _ALIGNMENT)
         self.pieces = aligned(self.nbytes, STATE_CHUNK_BYTES) // STATE_CHUNK_BYTES
-        if self.nbytes > (most := min(max_bytes, limits.MAX_STATE_CHUNKS * STATE_CHUNK_BYTES)):
+        if self.nbytes > (most := min(max_bytes, MAX_STATE_CHUNKS * STATE_CHUNK_BYTES)):
             raise ValueError(f"the state has {self.nbytes} bytes, and the limit (max_state_bytes) is {most}")
         self._buffer = Buffer(self.nbytes)
 
@@ -43,7 +43,7 @@ class Image:
         """Copy a state. Call `seal` next, which needs no lock."""
         everything = list(tensors)
         packed = trees.pack([metadata, len(everything)], everything)
-        if len(packed) > limits.MAX_METADATA_BYTES or len(everything) > limits.MAX_STATE_TENSORS:
+        if len(packed) > MAX_METADATA_BYTES or len(everything) > MAX_STATE_TENSORS:
             raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
         kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
         image = cls(Manifest(packed, kinds, b""))

@@ -11,14 +11,12 @@ import torch
 from averaging.tensors.buffers import aligned
 from averaging.tensors.codecs import Codec, Compression
 from averaging.tensors.slots import FLOATS, Floor, Role, Slot, unpack_flags
+from averaging.timeouts import CHUNK_SECONDS, CODED_CHUNK_SECONDS, PAIR_CHUNK_SECONDS
 
 MIN_CHUNK = 64 << 10
 MAX_CHUNK = 1 << 20
 MAX_CLIPPED_CHUNK = 128 << 10  # clipping holds every member's chunk several times over
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
-CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
-CODED_CHUNK_SECONDS = 0.012  # coding has a cost for each chunk
-PAIR_CHUNK_SECONDS = 0.04  # two members have no links to keep abreast
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
 
 

@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 import torch
 
+from averaging.limits import MAX_TUPLE_DEPTH
+
 _TUPLE = 1
 _TENSOR = 2
-MAX_TUPLE_DEPTH = 16
 
 
 def pack(value: object, tensors: list[torch.Tensor] | None = None) -> bytes:

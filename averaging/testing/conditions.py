@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 
 from averaging.protocol import messages, state_messages, wire
+from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
 from peers.link import Transport
 from peers.packets import Buffer
@@ -22,7 +23,6 @@ PHASES: dict[str, type[messages.Message]] = {
     "commit": messages.Accepted,
     "share": state_messages.Piece,
 }
-DRAIN_SECONDS = 0.05  # for the messages that were let through to leave
 
 
 class Conditions(Tap):

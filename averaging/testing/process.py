@@ -19,10 +19,7 @@ import cloudpickle
 
 from averaging.testing.runners import Job, Runner
 from averaging.testing.victims import Victim
-
-EXIT_SECONDS = 20.0
-COMMAND_SECONDS = 30.0
-STACK_SECONDS = 2.0
+from averaging.timeouts import COMMAND_SECONDS, PEER_EXIT_SECONDS, STACK_SECONDS
 
 _CHILD = (
     "import sys, signal; signal.signal(signal.SIGUSR1, signal.SIG_IGN); sys.path[:] = sys.argv[4:]; "
@@ -125,7 +122,7 @@ class PeerProcess(Runner, Victim):
         """Let a peer that has finished exit by itself, and kill any other."""
         if self.outcome.done() and not self._is_frozen:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(EXIT_SECONDS)
+                self._process.wait(PEER_EXIT_SECONDS)
         self.kill()
         self._stacks.close()
 

@@ -14,9 +14,8 @@ from typing import Any
 
 from averaging.testing.barrier import Barrier
 from averaging.testing.peer import Mailbox, Peer
+from averaging.timeouts import PEER_FUNCTION_SECONDS
 from peers import Node
-
-TIMEOUT_SECONDS = 120.0
 
 
 class PeerFailedError(RuntimeError):
@@ -57,13 +56,13 @@ class Runner(abc.ABC):
         self.was_killed = False
         self._reports: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
 
-    def result(self, timeout: float | None = TIMEOUT_SECONDS) -> Any:
+    def result(self, timeout: float | None = PEER_FUNCTION_SECONDS) -> Any:
         """Return what the function returned. Raises `PeerFailedError`, or `TimeoutError` with every peer's stack."""
         if not concurrent.futures.wait([self.outcome], timeout).done:
             raise TimeoutError(f"Peer {self.rank} did not return within {timeout} s.\n{self._job.stacks()}")
         return self.outcome.result()
 
-    def next_report(self, timeout: float | None = TIMEOUT_SECONDS) -> Any:
+    def next_report(self, timeout: float | None = PEER_FUNCTION_SECONDS) -> Any:
         """Return the next value that the function gave to `Peer.report`."""
         try:
             is_report, value = self._reports.get(timeout=timeout)

@@ -11,11 +11,10 @@ from averaging.averager import arguments
 from averaging.testing.barrier import Barrier
 from averaging.testing.conditions import PHASES
 from averaging.testing.process import PeerProcess
-from averaging.testing.runners import TIMEOUT_SECONDS, Job, PeerFailedError, PeerThread, Runner
+from averaging.testing.runners import Job, PeerFailedError, PeerThread, Runner
 from averaging.testing.victims import LocalVictim, Victim
+from averaging.timeouts import PEER_FUNCTION_SECONDS, WITNESS_SECONDS
 from peers import Node
-
-GRACE_SECONDS = 2.0  # after one peer fails, for the others to say what they saw
 
 Target = int | Node | PeerProcess  # a rank, or what `add_node` or `add_peer` returned
 Struck = concurrent.futures.Future[None]
@@ -101,7 +100,7 @@ class LocalSwarm:
         self,
         function: Callable[..., Any],
         *args: Any,
-        timeout: float | None = TIMEOUT_SECONDS,
+        timeout: float | None = PEER_FUNCTION_SECONDS,
         on_report: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
         """Call `function(peer, *args)` on every peer at once, and return the results by rank. A killed peer's is None.
@@ -265,7 +264,7 @@ class LocalSwarm:
                 late = [each.rank for each in runners if not each.outcome.done()]
                 raise TimeoutError(f"The peers with ranks {late} did not return within {timeout} s.\n{self.stacks()}")
         if _failed(runners):
-            concurrent.futures.wait([each.outcome for each in runners], GRACE_SECONDS)
+            concurrent.futures.wait([each.outcome for each in runners], WITNESS_SECONDS)
             errors = [
                 error for each in _failed(runners) if isinstance(error := each.outcome.exception(), PeerFailedError)
             ]

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from averaging.protocol.messages import MAX_NAME, MAX_OUTLINE_BYTES, Count, Name
+from averaging.limits import MAX_NAME, MAX_OUTLINE_BYTES
+from averaging.protocol.messages import Count, Name
 from averaging.tensors.slots import FLOATS
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOATS, torch.int32, torch.int64, torch.uint8, torch.bool)}

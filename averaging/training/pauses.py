@@ -8,11 +8,7 @@ from typing import Any
 import torch
 
 from averaging.state.image import Image
-
-LONGEST_WAIT_FOR_A_STEP = 2.0
-LONGEST_PARKING = 1.0  # plus the copy itself
-GIVE_UP_SECONDS = 15.0
-POLL_SECONDS = 0.05
+from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
 
 
 class Pauses:
@@ -57,13 +53,13 @@ class Pauses:
         self._settled = _versions(self.trial_moves())
         if not self._may_go.is_set():
             self._parked.set()
-            self._may_go.wait(LONGEST_PARKING)
+            self._may_go.wait(PARKING_SECONDS)
             with self._lock:
                 pass
 
     def capture(self, current_state: Callable[[], Any]) -> Image:
-        deadline = time.monotonic() + GIVE_UP_SECONDS
-        wait = self._last_step + min(LONGEST_WAIT_FOR_A_STEP, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
+        deadline = time.monotonic() + SAFEPOINT_SECONDS
+        wait = self._last_step + min(NEXT_STEP_SECONDS, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
         self._parked.clear()
         self._may_go.clear()
         try:
@@ -73,7 +69,7 @@ class Pauses:
                 if image := self._copy_if_still(current_state):
                     return image
                 wait = POLL_SECONDS
-            raise TimeoutError(f"the trainer did not pause between two steps within {GIVE_UP_SECONDS:.0f} s")
+            raise TimeoutError(f"the trainer did not pause between two steps within {SAFEPOINT_SECONDS:.0f} s")
         finally:
             self._may_go.set()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from averaging.protocol.messages import MAX_NAME
+from averaging.limits import MAX_NAME
 from averaging.tensors.slots import FLOATS, Floor, Role, Slot, slot_for
 from averaging.tensors.snapshot import is_finite
 from averaging.training.outline import Outlines, outline_of

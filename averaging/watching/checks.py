@@ -13,7 +13,7 @@ from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
 from peers.overlays import peer_id_in
-from peers.records import RECORD_SECONDS
+from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
 
 SLOW_ROUND_TRIP = 0.5
 NO_HELPER = "no initial peer runs peermean, so none could tell"
@@ -157,7 +157,7 @@ class Examination:
         finding = f"{skew:.1f} s {'ahead of' if self._skew > 0 else 'behind'} the initial peer's"
         if skew < 60:
             return Check("clock", Verdict.OK, finding)
-        verdict = Verdict.WARN if skew < RECORD_SECONDS - directory.RECENT_SECONDS else Verdict.FAIL
+        verdict = Verdict.WARN if skew < RECORD_SECONDS - RECENT_SECONDS else Verdict.FAIL
         return Check(
             "clock", verdict, finding, "Set both clocks, for example with NTP. Peers an hour apart cannot meet."
         )

@@ -13,12 +13,11 @@ import threading
 import urllib.parse
 from typing import Any, Self
 
+from averaging.limits import MAX_CONNECTIONS
+from averaging.timeouts import REQUEST_SECONDS
 from averaging.watching import metrics
 from averaging.watching.history import History
 from peers.loop import BackgroundThread
-
-MAX_CONNECTIONS = 32
-REQUEST_SECONDS = 10.0
 
 
 class Dashboard(socketserver.ThreadingTCPServer):

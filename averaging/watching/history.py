@@ -5,8 +5,8 @@ import time
 
 import msgspec
 
+from averaging.limits import MAX_WATCHED_RUNS
 from averaging.watching.summary import Round, RunStatus
-from averaging.watching.watcher import MAX_RUNS
 
 MAX_POINTS = 600
 MAX_ROUNDS = 300
@@ -44,7 +44,7 @@ class History:
             present = {run.name: self._stories.pop(run.name, Story(run)) for run in runs}
             for name, story in self._stories.items():
                 story.status = RunStatus(name, [], story.status.step, story.status.loss, None, [], [], None)
-            self._stories = dict(list((present | self._stories).items())[:MAX_RUNS])
+            self._stories = dict(list((present | self._stories).items())[:MAX_WATCHED_RUNS])
             for run in runs:
                 _extend(present[run.name], run, self._now())
 

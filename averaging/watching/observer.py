@@ -6,14 +6,13 @@ import heapq
 from collections.abc import Callable
 
 from averaging.averager.membership import Membership
+from averaging.limits import MAX_WATCHED
 from averaging.protocol import wire
 from averaging.protocol.report_messages import AskReport, Report
+from averaging.timeouts import REPORT_SECONDS
 from peers.access import RunKey
 from peers.host import Host
 from peers.roles import Card, Role
-
-MAX_WATCHED = 128  # peers of one run that are dialed
-ANSWER_SECONDS = 2.0
 
 
 class Observer(Membership):
@@ -47,7 +46,7 @@ class Observer(Membership):
         for peer in self._reports:
             self.roster.send(peer, [wire.encode(AskReport())])
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_SECONDS if self._reports else 0):
+            async with asyncio.timeout(REPORT_SECONDS if self._reports else 0):
                 await self._all_in.wait()
         return {peer: report for peer, report in self._reports.items() if peer in self.watched}
 

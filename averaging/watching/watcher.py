@@ -8,15 +8,15 @@ from typing import Self
 
 from averaging.averager import arguments
 from averaging.background import in_thread
+from averaging.limits import MAX_WATCHED_RUNS
+from averaging.timeouts import DISCOVERY_SECONDS
 from averaging.watching.observer import Observer
 from averaging.watching.summary import RunStatus, summarise
 from peers import access, directory, loop
-from peers.host import STOP_SECONDS
+from peers.limits import MAX_RUNS
 from peers.node import Node, running_host
 from peers.roles import Role
-
-MAX_RUNS = 16
-DISCOVERY_SECONDS = 5.0
+from peers.timeouts import STOP_SECONDS
 
 
 class Watcher:
@@ -27,7 +27,7 @@ class Watcher:
         self._secret = access.secret_from(access_key)
         self._run = None if run is None else arguments.run_name(run, "The run's name")
         self._observers: dict[str, Observer] = {}
-        self._key_for = functools.lru_cache(directory.MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))
+        self._key_for = functools.lru_cache(MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))
         self._discovered_at = float("-inf")
 
     def look(self) -> list[RunStatus]:
@@ -60,7 +60,7 @@ class Watcher:
             with contextlib.suppress(Exception):  # anyone can write there, and the next try may work
                 names = await directory.run_names(running_host(self._node).site.records)
         busy = [name for name, observer in self._observers.items() if observer.watched]
-        names = list(dict.fromkeys([*busy, *names]))[:MAX_RUNS]
+        names = list(dict.fromkeys([*busy, *names]))[:MAX_WATCHED_RUNS]
         for name, observer in list(self._observers.items()):
             if name not in names or (self._secret and not observer.watched):
                 await self._observers.pop(name).close()

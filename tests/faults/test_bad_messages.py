@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from averaging import AveragingError
+from averaging.limits import MAX_EARLY_BYTES
 from averaging.protocol import events, messages, state_messages, wire
 from averaging.protocol.participant import Participant
-from averaging.rounds.early import MAX_EARLY_BYTES, EarlyChunks
+from averaging.rounds.early import EarlyChunks
 from averaging.state.image import Image
 from averaging.tensors import trees
 from averaging.training.outline import Outlines, outline_of

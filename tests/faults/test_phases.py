@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from averaging import AveragingError, NoGroupError, RoundInDoubtError
-from peers import handshake, link
+from peers import handshake
+from peers.timeouts import SILENCE_SECONDS
 from tests.faults.tools import PATTERN, PHASES, always_lead, checked_round, finish_checked_step, start_checked_step
 from tests.helpers import PATIENCE, eventually, step_all, wait_for_links
 
@@ -102,4 +103,4 @@ def test_a_link_of_one_megabit_is_not_taken_for_dead(run, swarm, direct):
         [run.averager([t], dht=node, target_group_size=2) for t, node in zip(tensors, nodes, strict=True)]
     )
     assert [each.attempts for each in results] == [1, 1] and tensors[0].unique().item() == 0.5
-    assert results[0].seconds > link.SILENCE_SECONDS, "the link was not slow"
+    assert results[0].seconds > SILENCE_SECONDS, "the link was not slow"

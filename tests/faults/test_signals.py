@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from averaging import DecentralizedAverager, RoundInDoubtError
-from peers import link
+from peers.timeouts import SILENCE_SECONDS
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, PHASES, always_lead, checked_round, finish_checked_step, start_checked_step
 from tests.helpers import PATIENCE, eventually, output_of, roster_of, start_script, wait_for_links
@@ -62,7 +62,7 @@ def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swa
 def test_a_trainer_that_spins_in_python_is_not_taken_for_dead(run, swarm):
     def spin(peer, prefix):
         averager = DecentralizedAverager([PATTERN.clone()], peer.node, prefix=prefix, **exactly(2))
-        future, until = start_checked_step(averager, 5), time.monotonic() + 1.5 * link.SILENCE_SECONDS
+        future, until = start_checked_step(averager, 5), time.monotonic() + 1.5 * SILENCE_SECONDS
         while time.monotonic() < until or not future.done():
             pass
         return finish_checked_step(averager, future).attempts
@@ -70,7 +70,7 @@ def test_a_trainer_that_spins_in_python_is_not_taken_for_dead(run, swarm):
     averager = run.averager([PATTERN.clone()], dht=swarm.add_node(), **exactly(2))
     spinner = swarm.add_peer(spin, run.prefix)
     (first_link,) = eventually(lambda: list(roster_of(averager).links.values()), 120)
-    time.sleep(1.2 * link.SILENCE_SECONDS)
+    time.sleep(1.2 * SILENCE_SECONDS)
     assert list(roster_of(averager).links.values()) == [first_link]
     assert checked_round([averager])[0].attempts == spinner.result(PATIENCE) == 1
 

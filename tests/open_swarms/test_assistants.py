@@ -9,6 +9,7 @@ from averaging.protocol.assist_messages import Kind
 from averaging.rounds.blueprints import slots_from
 from averaging.testing import LocalSwarm
 from peers import relay
+from peers.limits import MAX_BACKLOG_FOR_ONE
 from peers.link import Link
 from peers.roles import Card, Role
 from tests.conftest import Run
@@ -106,7 +107,7 @@ async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     forwarder.on_links_changed()
     for _ in range(100):
         forwarder.forward("A", memoryview(b"\x01B" + bytes(1 << 20)))
-    assert relay.MAX_BACKLOG_FOR_ONE / 2 < links["B"].bulk_backlog < relay.MAX_BACKLOG_FOR_ONE + 4096
+    assert MAX_BACKLOG_FOR_ONE / 2 < links["B"].bulk_backlog < MAX_BACKLOG_FOR_ONE + 4096
 
 
 def test_a_description_of_an_enormous_model_is_refused():

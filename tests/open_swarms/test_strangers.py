@@ -10,9 +10,10 @@ import torch
 from averaging import NoGroupError
 from averaging.protocol import messages, spoilers, wire
 from averaging.watching.watcher import Watcher
-from peers import access, handshake, hints, loop, reach, records
+from peers import access, handshake, loop, reach, records
 from peers.errors import LinkError
 from peers.hints import Hints
+from peers.limits import FAILED_DIALS_A_SECOND, MAX_DIAL_BACKS_FOR_ONE_PEER, MOST_FAILED_DIALS
 from peers.link import StreamTransport
 from peers.node import running_host
 from peers.roles import Card
@@ -130,14 +131,14 @@ def test_endless_introductions_cause_a_bounded_number_of_dials():
         for peer in known.take_due(second, lambda peer: True, 10_000):
             known.on_failed(peer, second)
             dials += 1
-    assert hints.MOST_FAILED_DIALS <= dials <= hints.MOST_FAILED_DIALS + 100 * hints.FAILED_DIALS_A_SECOND
+    assert MOST_FAILED_DIALS <= dials <= MOST_FAILED_DIALS + 100 * FAILED_DIALS_A_SECOND
     known.add("real", ("/own",), 100, is_own_word=True, record=1.0)
     assert known.take_due(100, lambda peer: True, 1) == ["real"]
 
 
 def test_a_helper_dials_back_only_the_asker_and_only_so_often(swarm):
     asker, helper = running_host(swarm.add_node()).site.reach, (str(swarm.bootstrap.peer_id), swarm.initial_peers)
-    answers = [loop.run(asker.ask(*helper)) for _ in range(reach.MAX_REQUESTS_BY_ONE_PEER)]
+    answers = [loop.run(asker.ask(*helper)) for _ in range(MAX_DIAL_BACKS_FOR_ONE_PEER)]
     assert all(each.host == "127.0.0.1" and each.open_ports and each.is_grpc_open for each in answers)
     with pytest.raises(LinkError):
         loop.run(asker.ask(*helper))

@@ -6,14 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peers import grpc_link, handshake, link, loop, packets
+from peers import grpc_link, handshake, loop, packets
 from peers.errors import LinkError
 from peers.hints import AddressList
 from peers.libp2p import Stream
+from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET
 from peers.link import Silence, StreamTransport
 from peers.packets import Packer
 from peers.roles import Card
 from peers.text import printable
+from peers.timeouts import SILENCE_SECONDS
 from tests.conftest import exactly
 from tests.helpers import roster_of, step_all
 
@@ -23,7 +25,7 @@ def pump(sender, receiver):
     for now in range(10_000):
         packet, answer = sender.next_packet(now / 1000), None
         if packet:
-            assert len(packet) <= packets.MAX_PACKET
+            assert len(packet) <= MAX_PACKET
             delivered += map(bytes, receiver.unpack(packet, now / 1000))
         if answer := receiver.next_packet(now / 1000):
             sender.unpack(answer, now / 1000)
@@ -64,7 +66,7 @@ def test_any_packet_is_read_or_refused(packet_list):
 
 def test_answers_pile_up_only_so_far_for_a_peer_that_does_not_read():
     sender = Packer()
-    for _ in range(packets.MAX_BACKLOG_BYTES // packets.BYTES_PER_MESSAGE):
+    for _ in range(MAX_BACKLOG_BYTES // packets.BYTES_PER_MESSAGE):
         sender.enqueue([b"answer"])
     assert sender.is_backed_up
     assert pump(sender, Packer()) and not sender.is_backed_up
@@ -73,7 +75,7 @@ def test_answers_pile_up_only_so_far_for_a_peer_that_does_not_read():
 def test_a_message_that_never_ends_is_refused_at_the_limit():
     receiver, part = Packer(), bytes([packets.Kind.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
     with pytest.raises(LinkError, match="more than"):
-        for _ in range(packets.MAX_MESSAGE // (1 << 20) + 1):
+        for _ in range(MAX_MESSAGE // (1 << 20) + 1):
             receiver.unpack(part, 0.0)
 
 
@@ -88,7 +90,7 @@ async def test_a_stream_that_is_oversized_or_cut_short_is_an_error(data, words):
 def test_our_own_pause_is_not_the_other_side_s_silence():
     silence = Silence(0.0)
     assert not silence.is_too_long(3600.0)
-    assert [silence.is_too_long(3600.0 + second) for second in range(1, 9)].index(True) >= link.SILENCE_SECONDS - 3
+    assert [silence.is_too_long(3600.0 + second) for second in range(1, 9)].index(True) >= SILENCE_SECONDS - 3
 
 
 def test_a_relayed_connection_carries_nothing():

@@ -4,7 +4,7 @@ import heapq
 import itertools
 
 from averaging.protocol import events
-from peers.link import SILENCE_SECONDS
+from peers.timeouts import SILENCE_SECONDS
 
 
 class Clock:

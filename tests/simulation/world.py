@@ -7,7 +7,7 @@ import string
 
 from averaging.protocol import events
 from averaging.protocol.messages import AveragingMode
-from peers.link import SILENCE_SECONDS
+from peers.timeouts import SILENCE_SECONDS
 from tests.simulation.judge import Judge
 from tests.simulation.network import Network
 from tests.simulation.peer import SimulatedPeer

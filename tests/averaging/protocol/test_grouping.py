@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.protocol import grid, spoilers
+from averaging.protocol import grid
 from averaging.protocol.grouping import arrange, largest_group
 from averaging.protocol.messages import AveragingMode, Join, Offer
 from averaging.protocol.spoilers import Blame, Spoilers
+from averaging.timeouts import MAX_BAN_SECONDS
 
 NODE, CLIENT, AUX = AveragingMode
 ASSISTANT = Offer(AUX, 0.0, is_assistant=True)
@@ -81,7 +82,7 @@ def test_the_peer_in_the_most_quarrels_is_the_one_left_out(shuns):
 def test_bans_grow_while_a_peer_keeps_spoiling_and_fade_when_it_stops():
     record = Spoilers()
     bans = [record.on_aborted(Blame("S"), 0) for _ in range(20)]
-    assert bans[:6] == [0, 0, 10, 20, 40, 80] and bans[-1] == spoilers.MAX_BAN_SECONDS
+    assert bans[:6] == [0, 0, 10, 20, 40, 80] and bans[-1] == MAX_BAN_SECONDS
     assert list(record.shunned(3599)) == ["S"] and not record.shunned(3600)
     for _ in range(200):
         record.on_committed(["S"])

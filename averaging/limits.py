@@ -1,0 +1,44 @@
+"""The most that peers may send or make each other hold, and why. Those of links and the DHT are in `peers.limits`."""
+
+# Groups
+MAX_GROUP = 64  # every voter talks to every other, so messages grow with the square
+MAX_ASSISTANTS = 4  # in one group, besides its members: a few cover for each other
+MAX_SEATS = MAX_GROUP + MAX_ASSISTANTS
+MAX_LINKED_PEERS = 512  # as many as a node has links
+MAX_SHUNNED = 32  # the latest bans, which travel in every announcement
+MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
+
+# What one member says. A plan repeats it for every seat, and must still fit one message.
+MAX_TENSORS = 1 << 16
+MAX_GATHER_BYTES = 128 << 10
+MAX_OUTLINE_BYTES = 256 << 10
+MAX_METRICS = 64
+MAX_NAME = 200  # characters
+MAX_REASON = 1000  # characters
+
+# A round
+MAX_ATTEMPTS = 20  # aborts in a row, after which the cause will not pass by itself
+MAX_REMEMBERED = 1024  # decisions and unused tickets, for members that ask after a long absence
+MAX_EARLY_MESSAGES = 16  # from each peer that got the plan before us: more than one commit needs
+MAX_BALLOT = 1 << 32  # so that a peer cannot use up the numbers
+MAX_EARLY_BYTES = 128 << 20  # of chunks that come before their plan: several members' windows
+WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer, which keeps a fast link busy
+MAX_ASSISTED_BYTES = 16 << 30  # of tensors that an assistant lays out on a member's word
+MAX_TUPLE_DEPTH = 16  # each level is unpacked by a call of its own
+
+# A state
+MAX_METADATA_BYTES = 8 << 20  # with the hashes, it must fit one message
+MAX_STATE_TENSORS = 4 * MAX_TENSORS  # an optimizer keeps about three for each parameter
+MAX_STATE_CHUNKS = 1 << 19  # 128 GiB, whose hashes take half of a message
+STATE_ALLOWANCE = 16  # by default, a download may be this many times our own tensors: any optimizer fits
+LEAST_STATE_LIMIT = 1 << 30  # for a peer whose own tensors say little about the state
+MAX_SNAPSHOTS = 2  # each is a copy of the whole state, so further joiners share the newest
+MAX_DONORS = 4  # at a time, because each makes a copy and their uplinks soon fill ours
+MAX_DONOR_CHANGES = 32  # in one download, which may start again with each
+
+# Observers
+MAX_NOTES = 32  # in a report, enough for the rounds between two looks
+MAX_NOTE_REASON = 400  # characters
+MAX_WATCHED = 128  # peers of one run that are dialed, each a link
+MAX_WATCHED_RUNS = 16  # because anyone can name a run in the DHT
+MAX_CONNECTIONS = 32  # to the dashboard, each a thread

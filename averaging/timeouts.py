@@ -1,0 +1,71 @@
+"""How long the upper layers wait, in seconds, and why. Those of links and the DHT are in `peers.timeouts`."""
+
+# Matchmaking
+QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
+HOLD_SECONDS = 1800.0  # the longest that a group waits for a peer that is loading state
+TURN_MEMORY_SECONDS = 120.0  # after this, a silent peer's turn on the grid says nothing about its cell
+LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
+STUCK_SECONDS = 12.0  # a peer may follow a frozen leader until its link to that one times out
+LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip
+REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
+FIRST_REPORT_SECONDS = 3.0  # a search says why it still waits, sooner than a person gives up
+MAX_REPORT_SECONDS = 60.0  # and then ever more rarely, so that it does not fill the log
+FIRST_BAN_SECONDS = 10.0  # short, because an honest peer with a bad moment gets it too
+MAX_BAN_SECONDS = 3600.0  # bans double up to this, so a peer that has been mended gets back in
+
+# The commit
+BALLOT_GAP_SECONDS = 0.1  # voters start their ballots one after another, so that the first can finish
+FIRST_BALLOT_RETRY_SECONDS = 0.5  # two round trips on a long link
+MAX_BALLOT_RETRY_SECONDS = 4.0  # which leaves room for several ballots before DOUBT_SECONDS
+ROUND_STALL_SECONDS = 600.0  # for a member that is alive, whose process may be busy or swapping
+ROLL_CALL_SECONDS = 2.0  # between two checks that the plan reached everyone, when its leader sits elsewhere
+DOUBT_SECONDS = 15.0  # from the first trouble after Ready until a member gives up: a link timeout and ballots
+PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get this long to confirm it
+LINGER_SECONDS = 120.0  # a voter that has given up still helps the others to decide
+
+# Pacing the all-reduce
+LEAST_MEASURED_SECONDS = 0.08  # a shorter round says more about buffers than about the link
+QUEUE_SECONDS = 0.005  # of data that waits on a paced link, to keep it busy between two acknowledgements
+LEAD_SECONDS = 0.15  # how far contributions run ahead of the means, besides the round trips
+CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
+CODED_CHUNK_SECONDS = 0.012  # longer, because coding has a cost for each chunk
+PAIR_CHUNK_SECONDS = 0.04  # longer still, because two members have no links to keep abreast
+SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames it for a timeout
+
+# State transfer
+RANK_SECONDS = 3.0  # for the other donors' answers, once one has come
+DONOR_STALL_SECONDS = 20.0  # longer than SAFEPOINT_SECONDS, so that a busy donor can say why it failed
+FIRST_PROGRESS_SECONDS = 2.0  # a shorter download needs no progress report
+PROGRESS_SECONDS = 5.0  # between two lines about a download
+LEASE_SECONDS = 120.0  # a donor frees a snapshot that its joiner has not asked about for this long
+SAFEPOINT_SECONDS = 15.0  # for a trainer to come between two steps, where its state can be copied
+NEXT_STEP_SECONDS = 2.0  # a trainer that takes no step for this long is idle, and is copied at once
+PARKING_SECONDS = 1.0  # a trainer waits this long for the copy to begin, in case that needs its lock
+
+# Threads
+LOCK_WARNING_SECONDS = 10.0  # a data_lock that is held this long is probably held while waiting for us
+EXIT_SECONDS = 5.0  # at exit, for a thread that is inside torch, which would abort the process
+POLL_SECONDS = 0.05  # for what cannot wake us: a user's lock, a signal, a child's exit
+
+# Assistants and observers
+SPEC_SECONDS = 5.0  # for a member to describe its tensors, before another is asked
+ASSIST_RETRY_SECONDS = 0.2  # so that an assistant that cannot help does not spin
+REPORT_SECONDS = 2.0  # for a peer's report, after which it is shown as silent
+DISCOVERY_SECONDS = 5.0  # between two DHT lookups of the runs' names
+REQUEST_SECONDS = 10.0  # for a browser's request, so that idle connections do not use up the seats
+RATE_SECONDS = 20.0  # over which samples a second are counted, or the last two counts if they are further apart
+COUNT_SECONDS = 0.25  # between two such counts, which bounds their number
+
+# Commands
+REFRESH_SECONDS = 1.0  # between two looks at a run, in a terminal or for the dashboard
+INTERRUPT_SECONDS = 10.0  # for trainers to save and leave after Ctrl-C, before they are killed
+RESTART_SECONDS = 1.0  # so that a script that crashes at once does not spin
+
+# The local swarm
+PEER_FUNCTION_SECONDS = 120.0  # by default, for a peer's function: only a hang takes so long
+TEST_SECONDS = 300.0  # by default, for a whole test
+PEER_EXIT_SECONDS = 20.0  # for a process that has finished to exit by itself
+COMMAND_SECONDS = 30.0  # for a busy process to confirm a change to its network
+STACK_SECONDS = 2.0  # for a process to write its stacks
+DRAIN_SECONDS = 0.05  # for the messages that were let through before a fault to leave
+WITNESS_SECONDS = 2.0  # after one peer fails, for the others to say what they saw

@@ -1,0 +1,37 @@
+"""The most that another machine may make a node read, hold or do, and why."""
+
+# Messages
+MAX_GREETING = 4096  # it is read before the peer has shown an access key
+MAX_PACKET = (1 << 20) + 4096  # a chunk of 1 MiB with its headers
+MAX_RECORDS = 256  # in one packet, so that reading it is quick
+MAX_MESSAGE = 32 << 20  # the largest plan or manifest
+MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE  # of control messages that wait for a peer to read
+
+# Links
+MAX_LINKS = 512  # in a run, each with descriptors and heartbeats
+MAX_HANDSHAKES = 64  # each way, so that a whole group can arrive at once
+MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
+MAX_OPEN_CALLS = 4096  # the links of several runs
+
+# Addresses, which anyone can list
+MAX_HINTS = 4096  # peers whose addresses are kept
+MAX_HEARSAY = 512  # of those, the peers that only a third party has named
+MAX_ADDRESSES = 8  # for one peer: IPv4 and IPv6 on a few interfaces
+MOST_FAILED_DIALS = 256  # of all strangers together, so that false records cannot aim us at others
+FAILED_DIALS_A_SECOND = 2.0  # once those are used up
+MAX_RECORD_BYTES = 2560  # a key, a signature and the addresses
+MAX_PUBLIC_KEY = 1024  # RSA with 4,096 bits fits
+MAX_RUNS = 64  # names that are read from the DHT
+MAX_RUN_NAME = 200  # characters
+
+# Dialing back, which makes a node connect for somebody else
+MAX_PORTS = 4  # in one request
+MAX_DIAL_BACK_BYTES = 512  # of a request or its answer
+MAX_DIAL_BACKS = 240  # in a minute
+MAX_DIAL_BACKS_FOR_ONE_PEER = 12  # in a minute
+
+# Relaying, where what a peer does not read waits in our memory. More is dropped, as on a link that closed.
+MAX_OBSERVERS = 16
+MAX_GUESTS = 512  # as many as a node has links
+MAX_BACKLOG_FOR_ONE = 40 << 20  # the largest message, and some pieces of a state
+MAX_BACKLOG = 128 << 20  # for all peers together

@@ -1,0 +1,38 @@
+"""How long nodes and links wait, in seconds, and why."""
+
+# A node
+STARTUP_SECONDS = 30  # for the libp2p daemon, which is slow to start on a busy machine
+DIAL_SECONDS = 5  # for one address to answer: several retries of TCP's first packet
+BOOTSTRAP_SECONDS = 6.5  # for any initial peer: one dial, and a little more
+STOP_SECONDS = 15.0  # for everything to close, so that a shutdown never hangs
+CONNECT_SECONDS = 3.0  # to a port that may be behind a firewall, which drops packets silently
+DIAL_BACK_SECONDS = 8.0  # for a helper to be dialed and to dial us back
+
+# The DHT
+DHT_SECONDS = 20  # for one lookup or store, which may meet several dead peers
+RECORD_SECONDS = 3600  # until a record expires. That goes by wall clocks, which may be far apart.
+RECENT_SECONDS = 900.0  # a record this young is probably of a live peer, even with clocks ten minutes apart
+PUBLISH_SECONDS = 60.0  # between two renewals of our record, because those who store it come and go
+LOOKUP_SECONDS = 15.0  # between two lookups: rare, because linked peers introduce each other
+LONELY_LOOKUP_SECONDS = 2.0  # and often, while there is nobody to do that
+RETRACT_SECONDS = 0.5  # to take our record back as we leave, which is only a courtesy
+
+# Dialing
+FIRST_DIALS_SECONDS = 2.0  # for the listed peers to answer, before a run is entered without them
+GREETING_SECONDS = 1.0  # for new links to say whom they know
+HANDSHAKE_SECONDS = 10.0  # a few round trips, and a failed try at the direct route
+FIRST_REDIAL_SECONDS = 0.25  # most broken links can be opened again at once
+MAX_REDIAL_SECONDS = 30.0  # the pause doubles up to this
+BUSY_REDIAL_SECONDS = 1.0  # for a peer that answered but refused for now
+ALIVE_SECONDS = 300.0  # a peer counts towards the swarm's size for several renewals of its record
+UNWANTED_SECONDS = 30.0  # before we close a link that the grid no longer needs, in case it changes back
+VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across several redials
+
+# A link
+HEARTBEAT_SECONDS = 1.0  # often, so that several can be lost
+SILENCE_SECONDS = 8.0  # longer than a hiccup of Wi-Fi or a held GIL, and short enough for a round to wait out
+GOODBYE_SECONDS = 2.0  # for our last messages to leave
+DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out
+QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
+IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
+PACKET_SECONDS = 0.008  # the least that a paced packet lasts, because each costs processor time whatever its size
