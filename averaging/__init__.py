@@ -14,11 +14,11 @@ from averaging.errors import (
 
 if TYPE_CHECKING:
     from averaging.attachment import Attachment, attach
-    from averaging.averager import DecentralizedAverager
+    from averaging.compat.decentralized import DecentralizedAverager
+    from averaging.compat.training_averager import TrainingAverager
+    from averaging.engine.rounds.result import RoundResult
     from averaging.protocol.messages import AveragingMode
-    from averaging.rounds.result import RoundResult
     from averaging.strategies import DiLoCo, LocalSGD, SyncGradients
-    from averaging.training import TrainingAverager
 
 __all__ = [
     "AllreduceException",
@@ -46,9 +46,9 @@ _HOMES = {
     "LocalSGD": "averaging.strategies",
     "SyncGradients": "averaging.strategies",
     "AveragingMode": "averaging.protocol.messages",
-    "DecentralizedAverager": "averaging.averager",
-    "RoundResult": "averaging.rounds.result",
-    "TrainingAverager": "averaging.training",
+    "DecentralizedAverager": "averaging.compat.decentralized",
+    "RoundResult": "averaging.engine.rounds.result",
+    "TrainingAverager": "averaging.compat.training_averager",
 }
 
 

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.collective.member import Member
 from averaging.collective.replica import Replica
 from averaging.collective.tally import Tally
+from averaging.engine.rounds.result import RoundResult
 from averaging.environment import PEERS_VARIABLE
 from averaging.errors import AveragingError
-from averaging.rounds.result import RoundResult
 from averaging.strategies.base import Strategy
 from averaging.tensors.sources import as_tuple
 from averaging.training.hooks import Call, StepHooks, stepping_part
@@ -104,7 +104,7 @@ def attach(
         )
         cleanup.callback(member.shutdown)
         if stepping is getattr(optimizer, "base_optimizer", None):
-            member.pauses.trial_moves = replica.parameters
+            member.safepoints.trial_moves = replica.parameters
         return Attachment(member, strategy, timeout, cleanup)
 
 
@@ -235,17 +235,17 @@ class Attachment:
         call = _with_closure_evaluated(call)
         if self._begin():
             self._batch = Tally()  # its gradients belong to weights that are gone
-        self._member.pauses.park()  # here the scheduler has caught up with the last step
+        self._member.safepoints.park()  # here the scheduler has caught up with the last step
         batch = self._batch or Tally(1.0)
         self._batch = None
-        self._member.journal.count_samples(batch.samples)
+        self._member.telemetry.count_samples(batch.samples)
         if self._is_local:
             self._running.before_local_step(batch)
         else:
             seconds = time.monotonic() - self._step_ended
             self._pace += (seconds - self._pace) * (PACE_SMOOTHING if self._pace else 1)
             self._running.before_step(batch, self._pace)
-        self._member.pauses.before_step()
+        self._member.safepoints.before_step()
         return call
 
     def _after_step(self) -> None:
@@ -254,7 +254,7 @@ class Attachment:
         self._member.replica.note_step()
         if self._is_local:
             self._running.after_local_step()
-            self._member.pauses.after_step()
+            self._member.safepoints.after_step()
         else:
             self._running.after_step()
             self._step_ended = time.monotonic()

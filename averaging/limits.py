@@ -11,7 +11,7 @@ MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
 # What one member says. A plan repeats it for every seat, and must still fit one message.
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
-MAX_OUTLINE_BYTES = 256 << 10
+MAX_TEMPLATE_BYTES = 256 << 10
 MAX_METRICS = 64
 MAX_NAME = 200  # characters
 MAX_REASON = 1000  # characters

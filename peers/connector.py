@@ -23,7 +23,7 @@ from peers.loop import Tasks
 from peers.problems import FULL, Problems
 from peers.reach import Reach
 from peers.records import Records
-from peers.roles import Card, Role
+from peers.roles import Profile, Role
 from peers.tap import Tap
 from peers.timeouts import (
     DUPLICATE_SECONDS,
@@ -66,7 +66,7 @@ class Owner(Protocol):
 
 
 class Connector:
-    def __init__(self, owner: Owner, site: Site, run: str, card: Card, key: RunKey | None) -> None:
+    def __init__(self, owner: Owner, site: Site, run: str, profile: Profile, key: RunKey | None) -> None:
         self.me = str(site.overlay.peer_id)
         self.hints = Hints()
         self.problems = Problems()
@@ -74,7 +74,7 @@ class Connector:
         self._owner = owner
         self._site = site
         self._run = run
-        self._card = card
+        self._profile = profile
         self._key = key
         self._directory = Directory(site.records, self.me, run, key)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
@@ -89,10 +89,10 @@ class Connector:
 
     @property
     def listens(self) -> bool:
-        return self._card.listens and self._site.reach.is_reachable is not False
+        return self._profile.listens and self._site.reach.is_reachable is not False
 
     async def open(self) -> None:
-        if self._card.listens:
+        if self._profile.listens:
             await self._site.overlay.listen(self._protocol, self._on_stream)
             await self._publish()
         await self.refresh()
@@ -102,7 +102,7 @@ class Connector:
     async def close(self) -> None:
         self._is_closed = True
         await self._tasks.cancel()
-        if self._card.listens:
+        if self._profile.listens:
             await self._site.overlay.stop_listening(self._protocol)
         if self.addresses and self._site.tap.admits(self.me):
             with contextlib.suppress(TimeoutError):
@@ -118,13 +118,13 @@ class Connector:
     def on_reach_changed(self) -> None:
         self._tasks.spawn(self._publish())
         for link in self._owner.links.values():
-            if link.own_card.listens != self.listens:
+            if link.own_profile.listens != self.listens:
                 link.drop("we have learned whether others can reach us, and must say so")
 
     def dial_due(self) -> None:
         now = time.monotonic()
         links = self._owner.links
-        listeners = {peer for peer, link in links.items() if link.card.listens}
+        listeners = {peer for peer, link in links.items() if link.profile.listens}
         is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
         busy = {self.me, *links, *self._dialing, *self._accepting}
         room = 0 if self._is_closed else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
@@ -164,13 +164,13 @@ class Connector:
                 record = each.record
                 self.hints.add(each.peer, each.addresses, seen, is_own_word=record.is_signed, record=record.expiration)
         locked = [each for each in listings if each.obstacle and each.is_recent and each.peer != self.me]
-        self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._card.role)
+        self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._profile.role)
         await self._check_reach(now)
         self.dial_due()
 
     async def _check_reach(self, now: float) -> None:
         """An initial peer that runs plain hivemind cannot dial back, so a peer of the run may have to."""
-        if self._card.listens and self._site.reach.is_reachable is None and self._site.overlay.initial_peers:
+        if self._profile.listens and self._site.reach.is_reachable is None and self._site.overlay.initial_peers:
             others = {peer: self.hints.addresses(peer) for peer in self.hints.presumed_alive(now) - {self.me}}
             remote = {peer: where for peer, where in others.items() if not all(map(addresses.is_loopback, where))}
             if remote and not all(map(addresses.is_loopback, self._site.overlay.initial_peers)):
@@ -195,14 +195,14 @@ class Connector:
             self.dial_due()
 
     def _credentials(self) -> handshake.Credentials:
-        return handshake.Credentials(self.me, Card(self._card.role, self.listens), self._key)
+        return handshake.Credentials(self.me, Profile(self._profile.role, self.listens), self._key)
 
     async def _dial(self, peer: str) -> None:
         try:
             self._site.tap.check(peer)
             stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
             own = self._credentials()
-            await self._adopt(stream, own.card, *await handshake.dial(stream, own, direct=self._site.direct), True)
+            await self._adopt(stream, own.profile, *await handshake.dial(stream, own, direct=self._site.direct), True)
         except (LinkError, TimeoutError) as error:
             if str(error).endswith(ALREADY_LINKED):
                 self._on_identity_taken(peer)
@@ -237,7 +237,7 @@ class Connector:
         if not refusal:
             self._accepting.add(peer)
         try:
-            await self._adopt(stream, own.card, *await handshake.accept(stream, own, self._site.listener, refusal))
+            await self._adopt(stream, own.profile, *await handshake.accept(stream, own, self._site.listener, refusal))
         except (LinkError, TimeoutError) as error:
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
             if (not refusal or isinstance(error, handshake.VersionError)) and not is_outsider:
@@ -260,11 +260,13 @@ class Connector:
     def _room_for_links(self) -> int:
         return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
 
-    async def _adopt(self, stream: Stream, own: Card, transport: Transport, card: Card, dialed: bool = False) -> None:
+    async def _adopt(
+        self, stream: Stream, own: Profile, transport: Transport, profile: Profile, dialed: bool = False
+    ) -> None:
         if self._is_closed or stream.peer in self._owner.links:
             await transport.close()
             return
-        link = Link(stream.peer, self._site.tap.wrap(stream.peer, transport), card, own, stream.address)
+        link = Link(stream.peer, self._site.tap.wrap(stream.peer, transport), profile, own, stream.address)
         self.problems.forget(link.peer)
         self.hints.on_linked(link.peer, dialed=dialed)
         self._taken_since = None

@@ -116,13 +116,13 @@ class Listener:
                 port = self._server.add_secure_port(_target(host, port or wanted_port), credentials)
         if wanted_port and not port:
             raise NodeError(f"Cannot listen on the gRPC port {wanted_port}. It is in use or reserved: choose another.")
-        self.card = Invitation(port, certificate) if port else None
+        self.profile = Invitation(port, certificate) if port else None
         self._invited: dict[bytes, asyncio.Future[GrpcTransport]] = {}
 
     async def start(self) -> None:
         await self._server.start()
-        if self.card:
-            forks.claim(self, self.card.port)
+        if self.profile:
+            forks.claim(self, self.profile.port)
 
     async def stop(self) -> None:
         forks.release(self)
@@ -134,7 +134,7 @@ class Listener:
         token = os.urandom(32)
         guest = self._invited[token] = asyncio.get_running_loop().create_future()
         try:
-            yield self.card and msgspec.structs.replace(self.card, token=token), guest
+            yield self.profile and msgspec.structs.replace(self.profile, token=token), guest
         finally:
             self._invited.pop(token, None)
 
@@ -164,9 +164,9 @@ async def dial(host: str, invitation: Invitation) -> GrpcTransport:
     return transport
 
 
-async def answers(host: str, card: Invitation) -> bool:
+async def answers(host: str, profile: Invitation) -> bool:
     """Return whether the listener with this certificate is running at `host`."""
-    async with _channel(host, card) as channel:
+    async with _channel(host, profile) as channel:
         call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(timeout=CONNECT_SECONDS)
         return bool(await call.code() == grpc.StatusCode.UNAUTHENTICATED)
 

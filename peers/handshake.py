@@ -15,7 +15,7 @@ from peers.errors import LinkError
 from peers.libp2p import Stream
 from peers.limits import MAX_GREETING
 from peers.link import StreamTransport, Transport
-from peers.roles import Card
+from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import HANDSHAKE_SECONDS
 
@@ -31,7 +31,7 @@ class Greeting(msgspec.Struct):
     version: int
     refusal: Annotated[str, msgspec.Meta(max_length=500)] = ""
     invitation: grpc_link.Invitation | None = None
-    card: Card = Card()
+    profile: Profile = Profile()
     nonce: _Short = b""  # from a peer that has an access key
     proof: _Short = b""
 
@@ -43,7 +43,7 @@ class Choice(msgspec.Struct):
 @dataclass(frozen=True)
 class Credentials:
     me: str
-    card: Card
+    profile: Profile
     key: RunKey | None = None
 
 
@@ -59,12 +59,12 @@ class VersionError(RefusedError):
         )
 
 
-async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Transport, Card]:
+async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Transport, Profile]:
     fallback = StreamTransport(stream.reader, stream.writer)
     nonce = os.urandom(32) if own.key else b""
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
-        answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, card=own.card, nonce=nonce))
+        answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, profile=own.profile, nonce=nonce))
         if own.key:
             challenge = answer.nonce
             proof = own.key.proof(own.me, stream.peer, nonce, challenge)
@@ -83,12 +83,12 @@ async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Trans
         on_failure.pop_all()
     if chosen is not fallback:
         await fallback.close()
-    return chosen, answer.card
+    return chosen, answer.profile
 
 
 async def accept(
     stream: Stream, own: Credentials, listener: grpc_link.Listener | None, refusal: str
-) -> tuple[Transport, Card]:
+) -> tuple[Transport, Profile]:
     fallback = StreamTransport(stream.reader, stream.writer)
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
@@ -111,7 +111,9 @@ async def accept(
         chosen: Transport = fallback
         with listener.invite() if listener else contextlib.nullcontext((None, None)) as (invitation, guest):
             try:
-                await _say(fallback, Greeting(PROTOCOL_VERSION, invitation=invitation, card=own.card, proof=proof))
+                await _say(
+                    fallback, Greeting(PROTOCOL_VERSION, invitation=invitation, profile=own.profile, proof=proof)
+                )
                 choice = await _hear(fallback, Choice)
             finally:
                 if guest and guest.done():
@@ -125,7 +127,7 @@ async def accept(
                 await fallback.read(limit=0)
             await fallback.close()
         on_failure.pop_all()
-    return chosen, hello.card
+    return chosen, hello.profile
 
 
 async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:

@@ -20,7 +20,7 @@ from peers.libp2p import Overlay
 from peers.limits import MAX_ADDRESSES
 from peers.overlays import OwnOverlay, peer_id_in
 from peers.records import Records
-from peers.roles import Card
+from peers.roles import Profile
 from peers.roster import Roster
 from peers.tap import Tap
 from peers.timeouts import PUBLISH_SECONDS, STOP_SECONDS
@@ -36,7 +36,7 @@ class _Claim(msgspec.Struct):
     """Where the holder of an identity can be asked whether it is still running."""
 
     hosts: Annotated[list[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.:]{2,45}\Z")]], msgspec.Meta(max_length=8)]
-    card: grpc_link.Invitation
+    profile: grpc_link.Invitation
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,14 @@ class Host:
         if self.is_running and _running.pop(self, None) is not None:
             loop.run(self._stop(), STOP_SECONDS)
 
-    def roster(self, run: str, card: Card, key: RunKey | None) -> Roster:
+    def roster(self, run: str, profile: Profile, key: RunKey | None) -> Roster:
         """Return a roster for `run`, not yet open."""
         if self.failure:
             raise self.failure
         self._rosters = {name: roster for name, roster in self._rosters.items() if not roster.closed}
         if run in self._rosters:
             raise ValueError(f"This node is already in the run {run!r}. Give each averager of a run its own node.")
-        self._rosters[run] = Roster(self.site, run, card, key)
+        self._rosters[run] = Roster(self.site, run, profile, key)
         return self._rosters[run]
 
     async def _start(self) -> None:
@@ -93,7 +93,7 @@ class Host:
         if site.direct and not self.overlay.client_mode:
             site.listener = grpc_link.Listener(_hosts_in(self.overlay.host_maddrs), self._options.grpc_port)
             await site.listener.start()
-            site.reach.grpc_port = site.listener.card.port if site.listener.card else None
+            site.reach.grpc_port = site.listener.profile.port if site.listener.profile else None
         await self.overlay.start(self._check_reach)
         site.reach.on_change = self._on_reach_changed
         if not self.overlay.client_mode and isinstance(self.overlay, OwnOverlay):
@@ -154,10 +154,10 @@ class Host:
         return f"peermean-identity/{self.overlay.peer_id}"
 
     async def _claim_identity(self) -> None:
-        if self.site.listener is not None and self.site.listener.card is not None:
+        if self.site.listener is not None and self.site.listener.profile is not None:
             with contextlib.suppress(OSError, EOFError):  # the next try may work
                 hosts = _hosts_in([str(address) for address in await self.overlay.visible_maddrs()])
-                claim = _Claim(hosts[:MAX_ADDRESSES], self.site.listener.card)
+                claim = _Claim(hosts[:MAX_ADDRESSES], self.site.listener.profile)
                 await self.site.records.publish(self._identity_key, msgspec.msgpack.encode(claim))
 
     async def _refuse_duplicate_identity(self) -> None:
@@ -168,7 +168,7 @@ class Host:
         except Exception:  # no claim, or one that nobody running made
             return
         if record.is_signed and any(
-            await asyncio.gather(*(grpc_link.answers(host, claim.card) for host in claim.hosts))
+            await asyncio.gather(*(grpc_link.answers(host, claim.profile) for host in claim.hosts))
         ):
             raise duplicate_identity(self.overlay.peer_id)
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from peers.errors import LinkError
 from peers.limits import MAX_PACKET
 from peers.packets import Buffer, Packer
-from peers.roles import Card
+from peers.roles import Profile
 from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 
 _LENGTH = struct.Struct("!I")
@@ -75,10 +75,10 @@ class Silence:
 
 
 class Link:
-    def __init__(self, peer: str, transport: Transport, card: Card, own_card: Card, address: str) -> None:
+    def __init__(self, peer: str, transport: Transport, profile: Profile, own_profile: Profile, address: str) -> None:
         self.peer = peer
-        self.card = card
-        self.own_card = own_card
+        self.profile = profile
+        self.own_profile = own_profile
         self.address = address
         self.route = transport.route
         self._transport = transport

@@ -58,23 +58,23 @@ class Node:
         )
         settings = Settings(hosts, announced, bool(client_mode), nat_port_map, auto_nat)
         options = Options(direct, grpc_port, identity_path is not None, bool(announced), client_mode is False)
-        self._host = Host(OwnOverlay(settings, self.initial_peers, identity), identity, options)
+        self.host = Host(OwnOverlay(settings, self.initial_peers, identity), identity, options)
         self._peer_id: PeerID | None = None
         if start:
             self.run_in_background()
 
     def run_in_background(self, await_ready: bool = True) -> None:
         """Start the node. It always returns ready, once it has joined the swarm."""
-        if not self._host.is_running:
-            if self._host.failure:
-                raise self._host.failure
-            self._host.start()
-            self._peer_id = self._host.overlay.peer_id
+        if not self.host.is_running:
+            if self.host.failure:
+                raise self.host.failure
+            self.host.start()
+            self._peer_id = self.host.overlay.peer_id
 
     @property
     def client_mode(self) -> bool:
         """Whether this node only dials out, because it was told to or because a peer could not dial back."""
-        return self._host.overlay.client_mode or self._host.site.reach.is_reachable is False
+        return self.host.overlay.client_mode or self.host.site.reach.is_reachable is False
 
     @property
     def peer_id(self) -> PeerID:
@@ -87,11 +87,11 @@ class Node:
 
     def is_alive(self) -> bool:
         """Return whether the node has started, and neither it nor its daemon has stopped."""
-        return self._host.is_running and self._host.failure is None
+        return self.host.is_running and self.host.failure is None
 
     def shutdown(self) -> None:
         """Leave the swarm and end the daemon. Averagers on this node stop working. A second call does nothing."""
-        self._host.stop()
+        self.host.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -102,10 +102,10 @@ class Node:
 
 def running_host(node: Node) -> Host:
     if not node.is_alive():
-        raise node._host.failure or NodeError("The node is not running. Pass start=True or call run_in_background().")
-    return node._host
+        raise node.host.failure or NodeError("The node is not running. Pass start=True or call run_in_background().")
+    return node.host
 
 
 def never_listens(dht: Node | HivemindDHT) -> bool:
     """Return whether the user asked for client mode. A node that fell back to it may become reachable again."""
-    return bool(dht._host.overlay.client_mode if isinstance(dht, Node) else dht.client_mode)
+    return bool(dht.host.overlay.client_mode if isinstance(dht, Node) else dht.client_mode)

@@ -33,7 +33,7 @@ class Forwarder:
         self._told: dict[str, dict[str, Role]] = {}
 
     def on_links_changed(self) -> None:
-        clients = {peer: link.card.role for peer, link in self._links.items() if not link.card.listens}
+        clients = {peer: link.profile.role for peer, link in self._links.items() if not link.profile.listens}
         observers = [peer for peer, role in clients.items() if role is Role.OBSERVER][:MAX_OBSERVERS]
         ring = sorted(peer for peer, role in clients.items() if role is not Role.OBSERVER)
         reach = NEIGHBOURS_EACH_WAY if self._role is Role.ASSISTANT else 0
@@ -77,7 +77,7 @@ class Routes:
             guests = msgspec.msgpack.decode(packed, type=_Guests)
         except (msgspec.DecodeError, ValueError) as error:
             raise LinkError("it sent a malformed list of guests") from error
-        may_offer_all = link.card.role is Role.ASSISTANT or self._role is Role.OBSERVER
+        may_offer_all = link.profile.role is Role.ASSISTANT or self._role is Role.OBSERVER
         self._offers[link.peer] = {
             peer: role for peer, role in guests.items() if peer != self._me and (may_offer_all or role is Role.OBSERVER)
         }

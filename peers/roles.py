@@ -11,6 +11,6 @@ class Role(enum.Enum):
     OBSERVER = 2  # only asks, and nobody waits for it
 
 
-class Card(msgspec.Struct, frozen=True, array_like=True):
+class Profile(msgspec.Struct, frozen=True, array_like=True):
     role: Role = Role.MEMBER
     listens: bool = True

@@ -18,7 +18,7 @@ from peers.limits import MAX_LINKS
 from peers.link import Link
 from peers.loop import Tasks
 from peers.packets import Buffer
-from peers.roles import Card, Role
+from peers.roles import Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
 
@@ -30,7 +30,7 @@ _INTRODUCTIONS = b"r"
 _Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_LINKS + 1)]
 
 
-class Member(Protocol):
+class RosterListener(Protocol):
     """Whoever uses a roster. Every call comes on the event loop. A peer that is not in `links` is a relayed one."""
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
@@ -47,23 +47,23 @@ class Member(Protocol):
 
 
 class Roster:
-    member: Member
+    listener: RosterListener
 
-    def __init__(self, site: Site, run: str, card: Card, key: RunKey | None) -> None:
+    def __init__(self, site: Site, run: str, profile: Profile, key: RunKey | None) -> None:
         self.links: dict[str, Link] = {}
         self.closed = self._is_open = False
         self._site = site
-        self._connector = Connector(self, site, run, card, key)
+        self._connector = Connector(self, site, run, profile, key)
         self.me = self._connector.me
         self.problems = self._connector.problems
-        self._forwarder = relay.Forwarder(self.links, card.role)
-        self._routes = relay.Routes(self.links, self.me, card.role)
+        self._forwarder = relay.Forwarder(self.links, profile.role)
+        self._routes = relay.Routes(self.links, self.me, profile.role)
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
         self._tasks = Tasks()
 
-    async def open(self, member: Member) -> None:
+    async def open(self, listener: RosterListener) -> None:
         """Join the run, and return once the peers that are in it now have had time to answer."""
-        self.member = member
+        self.listener = listener
         self._is_open = True
         await self._connector.open()
         await self._wait_for_greetings()
@@ -88,11 +88,11 @@ class Roster:
 
     def peers(self, role: Role) -> list[str]:
         """Return the linked and relayed peers in this role. Any thread."""
-        linked = {peer: link.card.role for peer, link in self.links.copy().items()}
+        linked = {peer: link.profile.role for peer, link in self.links.copy().items()}
         return [peer for peer, each in (self._routes.roles | linked).items() if each is role]
 
     def role_of(self, peer: str) -> Role:
-        return self.links[peer].card.role if peer in self.links else self._routes.roles[peer]
+        return self.links[peer].profile.role if peer in self.links else self._routes.roles[peer]
 
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
@@ -127,10 +127,10 @@ class Roster:
 
     def fail(self, error: NodeError) -> None:
         if self._is_open:
-            self.member.on_node_failure(error)
+            self.listener.on_node_failure(error)
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
-        return self.member.neighbourhood(others)
+        return self.listener.neighbourhood(others)
 
     def adopt(self, link: Link) -> None:
         self.links[link.peer] = link
@@ -140,7 +140,7 @@ class Roster:
         known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
         self._introduce([link], {**known, self.me: self._connector.addresses})
         logger.debug("Linked to %s over %s", link.peer, link.route)
-        self.member.on_peer_up(link.peer)
+        self.listener.on_peer_up(link.peer)
 
     async def _wait_for_greetings(self) -> None:
         if self._greetings:
@@ -160,10 +160,10 @@ class Roster:
             del self.links[link.peer]
             self._note_greeting(link.peer)
             self._connector.hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left)
-            if link.card.role is not Role.OBSERVER:
+            if link.profile.role is not Role.OBSERVER:
                 self.problems.note(link.peer, reason)
             if not self.closed:
-                self.member.on_peer_down(link.peer, reason)
+                self.listener.on_peer_down(link.peer, reason)
                 self._update_relays()
 
     def _on_message(self, link: Link, message: memoryview) -> None:
@@ -172,7 +172,7 @@ class Roster:
         if self.closed:
             return
         if kind == _FOR_MEMBER:
-            self.member.on_message(link.peer, body)
+            self.listener.on_message(link.peer, body)
         elif kind == _INTRODUCTIONS:
             self._on_introductions(link, body, pass_on=self._note_greeting(link.peer))
         elif kind == relay.PLEASE_FORWARD:
@@ -188,7 +188,7 @@ class Roster:
     def _on_forwarded(self, link: Link, envelope: memoryview) -> None:
         try:
             if letter := self._routes.receive(link.peer, envelope):
-                self.member.on_message(*letter)
+                self.listener.on_message(*letter)
         except LinkError as error:  # which is not the relay's fault
             logger.debug("A relayed message was refused: %s", error)
 
@@ -199,9 +199,9 @@ class Roster:
     def _update_routes(self) -> None:
         lost, found = self._routes.update()
         for peer in lost:
-            self.member.on_peer_down(peer, "the way to it through a relay has closed")
+            self.listener.on_peer_down(peer, "the way to it through a relay has closed")
         for peer in found:
-            self.member.on_peer_up(peer)
+            self.listener.on_peer_up(peer)
 
     def _on_introductions(self, link: Link, packed: memoryview, *, pass_on: bool) -> None:
         try:
@@ -212,7 +212,7 @@ class Roster:
             self._connector.hints.add(peer, where, time.monotonic(), is_own_word=peer == link.peer)
         if pass_on and introduced.get(link.peer):
             # A newcomer can dial everyone but the clients, who must hear of it and dial it themselves.
-            clients = [other for other in self.links.values() if not other.card.listens]
+            clients = [other for other in self.links.values() if not other.profile.listens]
             self._introduce(clients, {link.peer: introduced[link.peer]})
         self._connector.dial_due()
 

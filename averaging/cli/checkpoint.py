@@ -43,8 +43,8 @@ def checkpoint(
     if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise click.ClickException(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
 
-    from averaging.averager import arguments
-    from averaging.state.download import NoStateError
+    from averaging import arguments
+    from averaging.engine.state.download import NoStateError
     from averaging.watching import weights
     from averaging.watching.observer import Observer
     from peers import access, loop

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from averaging.cli.digits import Digits, Status
+    from averaging.cli import digits
     from averaging.testing import LocalSwarm, PeerProcess
 
 LINES_WITHOUT_A_TERMINAL = 10
@@ -69,7 +69,7 @@ def demo(peers: int, rounds: int, chaos: bool, as_json: bool) -> None:
         raise click.ClickException("The peers ended on different models.")
 
 
-def _doom(swarm: "LocalSwarm", seat: int, data: "Digits", rounds: int, display: "_Display") -> "PeerProcess":
+def _doom(swarm: "LocalSwarm", seat: int, data: "digits.Digits", rounds: int, display: "_Display") -> "PeerProcess":
     """Aim a kill at one peer, and return the spare that will take its digits."""
     from averaging.cli import digits
 
@@ -92,7 +92,7 @@ class _Display(Progress):
         self._lines = 0
         self._rows = [self.add_task(f"peer {rank}", total=rounds, note="starting") for rank in range(peers)]
 
-    def show(self, _rank: int, status: "Status") -> None:
+    def show(self, _rank: int, status: "digits.Progress") -> None:
         note = f"swarm loss {status.loss:.3f}, accuracy {status.accuracy:.1%}"
         self.update(self._rows[status.seat], completed=status.round, note=note)
         line = status.round * LINES_WITHOUT_A_TERMINAL // self._rounds

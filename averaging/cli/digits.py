@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from averaging.attachment import Attachment, attach
-from averaging.rounds.result import RoundResult
+from averaging.engine.rounds.result import RoundResult
 from averaging.strategies import LocalSGD
 from averaging.testing import Peer
 
@@ -27,7 +27,7 @@ class Digits:
 
 
 @dataclass
-class Status:
+class Progress:
     seat: int
     round: int
     loss: float
@@ -35,7 +35,7 @@ class Status:
 
 
 @dataclass
-class Outcome:
+class Score:
     accuracy: float
     digest: str
     accuracy_alone: float
@@ -84,7 +84,7 @@ class Trainer:
         return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in self.model.parameters())).hexdigest()
 
 
-def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
+def train(peer: Peer, data: Digits, rounds: int) -> Score:
     """A peer past the swarm's size is a spare, and waits to be told whose digits to take over."""
     is_spare = peer.rank >= peer.size
     seat = peer.receive() if is_spare else peer.rank
@@ -94,7 +94,7 @@ def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
 
     def report(result: RoundResult) -> None:
         number = min(rounds, averager.steps // STEPS_PER_ROUND)
-        peer.report(Status(seat, number, result.metrics.get("loss", math.nan), trainer.accuracy()))
+        peer.report(Progress(seat, number, result.metrics.get("loss", math.nan), trainer.accuracy()))
 
     # Adam's exp_avg_sq is averaged too. A peer that ran far ahead would forget the digits that it never sees.
     strategy = LocalSGD(every=STEPS_PER_ROUND, max_delay=STEPS_PER_ROUND)
@@ -114,4 +114,4 @@ def train(peer: Peer, data: Digits, rounds: int) -> Outcome:
     alone = Trainer(data, classes, rounds)
     for _ in range(steps):
         alone.step()
-    return Outcome(trainer.accuracy(), trainer.digest(), alone.accuracy(), classes)
+    return Score(trainer.accuracy(), trainer.digest(), alone.accuracy(), classes)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
-from averaging.cli.crew import Crew
+from averaging.cli.supervisor import Supervisor
 from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
 
 
@@ -83,8 +83,10 @@ def launch(
             say(f"Started a swarm. Join or watch it with --join {initial_peers[0]}")
         shared[PEERS_VARIABLE] = ",".join(initial_peers)
         command = [sys.executable, *["-m"] * module, script, *arguments]
-        crew = Crew(command, [{**os.environ, **shared, **own} for own in _places(peers)], restarts, keep_going)
-        status = crew.run(stop)
+        supervisor = Supervisor(
+            command, [{**os.environ, **shared, **own} for own in _places(peers)], restarts, keep_going
+        )
+        status = supervisor.run(stop)
     sys.exit(status)
 
 

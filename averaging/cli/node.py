@@ -59,7 +59,7 @@ def node(
     """
     stop = Stop()
 
-    from averaging.averager.assistant import Assistant
+    from averaging.engine.assistant import Assistant
     from peers import Node, NodeError, access, addresses
     from peers.node import running_host
 
@@ -90,7 +90,7 @@ def node(
             if not running.is_alive():
                 raise NodeError("The libp2p daemon has died. Start the node again.")
             if page:
-                page.history.add(next(looks))
+                page.timeline.add(next(looks))
             stop.sleep(REFRESH_SECONDS)
 
 

@@ -45,7 +45,7 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
     is_flushing: bool = False
     fingerprint: Digest = b""  # of weights that should be the same everywhere, when it is time to check
     learning_rates: Annotated[tuple[Amount, ...], msgspec.Meta(max_length=8192)] = ()
-    tenure: Count = 0  # rounds since this peer last took another's state
+    seniority: Count = 0  # rounds since this peer last took another's state
     remainder: Digest = b""  # in a flush, a fingerprint of the tensors that rounds do not average
 
 
@@ -64,6 +64,6 @@ def in_step(cards: Mapping[str, Card], non_finite: Collection[str]) -> set[str]:
     for peer, card in ahead.items():
         if card.fingerprint:
             votes[card.fingerprint] += peer not in non_finite
-    tenures = {card.fingerprint: card.tenure for card in sorted(ahead.values(), key=lambda card: card.tenure)}
-    winner = max(votes, key=lambda fingerprint: (votes[fingerprint], tenures[fingerprint], fingerprint), default=b"")
+    senioritys = {card.fingerprint: card.seniority for card in sorted(ahead.values(), key=lambda card: card.seniority)}
+    winner = max(votes, key=lambda fingerprint: (votes[fingerprint], senioritys[fingerprint], fingerprint), default=b"")
     return {peer for peer, card in ahead.items() if card.fingerprint in (b"", winner)}

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from averaging.averager.futures import StepFuture
 from averaging.collective import cards
 from averaging.collective.cards import Card
 from averaging.collective.member import Member
 from averaging.collective.tally import Tally
+from averaging.engine.futures import StepFuture
+from averaging.engine.rounds.result import RoundResult
 from averaging.errors import AveragingError
 from averaging.protocol.messages import Offer, Plan, Seat
-from averaging.rounds.result import RoundResult
 from averaging.tensors import trees
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Meeting:
                 timeout=timeout,
                 metrics=tally.metrics,
             )
-        elif member.tenure < 2:
+        elif member.seniority < 2:
             member.check_tensors()
 
     def is_done(self) -> bool:
@@ -106,7 +106,7 @@ class Meeting:
                     member.has_met_others |= len(outcome.cards) > 1
                     member.has_shared_a_round |= len(outcome.cards) > 1
                     on_counted(outcome)
-                    member.pauses.touch()
+                    member.safepoints.touch()
             return outcome
         finally:
             member.post(samples=0.0)
@@ -141,5 +141,5 @@ class Meeting:
         metrics = tuple(self._tally.metrics.items())
         offer = Offer(weight=self._card.weight, gather=trees.pack(None), metrics=metrics)
         result = RoundResult(Plan(bytes(16), (Seat(me, bytes(16), offer, 1.0),)))
-        self._member.journal.note_round(os.urandom(16), result)
+        self._member.telemetry.note_round(os.urandom(16), result)
         return Outcome(result, {me: self._card})

@@ -11,19 +11,19 @@ from typing import Any
 import msgspec
 import torch
 
-from averaging.averager import DecentralizedAverager
-from averaging.averager.futures import StepFuture
 from averaging.collective import cards, record
 from averaging.collective.cards import Position, Status
 from averaging.collective.record import StrategyState
 from averaging.collective.replica import Replica
+from averaging.compat.decentralized import DecentralizedAverager
+from averaging.engine.futures import StepFuture
+from averaging.engine.rounds.result import RoundResult
+from averaging.engine.state.image import Image, State
 from averaging.errors import AveragingError, NoGroupError, SchemaMismatchError
 from averaging.limits import MAX_GROUP, MAX_NAME
 from averaging.protocol.messages import SETTING, Notice
-from averaging.rounds.result import RoundResult
-from averaging.state.image import Image, State
 from averaging.tensors.slots import Source
-from averaging.training.pauses import Pauses
+from averaging.training.safepoints import Safepoints
 from averaging.training.source import steps_taken
 from peers.text import printable
 
@@ -53,7 +53,7 @@ class Member(DecentralizedAverager):
         self.on_counted = on_counted
         self.position = self._start_position()
         self.steps = 0  # optimizer steps in this history
-        self.tenure = 0
+        self.seniority = 0
         self._weights_at_entry: bytes | None = None
         self.has_met_others = self.has_shared_a_round = False
         self._splits = 0
@@ -61,10 +61,10 @@ class Member(DecentralizedAverager):
         self._min_peers, self._target_size = self._sizes
         self._in_one_group = True
         self._sharing.allowed = True  # even on a client, whose model may be the one that goes on
-        self.lock = self._ledger.lock
-        self.journal = self._journal
-        self.journal.weights_are_samples = False  # every step is counted instead
-        self.pauses = Pauses(self.lock, self._shared_tensors)
+        self.lock = self._queue.lock
+        self.telemetry = self._telemetry
+        self.telemetry.weights_are_samples = False  # every step is counted instead
+        self.safepoints = Safepoints(self.lock, self._shared_tensors)
         self._status = Status(self.position)
         self._posted_at = 0.0
         self._posting = threading.Lock()
@@ -85,13 +85,13 @@ class Member(DecentralizedAverager):
         )
         self.check_tensors()
         self.run_in_background()
-        board = self._parts()[0].board
+        gossip = self._parts()[0].gossip
         # With no status yet, two peers that enter at once cannot each take the other's model.
-        board.post(Notice(b"", hold=True))
+        gossip.post(Notice(b"", hold=True))
         deadline = time.monotonic() + FIRST_NOTICES_SECONDS
-        while None in board.read().values() and time.monotonic() < deadline:
+        while None in gossip.read().values() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        if in_one_group and len(board.read()) >= self._largest_group:
+        if in_one_group and len(gossip.read()) >= self._largest_group:
             raise TooManyPeersError(strategy.settings(), self._largest_group)
         if present := {peer: status for peer, (status, _) in self.statuses().items()}:
             best = max(status.position for status in present.values())
@@ -134,11 +134,11 @@ class Member(DecentralizedAverager):
         if not (self._status.is_flushing and self.has_met_others):
             return self._min_peers
         finished = sum(status.has_flushed for status, _ in self.statuses().values())
-        return max(1, min(self._min_peers, 1 + len(self._parts()[0].board.read()) - finished))
+        return max(1, min(self._min_peers, 1 + len(self._parts()[0].gossip.read()) - finished))
 
     @property
     def is_alone(self) -> bool:
-        return self.least_group() == 1 and not self._parts()[0].board.read()
+        return self.least_group() == 1 and not self._parts()[0].gossip.read()
 
     def start_round(self, least_group: int, card: bytes, weight: float, **options: Any) -> StepFuture:
         self._sizes = least_group, None if self._status.is_flushing else self._target_size
@@ -162,7 +162,7 @@ class Member(DecentralizedAverager):
         now = time.monotonic()
         found = {}
         cache = {}
-        for peer, posted in self._parts()[0].board.read().items():
+        for peer, posted in self._parts()[0].gossip.read().items():
             if posted:
                 body = posted[0].body
                 known = self._read.get(peer)
@@ -173,7 +173,7 @@ class Member(DecentralizedAverager):
         return found
 
     def is_anyone_catching_up(self) -> bool:
-        return any(posted and posted[0].hold for posted in self._parts()[0].board.read().values())
+        return any(posted and posted[0].hold for posted in self._parts()[0].gossip.read().values())
 
     def post(self, *, force: bool = False, period: float | None = None, **changes: Any) -> None:
         with self._posting:
@@ -187,7 +187,7 @@ class Member(DecentralizedAverager):
             )
             if is_due and not self._is_catching_up and (running := self._running):
                 self._posted_at = time.monotonic()
-                running[0].board.post(Notice(msgspec.msgpack.encode(self._status), hold=False))
+                running[0].gossip.post(Notice(msgspec.msgpack.encode(self._status), hold=False))
 
     @property
     def period(self) -> float:
@@ -197,11 +197,11 @@ class Member(DecentralizedAverager):
         """Move on by one round. One taken alone has no digest."""
         start = start or self.position
         self.position = Position(min(start.samples + samples, 1e308), start.rounds + 1, digest or os.urandom(16))
-        self.tenure += 1
+        self.seniority += 1
 
     def peers_ahead(self) -> list[str]:
         positions = {peer: status.position for peer, (status, _) in self.statuses().items()}
-        self._unfit &= self._parts()[0].board.read().keys()
+        self._unfit &= self._parts()[0].gossip.read().keys()
         fit = {peer: position for peer, position in positions.items() if peer not in self._unfit}
         best = max(fit.values(), default=self.position)
         is_behind = best > self.position and not self.position.keeps_up_with(best)
@@ -218,7 +218,7 @@ class Member(DecentralizedAverager):
             return False
         with self._posting:
             self._is_catching_up = True
-            self._parts()[0].board.post(Notice(b"", hold=True))
+            self._parts()[0].gossip.post(Notice(b"", hold=True))
         try:
             for _ in range(MAX_DOWNLOADS):
                 loaded |= self._load_from(donors)
@@ -235,21 +235,21 @@ class Member(DecentralizedAverager):
         return record.export(self.replica, self.strategy, self.position, self.steps)
 
     def install(self, state: State) -> None:
-        with self.lock, self._ledger.books:
+        with self.lock, self._queue.bookkeeping:
             header = record.install(self.replica, self.strategy, state)
             self._drop_rounds()
             self.position = header.position
             self.steps = header.step
-            self.tenure = 0
+            self.seniority = 0
             self._weights_at_entry = None
-            self.pauses.touch()
+            self.safepoints.touch()
 
     def check_tensors(self) -> None:
         """Raise what a round would, so that a peer that is alone does not first find out when another joins."""
-        self._ledger.slots()
+        self._queue.slots()
 
     def discard_results(self) -> None:
-        self._ledger.discard_all("The round did not count, because its members were not in step.")
+        self._queue.discard_all("The round did not count, because its members were not in step.")
 
     def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
         return *self.export(), None
@@ -257,14 +257,14 @@ class Member(DecentralizedAverager):
     def _load_from(self, donors: Collection[str]) -> bool:
         objections: list[str] = []
 
-        def vet(state: State) -> None:
+        def validate(state: State) -> None:
             try:
-                record.vet(self.replica, self.strategy, state)
+                record.validate(self.replica, self.strategy, state)
             except ValueError as error:
                 objections.append(printable(error))
                 raise
 
-        if state := self._download(None, vet, lambda _, state: state, donors).wait():
+        if state := self._download(None, validate, lambda _, state: state, donors).wait():
             try:
                 self.install(state)
                 self.has_met_others = True
@@ -291,4 +291,4 @@ class Member(DecentralizedAverager):
         return self.steps
 
     def _capture_state(self) -> Image:
-        return self.pauses.capture(self.get_current_state)
+        return self.safepoints.capture(self.get_current_state)

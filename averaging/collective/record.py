@@ -6,9 +6,9 @@ import msgspec
 
 from averaging.collective.cards import Position
 from averaging.collective.replica import Replica
+from averaging.engine.state.image import State
 from averaging.protocol.messages import Count
-from averaging.state.image import State
-from averaging.training import handover
+from averaging.training import optimizer_state
 
 
 class StrategyState(Protocol):
@@ -19,7 +19,7 @@ class StrategyState(Protocol):
 
     def export(self) -> dict[str, Any]: ...
 
-    def vet(self, state: dict[str, Any]) -> None:
+    def validate(self, state: dict[str, Any]) -> None:
         """Raise ValueError unless `install` will succeed. The tensors may be on the meta device."""
 
     def install(self, state: dict[str, Any]) -> None: ...
@@ -34,7 +34,7 @@ class Header(msgspec.Struct):
 
 
 def export(replica: Replica, strategy: StrategyState, position: Position, steps: int) -> State:
-    metadata, tensors = handover.export(replica)
+    metadata, tensors = optimizer_state.export(replica)
     return {
         **metadata,
         "position": [position.samples, position.rounds, position.id.hex()],
@@ -46,7 +46,7 @@ def export(replica: Replica, strategy: StrategyState, position: Position, steps:
     }, tensors
 
 
-def vet(replica: Replica, strategy: StrategyState, state: State) -> Header:
+def validate(replica: Replica, strategy: StrategyState, state: State) -> Header:
     metadata = state[0]
     try:
         samples, rounds, digest = metadata["position"]
@@ -55,18 +55,18 @@ def vet(replica: Replica, strategy: StrategyState, state: State) -> Header:
         raise ValueError("its state is not that of an attached optimizer") from None
     if header.settings != strategy.settings():
         raise ValueError(f"it runs {header.settings}, and this peer runs {strategy.settings()}")
-    handover.vet(replica, state)
-    strategy.vet(header.strategy)
+    optimizer_state.validate(replica, state)
+    strategy.validate(header.strategy)
     return header
 
 
 def install(replica: Replica, strategy: StrategyState, state: State) -> Header:
     """Load the state whole, or raise ValueError and change nothing."""
-    header = vet(replica, strategy, state)
+    header = validate(replica, strategy, state)
     schedule_before = replica.scheduler_state()
     try:
         replica.load_scheduler(header.scheduler)
-        handover.install(replica, state)
+        optimizer_state.install(replica, state)
     except Exception as error:
         replica.load_scheduler(schedule_before)
         raise ValueError(str(error)) from error

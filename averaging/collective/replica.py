@@ -47,8 +47,8 @@ class Replica(OptimizerSource):
     def slots(self) -> list[Slot]:
         return [*(self.changes.slots() if self.changes else ()), *super().slots()]
 
-    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
-        super().adopt(values, outlines)
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
+        super().adopt(values, templates)
         if self.changes:
             self.changes.adopt(values)
 

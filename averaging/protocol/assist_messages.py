@@ -8,20 +8,20 @@ from averaging.limits import MAX_TENSORS
 from averaging.protocol.messages import Count, Digest, GroupSize, Message, Name, Schema
 
 
-class Kind(Struct, frozen=True, array_like=True):
+class TensorSpec(Struct, frozen=True, array_like=True):
     dtype: Name
     count: Count | None  # of its elements, or None for a scalar
-    role: Name
+    kind: Name
     floor: Name
 
 
-class AskBlueprint(Message, frozen=True):
+class AskSpec(Message, frozen=True):
     schema_digest: Digest
 
 
-class Blueprint(Message, frozen=True):
+class RoundSpec(Message, frozen=True):
     schema: Schema
-    kinds: Annotated[tuple[Kind, ...], Meta(max_length=MAX_TENSORS)]
+    tensors: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]
     compression: Name
     clips: bool
     sizes: tuple[GroupSize, GroupSize] | None  # of groups, or None if the swarm must stay in one

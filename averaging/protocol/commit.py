@@ -10,8 +10,8 @@ import collections
 from collections.abc import Callable, Collection
 
 from averaging.limits import MAX_BALLOT, MAX_REASON
+from averaging.protocol.bans import Blame
 from averaging.protocol.messages import Accepted, CommitMessage, Decided, Plan, Prepare, Promise, Propose, Query, Ready
-from averaging.protocol.spoilers import Blame
 from averaging.timeouts import (
     BALLOT_GAP_SECONDS,
     FIRST_BALLOT_RETRY_SECONDS,

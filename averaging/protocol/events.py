@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from averaging.errors import AveragingError
 from averaging.limits import MAX_GROUP
+from averaging.protocol.bans import Blame
 from averaging.protocol.messages import CommitMessage, Depths, MatchMessage, Offer, Plan, Schema
-from averaging.protocol.spoilers import Blame
 
 
 @dataclass(frozen=True)

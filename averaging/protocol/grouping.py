@@ -23,7 +23,7 @@ class Seating(NamedTuple):
 
 def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collection[str]]) -> Seating:
     """Return no groups if the leader would not be in one. Where somebody must wait, it is who joined last."""
-    joins = _without_spoilers(leader, {leader: joins[leader], **joins}, shuns)
+    joins = _without_banned(leader, {leader: joins[leader], **joins}, shuns)
     wanted = len(joins)
     joins = {peer: join for peer, join in joins.items() if peer == leader or leader in join.linked}
     cut_off = _cut_off(joins)
@@ -79,7 +79,7 @@ def _is_as_offered(seated: Offer, offered: Offer) -> bool:
     return has_role and all(getattr(seated, term) == getattr(offered, term) for term in terms)
 
 
-def _without_spoilers(leader: str, joins: dict[str, Join], shuns: Mapping[str, Collection[str]]) -> dict[str, Join]:
+def _without_banned(leader: str, joins: dict[str, Join], shuns: Mapping[str, Collection[str]]) -> dict[str, Join]:
     """Drop whoever is in the most quarrels, so that accusing everybody only removes the accuser."""
     quarrels = [(one, other) for one in joins for other in sorted(shuns.get(one, ())) if other in joins.keys() - {one}]
     while quarrels:

@@ -13,10 +13,10 @@ from averaging.limits import (
     MAX_LINKED_PEERS,
     MAX_METRICS,
     MAX_NAME,
-    MAX_OUTLINE_BYTES,
     MAX_REASON,
     MAX_SEATS,
     MAX_SHUNNED,
+    MAX_TEMPLATE_BYTES,
     MAX_TENSORS,
 )
 
@@ -60,7 +60,7 @@ class Offer(Struct, frozen=True, array_like=True):
     active: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that it wants averaged
     gather: Annotated[bytes, Meta(max_length=MAX_GATHER_BYTES)] = b""
     metrics: Annotated[tuple[tuple[Name, float], ...], Meta(max_length=MAX_METRICS)] = ()
-    outline: Annotated[bytes, Meta(max_length=MAX_OUTLINE_BYTES)] = b""  # the shape of its optimizer's state
+    template: Annotated[bytes, Meta(max_length=MAX_TEMPLATE_BYTES)] = b""  # the shape of its optimizer's state
     measured_rate: Amount | None = None  # of its link, in bytes a second
     measured_lag: Amount = 0.0  # how late its event loop runs, in seconds
     last_round: Digest = b""  # under compression, the round whose averages it keeps as references

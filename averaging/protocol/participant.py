@@ -9,12 +9,12 @@ from averaging.errors import AveragingError, NonFiniteError, RoundInDoubtError
 from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED
 from averaging.protocol import events, messages
 from averaging.protocol.attendance import Attendance
+from averaging.protocol.bans import BanList, Blame
 from averaging.protocol.commit import NEVER, Commit
 from averaging.protocol.diagnosis import Findings, first_difference
 from averaging.protocol.grouping import flaw_in
 from averaging.protocol.matchmaking import Search
 from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
-from averaging.protocol.spoilers import Blame, Spoilers
 from averaging.timeouts import DOUBT_SECONDS, FIRST_REPORT_SECONDS, LINGER_SECONDS, MAX_REPORT_SECONDS, PARTING_SECONDS
 
 
@@ -37,7 +37,7 @@ class Participant:
         self._me = me
         self._rng = rng
         self._attendance = Attendance(me, now)
-        self._spoilers = Spoilers()
+        self._bans = BanList()
         self._last_group = b""
         self._step: _Step | None = None
         self._search: Search | None = None
@@ -225,7 +225,7 @@ class Participant:
             step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
             if not commit.uninformed or now >= step.parting_at:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
-                self._spoilers.on_committed(commit.plan.peers)
+                self._bans.on_committed(commit.plan.peers)
                 self._attendance.on_committed(now)
                 self._step = None
                 self._round = None
@@ -239,7 +239,7 @@ class Participant:
             self._fail(AveragingError(f"{cause} Step again."), now)
 
     def _strike(self, blame: Blame | None, now: float) -> None:
-        if blame and blame.peer != self._me and (seconds := self._spoilers.on_aborted(blame, now)):
+        if blame and blame.peer != self._me and (seconds := self._bans.on_aborted(blame, now)):
             self._effects.append(events.LeftOut(blame.peer, seconds))
 
     def _advance_search(self, step: _Step, now: float) -> None:
@@ -254,7 +254,7 @@ class Participant:
         while self._search is None or self._search.wants_new_ticket:  # again only for a later turn
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
             self._attendance.catch_up(now)
-            step.findings.shunned = shunned = self._spoilers.shunned(now)
+            step.findings.shunned = shunned = self._bans.shunned(now)
             self._search = Search(
                 self._me, step.request, step.offer, step.deadline, self._attendance, shunned, self._rng, self._send
             )

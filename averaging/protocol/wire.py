@@ -4,22 +4,13 @@ import struct
 
 import msgspec
 
-from averaging.protocol.assist_messages import AskBlueprint, Blueprint
+from averaging.protocol.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message
 from averaging.protocol.report_messages import AskReport, Report
 from averaging.protocol.state_messages import Piece, ToDonor, ToJoiner
 
 AnyMessage = (
-    MatchMessage
-    | CommitMessage
-    | Contribution
-    | Mean
-    | ToDonor
-    | ToJoiner
-    | AskBlueprint
-    | Blueprint
-    | AskReport
-    | Report
+    MatchMessage | CommitMessage | Contribution | Mean | ToDonor | ToJoiner | AskSpec | RoundSpec | AskReport | Report
 )
 
 _LENGTH = struct.Struct("!I")

@@ -10,8 +10,8 @@ from averaging.collective.cards import Card, Status
 from averaging.collective.meeting import Meeting, Outcome, patience
 from averaging.collective.member import POLL_SECONDS, Member, TooManyPeersError
 from averaging.collective.tally import Tally
+from averaging.engine.rounds.result import RoundResult
 from averaging.errors import AveragingError, NoGroupError, NonFiniteError, SchemaMismatchError
-from averaging.rounds.result import RoundResult
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Running(abc.ABC):
     def export(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
-    def vet(self, state: dict[str, Any]) -> None: ...
+    def validate(self, state: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
     def install(self, state: dict[str, Any]) -> None:
@@ -156,7 +156,9 @@ class Running(abc.ABC):
             details["remainder"] = self.replica.fingerprint_of_remainder()
         if self._compares_all:
             details["fingerprint"] = self.replica.fingerprint() + details.get("remainder", b"")
-        return Card(self.member.position, self.tally.samples, self.is_flushing, tenure=self.member.tenure, **details)
+        return Card(
+            self.member.position, self.tally.samples, self.is_flushing, seniority=self.member.seniority, **details
+        )
 
     def _conclude(self, meeting: Meeting) -> Outcome | None:
         outcome = meeting.conclude(self._on_counted)

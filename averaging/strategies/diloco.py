@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.collective.meeting import Meeting, Outcome
 from averaging.collective.member import Member
 from averaging.collective.tally import Tally
@@ -76,7 +76,7 @@ class _Running(Running):
         self.member.steps += 1
         self._countdown = self._countdown - 1
         self._merge_in = self._merge_in - 1
-        self.member.pauses.after_step()
+        self.member.safepoints.after_step()
         try:
             if self._meeting and self._merge_in <= 0:
                 self._finish()
@@ -95,9 +95,9 @@ class _Running(Running):
         countdown = 0 if self._outer.is_in_round else self._countdown
         return {"fragment": self._fragment, "countdown": countdown, **self._outer.export()}
 
-    def vet(self, state: dict[str, Any]) -> None:
+    def validate(self, state: dict[str, Any]) -> None:
         counts_in(state, "fragment", "countdown")
-        self._outer.vet(state)
+        self._outer.validate(state)
 
     def install(self, state: dict[str, Any]) -> None:
         self._outer.install(state)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.collective.meeting import Meeting, Outcome, patience
 from averaging.collective.member import Member
 from averaging.collective.tally import Tally
@@ -68,7 +68,7 @@ class _Running(Running):
     def after_step(self) -> None:
         self.member.steps += 1
         self._countdown -= 1
-        self.member.pauses.after_step()
+        self.member.safepoints.after_step()
         if self._meeting and (self._meeting.is_done() or self._is_overdue()):
             self._finish()
         if self._meeting is None:
@@ -84,7 +84,7 @@ class _Running(Running):
     def export(self) -> dict[str, Any]:
         return {"countdown": 0 if self._meeting else self._countdown}
 
-    def vet(self, state: dict[str, Any]) -> None:
+    def validate(self, state: dict[str, Any]) -> None:
         counts_in(state, "countdown")
 
     def install(self, state: dict[str, Any]) -> None:

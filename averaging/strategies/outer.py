@@ -7,7 +7,7 @@ import torch
 
 from averaging.collective.replica import Replica
 from averaging.tensors.average import write
-from averaging.tensors.slots import FLOATS, Role, Slot, slot_for
+from averaging.tensors.slots import FLOATS, Kind, Slot, slot_for
 
 
 class OuterOptimizer:
@@ -46,7 +46,7 @@ class OuterOptimizer:
             slot_for(name, parameter, active=parameter.requires_grad)  # refuses what we cannot average
             change = self._changes.get(name)
             label = f"{name}.change"
-            slots.append(Slot(label, parameter.shape, _wide(parameter), change, change is not None, Role.GRADIENT))
+            slots.append(Slot(label, parameter.shape, _wide(parameter), change, change is not None, Kind.GRADIENT))
         return slots
 
     def adopt(self, values: dict[str, torch.Tensor]) -> None:
@@ -79,7 +79,7 @@ class OuterOptimizer:
     def export_round(self) -> dict[str, torch.Tensor]:
         return dict(self._sent or {})
 
-    def vet(self, state: dict[str, Any]) -> None:
+    def validate(self, state: dict[str, Any]) -> None:
         expected = {name: (each.shape, _wide(each)) for name, each in self._replica.named_parameters().items()}
         for tensors in (state.get("anchors"), state.get("velocities")):
             if not isinstance(tensors, dict) or not all(

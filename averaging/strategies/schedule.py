@@ -78,7 +78,7 @@ class SharedRates:
         return tuple(abs(float(group.get("lr") or 0)) for group in self._replica.optimizer.param_groups)
 
     def adopt(self, cards: Mapping[str, Card], me: str) -> None:
-        senior = max(cards, key=lambda peer: (not cards[peer].is_flushing, cards[peer].tenure, peer))
+        senior = max(cards, key=lambda peer: (not cards[peer].is_flushing, cards[peer].seniority, peer))
         theirs = cards[senior].learning_rates
         own = self.current()
         if theirs != own and len(theirs) == len(own):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.collective.meeting import Meeting, Outcome, patience
 from averaging.collective.member import Member
 from averaging.collective.tally import Tally
@@ -98,7 +98,7 @@ class _Running(Running):
         if self._schedule and not self.is_flushing:
             self._schedule.hand_back()
         self._hidden.restore()
-        self.member.pauses.after_step()
+        self.member.safepoints.after_step()
 
     def before_local_step(self, batch: Tally) -> None:
         self._hidden.forget()
@@ -115,7 +115,7 @@ class _Running(Running):
         schedule = self._schedule.saved if self._schedule else {}
         return {"next_check": self._next_check, "check_interval": self._check_interval, "schedule": schedule}
 
-    def vet(self, state: dict[str, Any]) -> None:
+    def validate(self, state: dict[str, Any]) -> None:
         counts_in(state, "next_check", "check_interval")
         match state.get("schedule"):
             case {"scheduler": dict(), "groups": [*groups]} if all(isinstance(group, dict) for group in groups):
@@ -168,7 +168,7 @@ class _Running(Running):
         return self._meeting
 
     def _on_counted(self, outcome: Outcome) -> None:
-        self.member.pauses.before_step()
+        self.member.safepoints.before_step()
         self._is_stepping = bool(outcome.samples)
         self._meeting = None
         self.tally = Tally()

@@ -8,7 +8,7 @@ import torch
 
 from averaging.errors import AveragingError
 from averaging.tensors.buffers import Buffer
-from averaging.tensors.slots import Floor, Role, Slot, Source
+from averaging.tensors.slots import Floor, Kind, Slot, Source
 from averaging.tensors.snapshot import Snapshot
 
 LARGE = 1 << 17  # elements
@@ -20,7 +20,7 @@ class Average:
     snapshot: Snapshot
     buffer: Buffer
     offsets: dict[int, int]
-    outlines: Sequence[bytes]
+    templates: Sequence[bytes]
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
     remember: Callable[[], None]  # for the next round's compression; called once, before any merge
@@ -28,17 +28,17 @@ class Average:
 
     @property
     def has_gradients(self) -> bool:
-        return any(self.snapshot.slots[index].role is Role.GRADIENT for index in self.offsets)
+        return any(self.snapshot.slots[index].kind is Kind.GRADIENT for index in self.offsets)
 
     @torch.no_grad()
-    def apply(self, source: Source, roles: Sequence[Role]) -> None:
-        """Write the tensors with these roles into `source`. Each role can be applied once."""
+    def apply(self, source: Source, kinds: Sequence[Kind]) -> None:
+        """Write the tensors with these kinds into `source`. Each kind can be applied once."""
         live = {slot.name: slot for slot in source.slots()}
         writes = []
         missing = {}
         # All merging happens in our own buffer, so nothing is written until nothing more can fail.
         for index, slot, average in self._tensors():
-            if slot.role not in roles:
+            if slot.kind not in kinds:
                 continue
             now = live.get(slot.name)
             if now is None or (now.shape, now.dtype) != (slot.shape, slot.dtype):
@@ -61,7 +61,7 @@ class Average:
         positions = {slot.name: index for index, slot in enumerate(later.slots)}
         for index, slot, average in self._tensors():
             position = positions.get(slot.name)
-            if position is None or slot.role is Role.GRADIENT or later.slots[position].shape != slot.shape:
+            if position is None or slot.kind is Kind.GRADIENT or later.slots[position].shape != slot.shape:
                 continue
             if position in later:
                 self._merge(index, average, later.tensor(position), out=later.tensor(position))
@@ -80,7 +80,7 @@ class Average:
             before = self.snapshot.tensor(index)
             if self.alpha != 1:
                 merged = torch.lerp(before, average, self.alpha)
-            if slot.role is not Role.GRADIENT and not _same_bits(local := _on_cpu(local), before):
+            if slot.kind is not Kind.GRADIENT and not _same_bits(local := _on_cpu(local), before):
                 merged = _with_progress(merged, local, before, slot.floor)
         if merged is not out:
             out.copy_(merged)
@@ -90,7 +90,7 @@ class Average:
     ) -> None:
         for tensor, value in writes:
             write(tensor, value)
-        source.adopt(missing, self.outlines)
+        source.adopt(missing, self.templates)
         if self.heals:
             source.heal()
         for device in {tensor.device for tensor, _ in writes if tensor.is_cuda}:

@@ -13,7 +13,7 @@ import torch
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Role(enum.Enum):
+class Kind(enum.Enum):
     VALUE = enum.auto()  # every trainer has it
     GRADIENT = enum.auto()  # zero on a peer that lacks it, and replaced by the average instead of merged
     STATISTIC = enum.auto()  # averaged among the peers that have it
@@ -36,7 +36,7 @@ class Slot:
     dtype: torch.dtype
     tensor: torch.Tensor | None
     active: bool  # whether this peer wants it averaged
-    role: Role = Role.VALUE
+    kind: Kind = Kind.VALUE
     floor: Floor = Floor.NONE
 
     @property
@@ -49,10 +49,10 @@ class Source(Protocol):
 
     def slots(self) -> list[Slot]: ...
 
-    def outline(self) -> bytes:
+    def template(self) -> bytes:
         """Return what a peer that lacks one of our tensors needs to know to adopt it."""
 
-    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         """Install copies of averages that this peer has no tensor for."""
 
     def heal(self) -> None:
@@ -64,7 +64,7 @@ def slot_for(
     tensor: torch.Tensor,
     *,
     active: bool = True,
-    role: Role = Role.VALUE,
+    kind: Kind = Kind.VALUE,
     floor: Floor = Floor.NONE,
 ) -> Slot:
     """Describe a tensor that exists. Raises TypeError if it is of a kind that we cannot average."""
@@ -80,7 +80,7 @@ def slot_for(
         raise TypeError(f"{name} is on the meta device, so it has no values to average")
     if active and not tensor.is_contiguous() and repeats_elements(tensor):
         raise TypeError(f"{name} is an expanded view, so the average cannot be written to it. Pass a clone.")
-    return Slot(name, tensor.shape, dtype, tensor, active, role, floor)
+    return Slot(name, tensor.shape, dtype, tensor, active, kind, floor)
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:

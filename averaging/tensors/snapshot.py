@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from averaging.tensors.buffers import Buffer, BufferPool, aligned
-from averaging.tensors.slots import Role, Slot
+from averaging.tensors.slots import Kind, Slot
 
 
 class Snapshot:
@@ -20,7 +20,7 @@ class Snapshot:
         indices = [index for index, slot in enumerate(slots) if slot.active and has_values]
         self.buffer = self._capture(indices, pool)
         for slot in slots:
-            if slot.active or slot.role is not Role.VALUE:
+            if slot.active or slot.kind is not Kind.VALUE:
                 slot.tensor = None  # or we would keep a gradient alive that zero_grad has let go
 
     def __contains__(self, index: int) -> bool:

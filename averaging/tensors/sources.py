@@ -20,10 +20,10 @@ class TensorList:
     def slots(self) -> list[Slot]:
         return [slot_for(f"tensor {index}", tensor) for index, tensor in enumerate(self.tensors)]
 
-    def outline(self) -> bytes:
+    def template(self) -> bytes:
         return b""
 
-    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         """Every tensor of a list exists, so there is never one to adopt."""
 
     def heal(self) -> None:

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import torch
 
+from averaging.testing.fault_targets import NodeTarget
 from averaging.testing.peer import Mailbox, Peer
-from averaging.testing.victims import LocalVictim
 from peers import Node
 
 
@@ -44,9 +44,9 @@ def main(talk: int, control: int, stacks: int) -> None:
             torch.set_num_threads(max(1, torch.get_num_threads() // max(1, size)))  # the peers share the cores
         function, arguments = pickle.loads(packed_call)
         with Node(**node_options) as node:
-            victim = LocalVictim(node, lambda: threading.Thread(target=tell, args=["stalled"], daemon=True).start())
-            threading.Thread(target=_obey, args=[Connection(control), victim], daemon=True).start()
-            tell("started", victim.name)
+            target = NodeTarget(node, lambda: threading.Thread(target=tell, args=["stalled"], daemon=True).start())
+            threading.Thread(target=_obey, args=[Connection(control), target], daemon=True).start()
+            tell("started", target.name)
             mailbox.releases.get()  # once the faults that were ordered beforehand are in place
             tell("result", function(Peer(rank, size, node, tell, mailbox), *arguments))
     except BaseException:
@@ -54,10 +54,10 @@ def main(talk: int, control: int, stacks: int) -> None:
         sys.exit(1)
 
 
-def _obey(control: Connection, victim: LocalVictim) -> None:
+def _obey(control: Connection, target: NodeTarget) -> None:
     try:
         while True:
-            victim.command(*control.recv())
+            target.command(*control.recv())
             control.send(None)
     except (EOFError, OSError):
         return

@@ -17,8 +17,8 @@ from typing import Any
 
 import cloudpickle
 
+from averaging.testing.fault_targets import FaultTarget
 from averaging.testing.runners import Job, Runner
-from averaging.testing.victims import Victim
 from averaging.timeouts import COMMAND_SECONDS, PEER_EXIT_SECONDS, STACK_SECONDS
 
 _CHILD = (
@@ -27,7 +27,7 @@ _CHILD = (
 )
 
 
-class PeerProcess(Runner, Victim):
+class PeerProcess(Runner, FaultTarget):
     """A peer in a process of its own, which ends when its parent does.
 
     :ivar pid: its process id.
@@ -37,7 +37,7 @@ class PeerProcess(Runner, Victim):
         self, rank: int, job: Job, node_options: dict[str, Any], launcher: Sequence[str], on_started: Callable[[], None]
     ) -> None:
         Runner.__init__(self, rank, job)
-        Victim.__init__(self)
+        FaultTarget.__init__(self)
         self._name: str | None = None
         self._on_started = on_started
         self._is_frozen = False
@@ -74,7 +74,7 @@ class PeerProcess(Runner, Victim):
 
     def kill(self) -> None:
         """End the process and its children with SIGKILL."""
-        self._note_kill()
+        self.note_kill()
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

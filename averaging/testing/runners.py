@@ -51,7 +51,7 @@ class Runner(abc.ABC):
 
     def __init__(self, rank: int, job: Job) -> None:
         self.rank = rank
-        self._job = job
+        self.job = job
         self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self.was_killed = False
         self._reports: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
@@ -59,7 +59,7 @@ class Runner(abc.ABC):
     def result(self, timeout: float | None = PEER_FUNCTION_SECONDS) -> Any:
         """Return what the function returned. Raises `PeerFailedError`, or `TimeoutError` with every peer's stack."""
         if not concurrent.futures.wait([self.outcome], timeout).done:
-            raise TimeoutError(f"Peer {self.rank} did not return within {timeout} s.\n{self._job.stacks()}")
+            raise TimeoutError(f"Peer {self.rank} did not return within {timeout} s.\n{self.job.stacks()}")
         return self.outcome.result()
 
     def next_report(self, timeout: float | None = PEER_FUNCTION_SECONDS) -> Any:
@@ -67,7 +67,7 @@ class Runner(abc.ABC):
         try:
             is_report, value = self._reports.get(timeout=timeout)
         except queue.Empty:
-            raise TimeoutError(f"Peer {self.rank} reported nothing within {timeout} s.\n{self._job.stacks()}") from None
+            raise TimeoutError(f"Peer {self.rank} reported nothing within {timeout} s.\n{self.job.stacks()}") from None
         if is_report:
             return value
         self._reports.put((False, None))
@@ -90,12 +90,12 @@ class Runner(abc.ABC):
     def _post(self, kind: str, value: object) -> None: ...
 
     def _on_message(self, kind: str, value: Any) -> None:
-        if kind == "report" and self._job.on_report:
-            self._job.on_report(self.rank, value)
+        if kind == "report" and self.job.on_report:
+            self.job.on_report(self.rank, value)
         elif kind == "report":
             self._reports.put((True, value))
         elif kind == "barrier":
-            self._job.barrier.arrive(self.rank, functools.partial(self._post, "release"))
+            self.job.barrier.arrive(self.rank, functools.partial(self._post, "release"))
         elif not self.outcome.done():
             if kind == "result":
                 self.outcome.set_result(value)
@@ -103,18 +103,19 @@ class Runner(abc.ABC):
                 self.outcome.set_exception(PeerFailedError({self.rank: value}))
             self._reports.put((False, None))
             if kind == "result":
-                self._job.barrier.leave(self.rank)
+                self.job.barrier.leave(self.rank)
 
-    def _note_kill(self) -> None:
+    def note_kill(self) -> None:
+        """Count its end as intended. `LocalSwarm` calls this."""
         self.was_killed |= not self.outcome.done()
-        self._job.barrier.leave(self.rank)
+        self.job.barrier.leave(self.rank)
 
 
 class PeerThread(Runner):
     def __init__(self, rank: int, job: Job, node: Node, *, was_killed: bool) -> None:
         super().__init__(rank, job)
         if was_killed:
-            self._note_kill()
+            self.note_kill()
         self._mailbox = Mailbox()
         self._thread = threading.Thread(target=self._run, args=[node], name=f"peer-{rank}", daemon=True)
         self._thread.start()
@@ -130,9 +131,9 @@ class PeerThread(Runner):
             self._post("letter", None)
 
     def _run(self, node: Node) -> None:
-        peer = Peer(self.rank, self._job.size, node, self._on_message, self._mailbox)
+        peer = Peer(self.rank, self.job.size, node, self._on_message, self._mailbox)
         try:
-            self._on_message("result", self._job.function(peer, *self._job.arguments))
+            self._on_message("result", self.job.function(peer, *self.job.arguments))
         except BaseException:
             self._on_message("traceback", traceback.format_exc())
 

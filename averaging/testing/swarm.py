@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.testing.barrier import Barrier
 from averaging.testing.conditions import PHASES
+from averaging.testing.fault_targets import FaultTarget, NodeTarget
 from averaging.testing.process import PeerProcess
 from averaging.testing.runners import Job, PeerFailedError, PeerThread, Runner
-from averaging.testing.victims import LocalVictim, Victim
 from averaging.timeouts import PEER_FUNCTION_SECONDS, WITNESS_SECONDS
 from peers import Node
 
-Target = int | Node | PeerProcess  # a rank, or what `add_node` or `add_peer` returned
+AnyPeer = int | Node | PeerProcess  # a rank, or what `add_node` or `add_peer` returned
 Struck = concurrent.futures.Future[None]
 
 
@@ -41,11 +41,11 @@ class LocalSwarm:
         self.initial_peers = [str(address) for address in self.bootstrap.get_visible_maddrs()]
         self._node_options = {"initial_peers": self.initial_peers, **node_options}
         self._nodes: list[Node] = []
-        self._started: dict[Node, LocalVictim] = {self.bootstrap: LocalVictim(self.bootstrap)}
+        self._started: dict[Node, NodeTarget] = {self.bootstrap: NodeTarget(self.bootstrap)}
         self._runners: list[Runner] = []
         self._by_rank: dict[int, PeerProcess] = {}
-        self._unborn: dict[int, list[Callable[[Victim], object]]] = {}  # faults for ranks that have no process yet
-        self._sides: list[list[Target]] = []
+        self._unborn: dict[int, list[Callable[[FaultTarget], object]]] = {}  # faults for ranks that have no process yet
+        self._sides: list[list[AnyPeer]] = []
         self._faults: weakref.WeakSet[Struck] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._added = 0
@@ -60,7 +60,7 @@ class LocalSwarm:
     def add_node(self, **node_options: Any) -> Node:
         """Start one more node in this process."""
         node = Node(**{**self._node_options, **node_options})
-        self._started[node] = LocalVictim(node)
+        self._started[node] = NodeTarget(node)
         if self._sides:
             self._enforce_partition()
         return node
@@ -114,31 +114,31 @@ class LocalSwarm:
             return self._results(runners, timeout)
         finally:
             for runner in runners:
-                runner._job.barrier.abort()
+                runner.job.barrier.abort()
                 runner.close()
                 self._by_rank.pop(runner.rank, None)
 
-    def kill(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+    def kill(self, peer: AnyPeer, *, at: str | None = None, after: int = 0) -> Struck:
         """End a peer with no goodbye: a process by SIGKILL, and a node by breaking its links and stopping it."""
         return self._fault(peer, at, after, self._kill)
 
-    def freeze(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+    def freeze(self, peer: AnyPeer, *, at: str | None = None, after: int = 0) -> Struck:
         """Silence a peer and leave its connections open: a process by SIGSTOP, and a node by blocking its links."""
-        return self._fault(peer, at, after, lambda victim: victim.freeze())
+        return self._fault(peer, at, after, lambda target: target.freeze())
 
-    def disconnect(self, peer: Target, *, at: str | None = None, after: int = 0) -> Struck:
+    def disconnect(self, peer: AnyPeer, *, at: str | None = None, after: int = 0) -> Struck:
         """Break a peer's links once, as a router that restarts does. They reopen by themselves."""
-        return self._fault(peer, at, after, lambda victim: victim.command("disconnect"))
+        return self._fault(peer, at, after, lambda target: target.command("disconnect"))
 
-    def stall(self, peer: Target, *, at: str, after: int = 0) -> Struck:
+    def stall(self, peer: AnyPeer, *, at: str, after: int = 0) -> Struck:
         """Hold back a peer's messages while its heartbeats go on, so that it seems alive and a round stands still."""
-        return self._fault(peer, at, after, lambda victim: None)
+        return self._fault(peer, at, after, lambda target: None)
 
-    def resume(self, peer: Target) -> None:
+    def resume(self, peer: AnyPeer) -> None:
         """Wake a frozen or stalled peer, and call off a fault that was aimed at it."""
-        self._fault(peer, None, 0, lambda victim: victim.resume())
+        self._fault(peer, None, 0, lambda target: target.resume())
 
-    def partition(self, *sides: Target | Iterable[Target], at: str | None = None, after: int = 0) -> Struck:
+    def partition(self, *sides: AnyPeer | Iterable[AnyPeer], at: str | None = None, after: int = 0) -> Struck:
         """Silently cut the links between the sides. With one side, all other peers are the second. The DHT stays whole.
 
         `at` is a phase of the first peer of the first side.
@@ -147,13 +147,13 @@ class LocalSwarm:
         if not (lists and all(lists)):
             raise ValueError("partition needs sides that have peers, as in partition([0, 1], [2, 3])")
         for peer in (peer for side in lists for peer in side):
-            self._victim(peer)
+            self._target(peer)
 
-        def cut(victim: Victim | None = None) -> None:
+        def cut(target: FaultTarget | None = None) -> None:
             self._sides = lists
             self._enforce_partition()
-            if victim:
-                victim.command("release")
+            if target:
+                target.command("release")
 
         if at is not None:
             return self._fault(lists[0][0], at, after, cut)
@@ -166,11 +166,11 @@ class LocalSwarm:
         self._sides = []
         self._enforce_partition()
 
-    def shape(self, peer: Target, *, mbit: float | None = None, delay: float = 0.0) -> None:
+    def shape(self, peer: AnyPeer, *, mbit: float | None = None, delay: float = 0.0) -> None:
         """Limit a peer's link to `mbit` megabits a second each way, and delay all that it sends by `delay` seconds."""
         rate = None if mbit is None else arguments.positive(mbit, "mbit")
         delay = arguments.amount(delay, "delay")
-        self._fault(peer, None, 0, lambda victim: victim.command("shape", rate, delay))
+        self._fault(peer, None, 0, lambda target: target.command("shape", rate, delay))
 
     def stacks(self) -> str:
         """Return where every running peer is now, and why any other has failed."""
@@ -184,7 +184,7 @@ class LocalSwarm:
             nodes, self._started = self._started, {}
             self._sides = []
         for runner in runners:
-            runner._job.barrier.abort()
+            runner.job.barrier.abort()
             runner.close()
         for struck in self._faults:
             struck.cancel()
@@ -206,7 +206,7 @@ class LocalSwarm:
         child.start()
         return child
 
-    def _victim(self, peer: Target) -> Victim | None:
+    def _target(self, peer: AnyPeer) -> FaultTarget | None:
         """Return None for a rank whose process `run` has yet to start."""
         if isinstance(peer, PeerProcess):
             return peer
@@ -218,42 +218,42 @@ class LocalSwarm:
             return None if self._processes else self._started[self.nodes[peer]]
         raise ValueError(f"{peer!r} is not a rank, a node or a process of this swarm")
 
-    def _fault(self, peer: Target, at: str | None, after: int, harm: Callable[[Victim], None]) -> Struck:
+    def _fault(self, peer: AnyPeer, at: str | None, after: int, harm: Callable[[FaultTarget], None]) -> Struck:
         if at is not None and at not in PHASES:
             raise ValueError(f"at must be one of {', '.join(PHASES)}, not {at!r}")
         struck = Struck()
         after = arguments.count(after, "after", least=0)
         self._faults.add(struck)
 
-        def arrange(victim: Victim) -> None:
+        def arrange(target: FaultTarget) -> None:
             if at is None:
-                harm(victim)
+                harm(target)
                 struck.set_result(None)
             else:
-                victim.ambush(at, after, lambda: harm(victim), struck)
+                target.ambush(at, after, lambda: harm(target), struck)
 
-        if victim := self._victim(peer):
-            arrange(victim)
+        if target := self._target(peer):
+            arrange(target)
         elif isinstance(peer, int):
             self._unborn.setdefault(peer, []).append(arrange)
         return struck
 
-    def _kill(self, victim: Victim) -> None:
+    def _kill(self, target: FaultTarget) -> None:
         for runner in self._runners:
-            if isinstance(runner, PeerThread) and self._started.get(self._nodes[runner.rank]) is victim:
-                runner._note_kill()
-        victim.kill()
+            if isinstance(runner, PeerThread) and self._started.get(self._nodes[runner.rank]) is target:
+                runner.note_kill()
+        target.kill()
 
     def _enforce_partition(self) -> None:
         with self._lock:
             everyone = [*self._started.values(), *(each for each in self._runners if isinstance(each, PeerProcess))]
-            sides = [{victim for peer in side if (victim := self._victim(peer))} for side in self._sides]
+            sides = [{target for peer in side if (target := self._target(peer))} for side in self._sides]
             if len(sides) == 1:
                 sides.append(set(everyone) - sides[0])
-            for victim in everyone:
-                is_listed = any(victim in side for side in sides)
-                victim.command(
-                    "cut_off", {other.name for side in sides if is_listed and victim not in side for other in side}
+            for target in everyone:
+                is_listed = any(target in side for side in sides)
+                target.command(
+                    "cut_off", {other.name for side in sides if is_listed and target not in side for other in side}
                 )
 
     def _results(self, runners: list[Runner], timeout: float | None) -> list[Any]:

@@ -1,5 +1,12 @@
-"""`TrainingAverager`: rounds and shared state for a PyTorch optimizer."""
+"""`attach`, and all that knows about optimizers."""
 
-from averaging.training.averager import TrainingAverager
+import importlib
 
 __all__ = ["TrainingAverager"]
+
+
+def __getattr__(name: str) -> object:
+    """This is an earlier home of `TrainingAverager`, from which programs may still import it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("averaging"), name)

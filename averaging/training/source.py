@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from averaging.limits import MAX_NAME
-from averaging.tensors.slots import FLOATS, Floor, Role, Slot, slot_for
+from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, slot_for
 from averaging.tensors.snapshot import is_finite
-from averaging.training.outline import Outlines, outline_of
+from averaging.training.state_template import StateTemplates, template_of
 
 logger = logging.getLogger(__name__)
 
@@ -83,21 +83,21 @@ class OptimizerSource:
         if selection.parameters:
             slots += [slot_for(name, each, active=each.requires_grad) for name, each in named.items()]
         if selection.gradients:
-            slots += [_slot_of(each, f"{name}.grad", each.grad, Role.GRADIENT) for name, each in named.items()]
+            slots += [_slot_of(each, f"{name}.grad", each.grad, Kind.GRADIENT) for name, each in named.items()]
         for statistic in selection.statistics:
             slots += self._statistic_slots(statistic, named)
         return slots + [
             slot_for(name, each, floor=Floor.IF_NON_NEGATIVE) for name, each in self.averaged_extras().items()
         ]
 
-    def outline(self) -> bytes:
+    def template(self) -> bytes:
         is_needed = self.selection.statistics and self.selection.statistics_are_due
-        return outline_of(self.parameters(), self.optimizer.state) if is_needed else b""
+        return template_of(self.parameters(), self.optimizer.state) if is_needed else b""
 
-    def adopt(self, values: dict[str, torch.Tensor], outlines: Sequence[bytes]) -> None:
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         if not values:
             return
-        donors = Outlines(outlines)
+        donors = StateTemplates(templates)
         groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
         with torch.inference_mode(False), torch.no_grad():
             for index, (name, parameter) in enumerate(self.named_parameters().items()):
@@ -132,7 +132,7 @@ class OptimizerSource:
             )
         slots = []
         for name, parameter in named.items():
-            slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Role.STATISTIC)
+            slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Kind.STATISTIC)
             if slot.tensor is None and statistic == "step":
                 slot.shape = torch.Size()
                 slot.dtype = torch.float32
@@ -142,7 +142,12 @@ class OptimizerSource:
         return slots
 
     def _ensure_state(
-        self, index: int, parameter: torch.Tensor, group: dict[str, Any], donors: Outlines, adopted: dict[str, Any]
+        self,
+        index: int,
+        parameter: torch.Tensor,
+        group: dict[str, Any],
+        donors: StateTemplates,
+        adopted: dict[str, Any],
     ) -> bool:
         if not self.optimizer.state.get(parameter):
             blank = donors.blank_state(index, parameter, _scalar_device(parameter, group))
@@ -164,11 +169,11 @@ def _mend_harmful_zeros(state: dict[str, Any], first_moment: torch.Tensor | None
             value.copy_(first_moment.abs() if key == "exp_inf" else first_moment.square())
 
 
-def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, role: Role) -> Slot:
+def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, kind: Kind) -> Slot:
     """Describe a tensor that belongs to `parameter` and may not exist yet."""
     if tensor is None:
-        return Slot(name, parameter.shape, parameter.dtype, None, active=False, role=role)
-    return slot_for(name, tensor, active=parameter.requires_grad, role=role)
+        return Slot(name, parameter.shape, parameter.dtype, None, active=False, kind=kind)
+    return slot_for(name, tensor, active=parameter.requires_grad, kind=kind)
 
 
 def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

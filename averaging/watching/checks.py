@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.watching.observer import Observer
 from peers import access, addresses, directory, grpc_link, handshake, loop, reach
 from peers.errors import BootstrapError, NodeError

@@ -16,7 +16,7 @@ from typing import Any, Self
 from averaging.limits import MAX_CONNECTIONS
 from averaging.timeouts import REQUEST_SECONDS
 from averaging.watching import metrics
-from averaging.watching.history import History
+from averaging.watching.timeline import Timeline
 from peers.loop import BackgroundThread
 
 
@@ -27,7 +27,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
         """Raises OSError if the port cannot be used."""
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.history = History()
+        self.timeline = Timeline()
         self.is_private = ipaddress.ip_address(host).is_loopback
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
         self.page = importlib.resources.files(__package__).joinpath("dashboard.html").read_bytes()
@@ -60,15 +60,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = urllib.parse.urlsplit(self.path).path
-        history = self.server.history
+        timeline = self.server.timeline
         if self.server.is_private and not _names_this_machine(self.headers.get("Host", "localhost")):
             self.send_error(403, "Open this page as localhost")  # or any site could read it, by rebinding its DNS name
         elif path == "/":
             self._answer("text/html; charset=utf-8", self.server.page)
         elif path == "/status.json":
-            self._answer("application/json", history.as_json())
+            self._answer("application/json", timeline.as_json())
         elif path == "/metrics":
-            self._answer(metrics.CONTENT_TYPE, metrics.exposition(history.latest))
+            self._answer(metrics.CONTENT_TYPE, metrics.exposition(timeline.latest))
         else:
             self.send_error(404)
 

@@ -5,21 +5,21 @@ import contextlib
 import heapq
 from collections.abc import Callable
 
-from averaging.averager.membership import Membership
+from averaging.engine.membership import Membership
 from averaging.limits import MAX_WATCHED
 from averaging.protocol import wire
 from averaging.protocol.report_messages import AskReport, Report
 from averaging.timeouts import REPORT_SECONDS
 from peers.access import RunKey
 from peers.host import Host
-from peers.roles import Card, Role
+from peers.roles import Profile, Role
 
 
 class Observer(Membership):
     """Every method runs on the event loop."""
 
     def __init__(self, host: Host, run: str, key: RunKey | None) -> None:
-        super().__init__(host.roster(run, Card(Role.OBSERVER, listens=False), key))
+        super().__init__(host.roster(run, Profile(Role.OBSERVER, listens=False), key))
         self._reports: dict[str, Report | None] = {}
         self._all_in = asyncio.Event()
 

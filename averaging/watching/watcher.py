@@ -6,7 +6,7 @@ import functools
 import time
 from typing import Self
 
-from averaging.averager import arguments
+from averaging import arguments
 from averaging.background import in_thread
 from averaging.limits import MAX_WATCHED_RUNS
 from averaging.timeouts import DISCOVERY_SECONDS

@@ -9,8 +9,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-from averaging.state.download import NoStateError
-from averaging.state.image import State
+from averaging.engine.state.download import NoStateError
+from averaging.engine.state.image import State
 from averaging.watching.observer import Observer
 from peers.text import printable
 
@@ -46,7 +46,7 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
     if observer.obstacle:
         raise NoStateError(f"a peer of that run is listed, but {observer.obstacle}")
     reported = [report.step or 0 for report in (await observer.poll()).values() if report]
-    state = await observer.download(_vet, max_bytes, None, None)
+    state = await observer.download(_validate, max_bytes, None, None)
     step = state[0].get("step") if isinstance(state[0], dict) else None
     return Weights(run, step if type(step) is int else max(reported, default=0), _named(state))
 
@@ -71,7 +71,7 @@ def _named(state: State) -> dict[str, torch.Tensor]:
     return {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
 
 
-def _vet(state: State) -> None:
+def _validate(state: State) -> None:
     for name, tensor in _named(state).items():
         if not tensor.is_meta and tensor.is_floating_point() and tensor.isnan().any():
             raise ValueError(f"its {name} holds NaN")

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from averaging import AveragingError
+from averaging.engine.rounds.early import EarlyChunks
+from averaging.engine.state.image import Image
 from averaging.limits import MAX_EARLY_BYTES
 from averaging.protocol import events, messages, state_messages, wire
 from averaging.protocol.participant import Participant
-from averaging.rounds.early import EarlyChunks
-from averaging.state.image import Image
 from averaging.tensors import trees
-from averaging.training.outline import Outlines, outline_of
+from averaging.training.state_template import StateTemplates, template_of
 from peers import loop
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
 from tests.helpers import eventually, roster_of, wait_for_links
@@ -113,16 +113,16 @@ def test_any_manifest_is_refused_or_fits_the_limit(manifest, dtype):
     with contextlib.suppress(ValueError):
         image = Image(manifest, max_bytes=1000)
         assert image.nbytes <= 1000
-        image.outline()
+        image.preview()
 
 
 @given(st.integers(0, 200), st.binary(max_size=9))
-def test_a_damaged_outline_never_yields_state_larger_than_its_parameter(position, noise):
+def test_a_damaged_template_never_yields_state_larger_than_its_parameter(position, noise):
     parameter = torch.zeros(4, 3)
-    packed = outline_of([parameter], {parameter: {"step": torch.tensor(3.0), "rows": torch.ones(4), "sum": parameter}})
+    packed = template_of([parameter], {parameter: {"step": torch.tensor(3.0), "rows": torch.ones(4), "sum": parameter}})
     position %= len(packed)
-    outlines = Outlines([packed[:position] + noise + packed[position + 1 :]])
-    state = outlines.blank_state(0, parameter, torch.device("cpu")) or {}
+    templates = StateTemplates([packed[:position] + noise + packed[position + 1 :]])
+    state = templates.blank_state(0, parameter, torch.device("cpu")) or {}
     assert all(value.numel() <= 12 for value in state.values() if isinstance(value, torch.Tensor))
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from averaging import AveragingMode, DiLoCo, LocalSGD, SyncGradients
-from averaging.averager.assistant import Assistant
-from averaging.protocol.assist_messages import Kind
-from averaging.rounds.blueprints import slots_from
+from averaging.engine.assistant import Assistant
+from averaging.engine.rounds.specs import slots_from
+from averaging.protocol.assist_messages import TensorSpec
 from averaging.testing import LocalSwarm
 from peers import relay
 from peers.limits import MAX_BACKLOG_FOR_ONE
 from peers.link import Link
-from peers.roles import Card, Role
+from peers.roles import Profile, Role
 from tests.conftest import Run
 from tests.faults.tools import PATTERN, checked_round
 from tests.helpers import all_same, eventually, roster_of, small_model, step_all, together, train_step
@@ -93,7 +93,7 @@ def test_clients_do_not_hold_aborted_rounds_against_their_assistant(clients, run
 async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it():
     unread = type("Unread", (), {"route": ""})
     forwarder = relay.Forwarder(
-        {f"p{n}": Link("", unread, Card(listens=False), Card(), "") for n in range(200)}, Role.ASSISTANT
+        {f"p{n}": Link("", unread, Profile(listens=False), Profile(), "") for n in range(200)}, Role.ASSISTANT
     )
     forwarder.on_links_changed()
     told = forwarder._told
@@ -102,7 +102,7 @@ async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it()
 
 async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     unread = type("Unread", (), {"route": ""})
-    links = {name: Link(name, unread, Card(listens=False), Card(), "") for name in "AB"}
+    links = {name: Link(name, unread, Profile(listens=False), Profile(), "") for name in "AB"}
     forwarder = relay.Forwarder(links, Role.ASSISTANT)
     forwarder.on_links_changed()
     for _ in range(100):
@@ -112,4 +112,4 @@ async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
 
 def test_a_description_of_an_enormous_model_is_refused():
     with pytest.raises(ValueError, match="limit"):
-        slots_from([Kind("torch.float32", 1 << 61, "VALUE", "NONE")])
+        slots_from([TensorSpec("torch.float32", 1 << 61, "VALUE", "NONE")])

@@ -79,7 +79,7 @@ def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
     together(train, range(6))
     assert all_same(each.parameters() for each in models)
     assert sum(len(result) == 3 and result.is_partial for result in rounds) >= 30
-    assert all(each._member.tenure >= 6 for each in handles), "nobody had to load another's state"
+    assert all(each._member.seniority >= 6 for each in handles), "nobody had to load another's state"
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(5)], ids=["sync", "diloco"])

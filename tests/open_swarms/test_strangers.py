@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from averaging import NoGroupError
-from averaging.protocol import messages, spoilers, wire
+from averaging.protocol import bans, messages, wire
 from averaging.watching.watcher import Watcher
 from peers import access, handshake, loop, reach, records
 from peers.errors import LinkError
@@ -16,7 +16,7 @@ from peers.hints import Hints
 from peers.limits import FAILED_DIALS_A_SECOND, MAX_DIAL_BACKS_FOR_ONE_PEER, MOST_FAILED_DIALS
 from peers.link import StreamTransport
 from peers.node import running_host
-from peers.roles import Card
+from peers.roles import Profile
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
 from tests.helpers import PATIENCE, eventually, roster_of, step_all, wait_for_links
@@ -44,7 +44,7 @@ def knock(node, target, shown_by, key):
         where = map(str, await running_host(target.dht).overlay.visible_maddrs())
         protocol = roster_of(target)._connector._protocol
         stream = await running_host(node).overlay.open_stream(str(target.peer_id), where, protocol)
-        await (await handshake.dial(stream, handshake.Credentials(shown_by, Card(), key), direct=False))[0].close()
+        await (await handshake.dial(stream, handshake.Credentials(shown_by, Profile(), key), direct=False))[0].close()
 
     loop.run(dial(), PATIENCE)
 
@@ -146,7 +146,7 @@ def test_a_helper_dials_back_only_the_asker_and_only_so_often(swarm):
 
 
 def test_a_peer_that_keeps_spoiling_is_left_out_for_growing_periods_and_taken_back(run, monkeypatch, caplog):
-    monkeypatch.setattr(spoilers, "FIRST_BAN_SECONDS", 1.0)
+    monkeypatch.setattr(bans, "FIRST_BAN_SECONDS", 1.0)
     spoiler, *honest = averagers = [run.averager([PATTERN.clone()], target_group_size=4) for _ in range(4)]
     wait_for_links(averagers)
     roster = roster_of(spoiler)

@@ -13,7 +13,7 @@ from peers.libp2p import Stream
 from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET
 from peers.link import Silence, StreamTransport
 from peers.packets import Packer
-from peers.roles import Card
+from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 from tests.conftest import exactly
@@ -73,7 +73,7 @@ def test_answers_pile_up_only_so_far_for_a_peer_that_does_not_read():
 
 
 def test_a_message_that_never_ends_is_refused_at_the_limit():
-    receiver, part = Packer(), bytes([packets.Kind.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
+    receiver, part = Packer(), bytes([packets.TensorSpec.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
     with pytest.raises(LinkError, match="more than"):
         for _ in range(MAX_MESSAGE // (1 << 20) + 1):
             receiver.unpack(part, 0.0)
@@ -94,7 +94,7 @@ def test_our_own_pause_is_not_the_other_side_s_silence():
 
 
 def test_a_relayed_connection_carries_nothing():
-    own = handshake.Credentials("c", Card())
+    own = handshake.Credentials("c", Profile())
 
     async def meet():
         outcome = asyncio.get_running_loop().create_future()
@@ -119,7 +119,7 @@ def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
         await listener.start(), await other.start()
         with listener.invite() as (invitation, guest):
             for forged in (
-                grpc_link.Invitation(invitation.port, other.card.certificate, invitation.token),
+                grpc_link.Invitation(invitation.port, other.profile.certificate, invitation.token),
                 grpc_link.Invitation(invitation.port, invitation.certificate, b"guess"),
             ):
                 with pytest.raises(LinkError):
@@ -139,7 +139,7 @@ def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
 def test_peers_fall_back_to_libp2p_when_the_grpc_port_is_closed(run, swarm):
     nodes = [swarm.add_node(), swarm.add_node()]
     for node in nodes:
-        loop.run(node._host.site.listener.stop())
+        loop.run(node.host.site.listener.stop())
     averagers = [run.averager([], dht=node, **exactly(2)) for node in nodes]
     assert len(step_all(averagers)[0]) == 2
     assert [each.route for each in roster_of(averagers[0]).links.values()] == ["libp2p"]

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from averaging import SyncGradients
-from averaging.averager.assistant import Assistant
+from averaging.engine.assistant import Assistant
 from averaging.watching import weights
 from averaging.watching.watcher import Watcher
 from peers import Node, access, handshake, reach

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from averaging.protocol import grid
+from averaging.protocol.bans import BanList, Blame
 from averaging.protocol.grouping import arrange, largest_group
 from averaging.protocol.messages import AveragingMode, Join, Offer
-from averaging.protocol.spoilers import Blame, Spoilers
 from averaging.timeouts import MAX_BAN_SECONDS
 
 NODE, CLIENT, AUX = AveragingMode
@@ -80,7 +80,7 @@ def test_the_peer_in_the_most_quarrels_is_the_one_left_out(shuns):
 
 
 def test_bans_grow_while_a_peer_keeps_spoiling_and_fade_when_it_stops():
-    record = Spoilers()
+    record = BanList()
     bans = [record.on_aborted(Blame("S"), 0) for _ in range(20)]
     assert bans[:6] == [0, 0, 10, 20, 40, 80] and bans[-1] == MAX_BAN_SECONDS
     assert list(record.shunned(3599)) == ["S"] and not record.shunned(3600)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from averaging import AveragingError, DecentralizedAverager, TrainingAverager
-from averaging.state import download
-from averaging.state.image import Image
+from averaging.engine.state import download
+from averaging.engine.state.image import Image
 from tests.helpers import (
     PATIENCE,
     all_same,

@@ -9,7 +9,7 @@ from torch import nn
 
 import averaging
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
-from averaging.state.image import Image
+from averaging.engine.state.image import Image
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team
 from tests.helpers import all_same, copies, eventually, small_model, together, wait_for_links
 

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from averaging.engine.rounds.layout import Layout, Terms
+from averaging.engine.rounds.reduction import Reducer
 from averaging.tensors import trees
 from averaging.tensors.buffers import Buffer, BufferPool
-from averaging.tensors.layout import Layout, Terms
-from averaging.tensors.reduction import Reducer
-from averaging.tensors.slots import FLOATS, Role, Slot, pack_flags
+from averaging.tensors.slots import FLOATS, Kind, Slot, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from tests.helpers import random
 
@@ -18,7 +18,7 @@ MEMBERS = 3
 tensor_kinds = st.tuples(
     st.sampled_from([0, 1, 3, 5_001, 40_000]),
     st.sampled_from(FLOATS),
-    st.sampled_from([Role.GRADIENT, Role.STATISTIC]),
+    st.sampled_from([Kind.GRADIENT, Kind.STATISTIC]),
     st.tuples(*[st.booleans()] * MEMBERS),
 )
 amounts = st.tuples(*[st.sampled_from([0, 0.001, 1, 7])] * MEMBERS).filter(any)
@@ -32,8 +32,8 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
     ]
     slots = [
         [
-            Slot(str(index), values[index][rank].shape, dtype, values[index][rank], has[rank], role)
-            for index, (_, dtype, role, has) in enumerate(kinds)
+            Slot(str(index), values[index][rank].shape, dtype, values[index][rank], has[rank], kind)
+            for index, (_, dtype, kind, has) in enumerate(kinds)
         ]
         for rank in range(MEMBERS)
     ]
@@ -45,8 +45,8 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
         contributions = {rank: snapshots[rank].read(chunk.pieces) for rank in chunk.scales}
         reducer.reduce(chunk, contributions, result.tensor(chunk.start, chunk.dtype, chunk.shape))
 
-    for index, (size, dtype, role, has) in enumerate(kinds):
-        total = sum(weights) if role is Role.GRADIENT else sum(w for w, flag in zip(weights, has, strict=True) if flag)
+    for index, (size, dtype, kind, has) in enumerate(kinds):
+        total = sum(weights) if kind is Kind.GRADIENT else sum(w for w, flag in zip(weights, has, strict=True) if flag)
         assert (index in layout.offsets) == bool(any(has) and total)
         if index in layout.offsets:
             expected = sum(values[index][rank].double() * weights[rank] * has[rank] for rank in range(MEMBERS)) / total

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.tensors.codecs import COMPRESSIONS
+from averaging.codecs.builtin import COMPRESSIONS
 from tests.helpers import random
 
 ERRORS = {"fp16": 2**-10, "bf16": 2**-7, "int8": 1 / 127, "int4": 1 / 7}  # relative to a block's largest value

@@ -1,0 +1,1 @@
+"""hivemind's classes, as clients of the engine."""

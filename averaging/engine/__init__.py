@@ -1,0 +1,1 @@
+"""Rounds and state transfer on real links, behind one `Session`."""

@@ -1,0 +1,131 @@
+"""An averager's place in a run: its roster, and who handles each message."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Collection
+
+from averaging.engine.gossip import Gossip
+from averaging.engine.rounds.driver import Driver, RoundSettings
+from averaging.engine.rounds.telemetry import Telemetry
+from averaging.engine.state.donor import Donor, Sharing
+from averaging.engine.state.download import Download, NoStateError, Validate
+from averaging.engine.state.image import Image, State
+from averaging.protocol import events, grid, wire
+from averaging.protocol.assist_messages import AskSpec
+from averaging.protocol.messages import AveragingMode, CommitMessage, Contribution, MatchMessage, Mean, Notice
+from averaging.protocol.report_messages import AskReport
+from averaging.protocol.state_messages import ToDonor, ToJoiner
+from averaging.tensors.buffers import BufferPool
+from averaging.timeouts import DONOR_STALL_SECONDS
+from peers.errors import LinkError, NodeError
+from peers.roles import Role
+from peers.roster import Roster
+from peers.text import printable
+
+
+class Membership:
+    """Every method runs on the event loop."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        pool: BufferPool | None = None,
+        settings: RoundSettings | None = None,
+        sharing: Sharing | None = None,
+        telemetry: Telemetry | None = None,
+        on_node_failure: Callable[[NodeError], None] = lambda error: None,
+    ) -> None:
+        """The defaults suit a peer that has no tensors of its own."""
+        settings = settings or RoundSettings()
+        sharing = sharing or Sharing(lambda: Image.of(None, []), lambda: (0, 0), allowed=False)
+        self.roster = roster
+        self.driver = Driver(
+            roster, pool or BufferPool(), settings, telemetry or Telemetry(lambda: (AveragingMode.AUX, None))
+        )
+        self.gossip = Gossip(roster)
+        self._donor = Donor(roster, sharing)
+        self._download: Download | None = None
+        self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
+        self._stall_seconds = settings.next_chunk_timeout or DONOR_STALL_SECONDS
+        self._on_node_failure = on_node_failure
+        self._in_rounds: set[str] = set()  # neither observers nor relayed peers
+        self._gridded: object = None
+        self._depths = grid.UNDIVIDED
+
+    async def close(self) -> None:
+        await self._donor.close()
+        await self.roster.close()
+        self.driver.handle(events.Cancel())
+
+    async def download(
+        self, validate: Validate, max_bytes: int, timeout: float | None, donors: Collection[str] | None
+    ) -> State:
+        """Raises NoStateError with each donor's reason."""
+        download = Download(self.roster, validate, max_bytes, self._stall_seconds, timeout)
+        try:
+            async with asyncio.timeout(timeout), self._download_turn:
+                if not self.roster.peers(Role.MEMBER):
+                    await self.roster.refresh()
+                self._download = download
+                try:
+                    members = self.roster.peers(Role.MEMBER)
+                    return await download.run(peer for peer in members if donors is None or peer in donors)
+                finally:
+                    self._download = None
+        except TimeoutError:
+            raise NoStateError(f"the timeout of {timeout:.3g} s ran out ({download.problems()})") from None
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
+        sizes = self.driver.settings.group_sizes
+        if (others, sizes) != self._gridded:
+            self._gridded = others, sizes
+            depths = grid.depths_for(self.roster.me, others, *sizes) if sizes else grid.UNDIVIDED
+            if depths != self._depths:
+                self._depths = depths
+                self.driver.handle(events.Regridded(depths))
+        return functools.partial(grid.are_neighbours, self.roster.me, self._depths)
+
+    def on_peer_up(self, peer: str) -> None:
+        role = self.roster.role_of(peer)
+        if role is not Role.OBSERVER:
+            self.gossip.on_peer_up(peer)
+        if role is not Role.OBSERVER and peer in self.roster.links:
+            self._in_rounds.add(peer)
+            self.driver.handle(events.PeerUp(peer, role is Role.ASSISTANT))
+
+    def on_peer_down(self, peer: str, reason: str) -> None:
+        if peer in self._in_rounds:
+            self._in_rounds.remove(peer)
+            self.driver.handle(events.PeerDown(peer, reason))
+        self.gossip.on_peer_down(peer)
+        self._donor.release(peer)
+        if self._download:
+            self._download.on_peer_down(peer, reason)
+
+    def on_message(self, peer: str, message: memoryview) -> None:
+        self._dispatch(peer, *_decode(message))
+
+    def on_node_failure(self, error: NodeError) -> None:
+        self._on_node_failure(error)
+
+    def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
+        if isinstance(message, Notice):
+            self.gossip.on_notice(peer, message)
+        if isinstance(message, ToDonor):
+            self._donor.on_message(peer, message)
+        elif isinstance(message, ToJoiner):
+            if self._download and self._download.id == message.download:
+                self._download.on_message(peer, message, data)
+        elif isinstance(message, AskReport):
+            self.roster.send(peer, [wire.encode(self.driver.report())])
+        elif peer in self._in_rounds and isinstance(message, AskSpec):
+            self.driver.describe_step(peer, message.schema_digest)
+        elif peer in self._in_rounds and isinstance(message, MatchMessage | CommitMessage | Contribution | Mean):
+            self.driver.on_message(peer, message, data)
+
+
+def _decode(message: memoryview) -> tuple[wire.AnyMessage, memoryview]:
+    try:
+        return wire.decode(message)
+    except wire.MalformedError as error:
+        raise LinkError(f"it sent a malformed message: {printable(error)}") from error

@@ -1,0 +1,277 @@
+"""Feeds the protocol with what happens on the links and the clock, and carries out what it asks."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from averaging.background import compute
+from averaging.engine.rounds.carry import Carry
+from averaging.engine.rounds.early import EarlyChunks
+from averaging.engine.rounds.exchange import Exchange, ExchangeError
+from averaging.engine.rounds.memory import Memory
+from averaging.engine.rounds.meter import Meter
+from averaging.engine.rounds.result import RoundResult
+from averaging.engine.rounds.specs import specs_of
+from averaging.engine.rounds.telemetry import Telemetry
+from averaging.errors import AveragingError, NoGroupError
+from averaging.protocol import events, wire
+from averaging.protocol.assist_messages import RoundSpec
+from averaging.protocol.bans import Blame
+from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
+from averaging.protocol.participant import Participant
+from averaging.protocol.rates import lead_seconds
+from averaging.protocol.report_messages import Report
+from averaging.tensors.average import Average
+from averaging.tensors.buffers import BufferPool
+from averaging.tensors.snapshot import Snapshot
+from averaging.timeouts import ROUND_STALL_SECONDS
+from peers.loop import Tasks
+from peers.roles import Role
+from peers.roster import Roster
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+MAX_ERROR_TEXT = 4000
+MAX_LISTED_PROBLEMS = 4
+
+
+@dataclass(frozen=True)
+class RoundSettings:
+    alpha: float = 1.0
+    allreduce_timeout: float | None = None
+    next_chunk_timeout: float | None = None
+    memory: Memory | None = None  # with compression
+    clips: bool = False
+    group_sizes: tuple[int, int] | None = None  # the least and the most, or None if the swarm must stay in one group
+
+
+@dataclass
+class _Step:
+    snapshot: Snapshot
+    request: events.Begin
+    outcome: asyncio.Future[events.Committed] = field(default_factory=asyncio.Future)
+    exchange: Exchange | None = None
+    task: asyncio.Task[None] | None = None
+    bytes_sent: int = 0
+
+
+class Driver:
+    """Every method runs on the event loop, and one step runs at a time."""
+
+    def __init__(self, roster: Roster, pool: BufferPool, settings: RoundSettings, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._roster = roster
+        self._pool = pool
+        self.settings = settings
+        self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
+        self._step: _Step | None = None
+        self._early = EarlyChunks()
+        self._meter = Meter(roster)
+        self._carry: Carry | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks = Tasks()
+
+    async def run(
+        self, request: events.Begin, snapshot: Snapshot, started: float
+    ) -> tuple[RoundResult, Average | None]:
+        """Return a committed round. An auxiliary peer gets no average."""
+        given = weight = request.offer.weight
+        if self._carry:
+            weight = await compute(functools.partial(self._carry.weight_for, given, snapshot), snapshot.buffer.nbytes)
+        step = self._step = _Step(snapshot, request)
+        try:
+            self.handle(dataclasses.replace(request, offer=self._completed(request.offer, weight, snapshot)))
+            committed = await step.outcome
+            self._meter.stop(learn=True)
+        except AveragingError as error:
+            self._telemetry.note_failure(
+                step.exchange.plan.round_id if step.exchange and step.task else None, str(error)
+            )
+            raise
+        finally:
+            self._meter.stop()
+            self.handle(events.Cancel())
+            self._stop_exchange(step)
+            self._step = None
+        plan = committed.plan
+        exchange = step.exchange
+        seconds = time.monotonic() - started
+        assert exchange is not None
+        result = RoundResult(
+            plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
+        )
+        self._telemetry.note_round(plan.round_id, result)
+        if self._telemetry.weights_are_samples and snapshot.has_values:
+            self._telemetry.count_samples(given)
+        average = self._average_of(exchange, snapshot, committed.digest)
+        self._carry = None
+        if average and plan.is_partial:
+            carry = functools.partial(Carry.out_of, plan, exchange.weights, given, average)
+            self._carry = await compute(carry, average.buffer.nbytes)
+        return result, average
+
+    @property
+    def is_searching(self) -> bool:
+        return self._participant.is_searching
+
+    def report(self) -> Report:
+        return self._telemetry.report(self._meter.rate)
+
+    def demand(self) -> dict[bytes, list[str]]:
+        return self._participant.demand()
+
+    def describe_step(self, peer: str, schema_digest: bytes) -> None:
+        if (step := self._step) and step.request.schema_digest == schema_digest:
+            settings = self.settings
+            kinds = specs_of(step.snapshot.slots)
+            compression = settings.memory.compression.name if settings.memory else ""
+            self._send(peer, RoundSpec(step.request.schema, kinds, compression, settings.clips, settings.group_sizes))
+
+    def _average_of(self, exchange: Exchange, snapshot: Snapshot, digest: bytes) -> Average | None:
+        if (buffer := exchange.workspace.result) is None:
+            return None
+        plan = exchange.plan
+        templates = [seat.offer.template for seat in plan.seats if seat.offer.counted_weight]
+        heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
+        remember = functools.partial(exchange.workspace.commit, digest)
+        return Average(snapshot, buffer, exchange.layout.offsets, templates, heals, self.settings.alpha, remember)
+
+    def _completed(self, offer: Offer, weight: float, snapshot: Snapshot) -> Offer:
+        """Add what depends on the rounds before, which may have ended after this step was queued."""
+        memory = self.settings.memory
+        last_round, references = (memory.round, memory.known(snapshot.slots)) if memory else (b"", b"")
+        return msgspec.structs.replace(
+            offer,
+            weight=weight,
+            measured_rate=self._meter.trusted_rate,
+            measured_lag=self._meter.lag,
+            last_round=last_round,
+            references=references,
+        )
+
+    def on_message(
+        self, peer: str, message: MatchMessage | CommitMessage | Contribution | Mean, data: memoryview
+    ) -> None:
+        step = self._step
+        if not isinstance(message, Contribution | Mean):
+            self.handle(events.Received(peer, message))
+        elif step and step.exchange and step.exchange.plan.round_id == message.round_id:
+            if step.task and not step.task.done():
+                step.exchange.on_chunk(peer, message, data)
+        elif self._participant.awaits_plan:
+            self._early.add(peer, message, data)
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.PeerDown):
+            self._early.forget(event.peer)
+        for effect in self._participant.handle(event, time.monotonic()):
+            if isinstance(effect, events.Send):
+                self._send(effect.peer, effect.message)
+            elif self._step and not self._step.outcome.done():
+                self._carry_out(effect, self._step)
+        if not self._participant.awaits_plan:
+            self._early.clear()
+        self._set_timer(math.inf if self._roster.closed else self._participant.next_deadline())
+
+    def _carry_out(self, effect: events.Effect, step: _Step) -> None:
+        match effect:
+            case events.StartReduce(plan):
+                self._start_exchange(step, plan)
+            case events.Retrying(reason, round_id):
+                logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
+                self._telemetry.note_failure(round_id, reason)
+                self._stop_exchange(step)
+            case events.LeftOut(peer, seconds):
+                logger.warning("%s keeps spoiling rounds, so it is left out for %.0f s", peer, seconds)
+            case events.Waiting() if step.request.offer.is_assistant:
+                pass
+            case events.Waiting(reason) if self._is_outvoted_by_another_version(step):
+                step.outcome.set_exception(NoGroupError(self._with_link_problems(reason)))
+            case events.Waiting(reason):
+                logger.warning("Waiting for a group. %s", self._with_link_problems(reason))
+            case events.Committed():
+                step.outcome.set_result(effect)
+            case events.Failed(error):
+                text = self._with_link_problems if isinstance(error, NoGroupError) else _safe
+                step.outcome.set_exception(type(error)(text(str(error))))
+
+    def _is_outvoted_by_another_version(self, step: _Step) -> bool:
+        compatible = 1 + len(self._roster.peers(Role.MEMBER))
+        return compatible < step.request.min_size and compatible <= len(self._roster.problems.other_versions())
+
+    def _start_exchange(self, step: _Step, plan: Plan) -> None:
+        logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
+        exchange = step.exchange = Exchange(
+            self._roster.me, plan, step.snapshot, self._pool, self.settings.memory, self.settings.clips, self._send
+        )
+        self._meter.start(plan)
+        early = self._early.take(plan.round_id)
+        for arrival in early or ():
+            exchange.on_chunk(*arrival)
+        step.task = self._tasks.spawn(self._exchange(step, exchange, lost_chunks=early is None))
+
+    async def _exchange(self, step: _Step, exchange: Exchange, *, lost_chunks: bool) -> None:
+        round_id = exchange.plan.round_id
+        me = self._roster.me
+        try:
+            if lost_chunks:
+                raise ExchangeError(f"the plan reached {me} too long after the data")
+            async with asyncio.timeout(self.settings.allreduce_timeout):
+                digest = await exchange.run(
+                    self.settings.next_chunk_timeout or ROUND_STALL_SECONDS,
+                    lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
+                    lambda suspect: self.handle(events.Stalled(round_id, suspect)),
+                )
+        except ExchangeError as error:
+            self.handle(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
+        except TimeoutError:
+            self.handle(events.ReduceFailed(round_id, f"the allreduce_timeout of {me} ran out", blame=Blame(me)))
+        except Exception as error:  # such as running out of memory, which a retry would not mend
+            if not step.outcome.done():
+                failure = AveragingError(
+                    f"This peer could not reduce its part, and nobody applied the round: {error!r}"
+                )
+                failure.__cause__ = error
+                step.outcome.set_exception(failure)
+        else:
+            self.handle(events.Reduced(round_id, digest))
+
+    def _stop_exchange(self, step: _Step) -> None:
+        if step.task and step.exchange:
+            step.task.cancel()
+            self._roster.discard(step.exchange.plan.round_id)
+        step.task = None  # a cancelled task refers back to the step, and the cycle would keep its buffers
+
+    def _send(self, peer: str, message: Message, data: Sequence[memoryview] = ()) -> None:
+        header = wire.encode(message)
+        self._roster.send(peer, [header, *data], message.round_id if isinstance(message, Contribution | Mean) else None)
+        if self._step:
+            self._step.bytes_sent += len(header) + sum(map(len, data))
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer and self._timer.when() <= deadline < math.inf:
+            return  # an early tick does no harm
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if deadline == math.inf else asyncio.get_running_loop().call_at(deadline, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.handle(events.Tick())
+
+    def _with_link_problems(self, text: str) -> str:
+        return _safe(" ".join([text, *self._roster.problems.sentences(MAX_LISTED_PROBLEMS)]))
+
+
+def _safe(text: str) -> str:
+    return printable(text, MAX_ERROR_TEXT)

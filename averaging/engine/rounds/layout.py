@@ -1,0 +1,164 @@
+"""Where each tensor lies in a round's result, and who reduces which chunk. Every member derives the same layout."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from averaging.codecs.builtin import Codec, Compression
+from averaging.tensors.buffers import aligned
+from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, unpack_flags
+from averaging.timeouts import CHUNK_SECONDS, CODED_CHUNK_SECONDS, PAIR_CHUNK_SECONDS
+
+MIN_CHUNK = 64 << 10
+MAX_CHUNK = 1 << 20
+MAX_CLIPPED_CHUNK = 128 << 10  # clipping holds every member's chunk several times over
+CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
+SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
+
+
+@dataclass(frozen=True)
+class Chunk:
+    start: int
+    stop: int
+    dtype: torch.dtype
+    reducer: int
+    scales: dict[int, float]  # weight / total for each member that contributes, by rank
+    pieces: list[tuple[int, int, int]]  # a slot, and a range of bytes within it
+    codec: Codec | None
+    is_change: bool  # what travels is the difference from the last common average
+    has_feedback: bool
+    is_non_negative: bool  # only told apart where means are clipped
+    absent: dict[int, float]  # the scales of members that lack these gradients, and count as zeros
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.nbytes // self.dtype.itemsize,)
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.codec.nbytes(*self.shape, self.dtype) if self.codec else self.nbytes
+
+
+class Terms(NamedTuple):
+    """What a plan says. The first three have an entry for each member. One that contributes nothing has weight 0."""
+
+    weights: Sequence[float]
+    active: Sequence[bytes]
+    shares: Sequence[float]
+    slowest_rate: float | None = None  # in bytes a second
+    compression: Compression | None = None
+    references: bytes | None = None  # a bit for each slot whose last average all members hold
+    clips: bool = False
+
+
+class _Section(NamedTuple):
+    dtype: torch.dtype
+    contributors: tuple[int, ...]
+    counted: tuple[int, ...]  # whose weight is in the total
+    codec: Codec | None
+    is_change: bool
+    has_feedback: bool
+    is_non_negative: bool
+
+
+class Layout:
+    """Tensors that are treated alike lie together, so one chunk can span many of them."""
+
+    def __init__(self, slots: Sequence[Slot], terms: Terms) -> None:
+        self.offsets: dict[int, int] = {}  # of each slot that takes part
+        self.remembered: set[int] = set()  # slots whose average is the next round's reference
+        self.with_feedback: set[int] = set()
+        self.clips = terms.clips
+        self.shares_references = terms.references is not None
+        self.nbytes = 0
+        wire_bytes = 0
+        self.chunks: list[Chunk] = []
+        sections = self._sections(slots, terms)
+        for section, indices in sections.items():
+            start = self.nbytes = aligned(self.nbytes)
+            for index in indices:
+                self.offsets[index] = self.nbytes
+                self.nbytes += slots[index].nbytes
+            count = (self.nbytes - start) // section.dtype.itemsize
+            wire_bytes += section.codec.nbytes(count, section.dtype) if section.codec else self.nbytes - start
+        self._shard_ends = _shard_ends(self.nbytes, terms.shares)
+        wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
+        self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
+        if self.least_seconds:
+            seconds = CODED_CHUNK_SECONDS if wire_bytes < self.nbytes // 2 else CHUNK_SECONDS
+            seconds = seconds if len(terms.shares) > 2 else PAIR_CHUNK_SECONDS
+            wanted = min(wanted, self.nbytes * seconds / self.least_seconds)
+        self.chunk_bytes = min(
+            MAX_CLIPPED_CHUNK if terms.clips else MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT))
+        )
+        for section, indices in sections.items():
+            self.chunks += self._cut(slots, indices, section, terms.weights)
+
+    def _sections(self, slots: Sequence[Slot], terms: Terms) -> dict[_Section, list[int]]:
+        weighted = tuple(rank for rank, weight in enumerate(terms.weights) if weight)
+        columns = zip(*(unpack_flags(packed, len(slots)) for packed in terms.active), strict=True)
+        references = unpack_flags(terms.references or b"", len(slots))
+        sections: dict[_Section, list[int]] = {}
+        for index, (slot, wanted_by) in enumerate(zip(slots, columns, strict=True)):
+            if not any(wanted_by) or slot.dtype not in FLOATS:
+                continue
+            contributors = weighted if slot.kind is Kind.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
+            if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
+                coding = self._coding(index, slot, terms.compression, bool(references[index]))
+                section = _Section(
+                    slot.dtype, contributors, counted, *coding, terms.clips and slot.floor is Floor.ALWAYS
+                )
+                sections.setdefault(section, []).append(index)
+        return sections
+
+    def _coding(
+        self, index: int, slot: Slot, compression: Compression | None, has_reference: bool
+    ) -> tuple[Codec | None, bool, bool]:
+        is_counter = slot.kind is Kind.STATISTIC and not slot.shape
+        # Rounding could push a variance among the extra tensors below zero.
+        if compression is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
+            return None, False, False
+        if compression.signed.bits >= 8 * slot.dtype.itemsize:
+            return None, False, False
+        if slot.floor is Floor.ALWAYS:
+            return compression.second_moments, False, False
+        is_change = slot.kind is not Kind.GRADIENT
+        if is_change:
+            self.remembered.add(index)
+        if is_change and not has_reference:
+            return None, False, False  # rounding whole weights would move even those that all members agree on
+        self.with_feedback.add(index)
+        return compression.signed, is_change, True
+
+    def _cut(
+        self, slots: Sequence[Slot], indices: list[int], section: _Section, weights: Sequence[float]
+    ) -> Iterator[Chunk]:
+        heaviest = max(weights[rank] for rank in section.counted)  # dividing by it first keeps the total finite
+        total = sum(weights[rank] / heaviest for rank in section.counted)
+        scales = {rank: weights[rank] / heaviest / total for rank in section.contributors}
+        absent = {rank: weights[rank] / heaviest / total for rank in section.counted if rank not in scales}
+        ends = [self.offsets[index] + slots[index].nbytes for index in indices]
+        start = self.offsets[indices[0]]
+        while start < ends[-1]:
+            reducer = bisect.bisect_right(self._shard_ends, start)
+            stop = min(start + self.chunk_bytes, self._shard_ends[reducer], ends[-1])
+            pieces = []
+            for position in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop) + 1):
+                offset = self.offsets[indices[position]]
+                pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
+            yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:], absent)
+            start = stop
+
+
+def _shard_ends(nbytes: int, shares: Sequence[float]) -> list[int]:
+    units = aligned(nbytes, SHARD_UNIT) // SHARD_UNIT
+    so_far = list(itertools.accumulate(shares))
+    return [round(units * (fraction / so_far[-1])) * SHARD_UNIT for fraction in so_far]

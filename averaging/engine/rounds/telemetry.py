@@ -1,0 +1,65 @@
+"""What a peer has done lately, kept for observers. Any thread may write to it."""
+
+import collections
+import math
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from averaging.engine.rounds.result import RoundResult
+from averaging.limits import MAX_NOTE_REASON, MAX_NOTES
+from averaging.protocol.messages import AveragingMode
+from averaging.protocol.report_messages import Note, Report
+from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS
+
+LARGEST = 1e18
+
+
+class Telemetry:
+    def __init__(self, standing: Callable[[], tuple[AveragingMode, int | None]]) -> None:
+        """`standing` returns the peer's mode and its step."""
+        self.weights_are_samples = True
+        self._standing = standing
+        self._rounds = self._failures = 0
+        self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
+        self._bad: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
+        self._total = 0.0
+        self._totals: collections.deque[tuple[float, float]] = collections.deque(
+            maxlen=int(RATE_SECONDS / COUNT_SECONDS)
+        )
+
+    def count_samples(self, samples: float) -> None:
+        self._total += min(samples, LARGEST)
+        if not self._totals or time.monotonic() - self._totals[-1][0] >= COUNT_SECONDS:
+            self._totals.append((time.monotonic(), self._total))
+
+    def note_round(self, round_id: bytes, result: RoundResult) -> None:
+        loss = result.metrics.get("loss", math.nan)
+        note = Note(round_id, 0.0, result.seconds, len(result), loss if abs(loss) <= 1e300 else None, "")
+        self._good.append((time.monotonic(), note))
+        self._rounds += 1
+
+    def note_failure(self, round_id: bytes | None, reason: str) -> None:
+        self._bad.append(
+            (time.monotonic(), Note(round_id or os.urandom(16), 0.0, 0.0, 0, None, reason[:MAX_NOTE_REASON]))
+        )
+        self._failures += 1
+
+    def report(self, bandwidth: float | None) -> Report:
+        now = time.monotonic()
+        (mode, step) = self._standing()
+        notes = tuple(
+            msgspec.structs.replace(note, age=now - when) for when, note in [*self._good.copy(), *self._bad.copy()]
+        )
+        return Report(mode, step, self._samples_per_second(now), bandwidth, self._rounds, self._failures, notes)
+
+    def _samples_per_second(self, now: float) -> float | None:
+        totals = list(self._totals.copy())
+        if len(totals) < 2:
+            return None
+        (began, before) = next((each for each in totals[:-1] if now - each[0] < RATE_SECONDS), totals[-2])
+        (ended, after) = totals[-1]
+        overdue = max(0.0, now - ended - (ended - totals[-2][0]))  # so that the rate falls when a peer stops
+        return min(LARGEST, (after - before) / (ended - began + overdue))

@@ -1,0 +1,158 @@
+"""One attempt's arithmetic, chunk by chunk: what to send, how to reduce it, and where the means land."""
+
+from collections.abc import Mapping, Sequence
+
+import blake3
+import numpy as np
+import torch
+
+from averaging.codecs.builtin import Codec, wide
+from averaging.engine.rounds.clipping import clipped_mean
+from averaging.engine.rounds.layout import Chunk, Layout
+from averaging.engine.rounds.memory import Memory, fitting
+from averaging.engine.rounds.reduction import NonFiniteContributionError, Reducer
+from averaging.tensors.buffers import Buffer, BufferPool, copy_bytes
+from averaging.tensors.snapshot import Snapshot, is_finite
+
+TELLING_BYTES = 1024
+LEAST_SCALE_TO_REPAY = 1e-4  # a lighter member would have to send its error enormously magnified
+
+
+class Workspace:
+    """Nothing here changes `memory`, so a retry starts from the same errors."""
+
+    def __init__(self, layout: Layout, rank: int, snapshot: Snapshot, pool: BufferPool, memory: Memory | None) -> None:
+        self.layout = layout
+        self.hashes: dict[int, bytes] = {}
+        self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
+        self._rank = rank
+        self._snapshot = snapshot
+        self._memory = memory
+        self._references, self._owed = (dict(memory.references), dict(memory.errors)) if memory else ({}, {})
+        self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
+        self.result = pool.take(layout.nbytes, pinned=snapshot.pinned) if snapshot.has_values else None
+        has_errors = self.result and layout.with_feedback
+        self._errors = memory.scratch.take(layout.nbytes, pinned=False) if memory and has_errors else Buffer(0)
+
+    def commit(self, digest: bytes) -> None:
+        if self._memory and self.result:
+            self._memory.commit(digest, self._snapshot.slots, self.layout, self.result, self._errors)
+
+    def contribution(self, index: int) -> Sequence[memoryview]:
+        chunk = self.layout.chunks[index]
+        parts = self._snapshot.read(chunk.pieces)
+        if chunk.codec is None:
+            return parts
+        values = _joined(parts).view(chunk.dtype).to(wide(chunk.dtype))
+        if chunk.is_change:
+            values -= self._gather(self._references, chunk)
+        if not chunk.has_feedback:
+            return [chunk.codec.encode(values).numpy().data]
+        scale = chunk.scales[self._rank]
+        owed = self._gather(self._owed, chunk)
+        if repays := scale >= LEAST_SCALE_TO_REPAY:
+            values.add_(owed, alpha=1 / scale)
+        encoded = chunk.codec.encode(values.nan_to_num_())
+        values -= chunk.codec.decode(encoded, len(values), chunk.dtype)
+        if repays:
+            torch.mul(values, scale, out=self._error_of(chunk))
+        else:
+            torch.add(owed, values, alpha=scale, out=self._error_of(chunk))
+        return [encoded.numpy().data]
+
+    def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
+        """Return the mean as it travels. Our own copy is decoded from those same bytes."""
+        chunk = self.layout.chunks[index]
+        if chunk.codec:
+            return self._reduce_coded(index, chunk.codec, contributions)
+        buffer, start = (self.result, chunk.start) if self.result else (Buffer(chunk.nbytes), 0)
+        out = buffer.tensor(start, chunk.dtype, chunk.shape)
+        if self.layout.clips:
+            values = {rank: _joined(contributions[rank]).view(chunk.dtype) for rank in chunk.scales}
+            out.copy_(self._clip(index, values)).add_(0.0)
+        else:
+            self._reducer.reduce(chunk, contributions, out)
+        mean = buffer.bytes[start : start + chunk.nbytes]
+        self.hashes[index] = blake3.blake3(mean).digest()
+        return mean
+
+    def store(self, index: int, mean: memoryview) -> bool:
+        """Return whether the mean is finite."""
+        chunk = self.layout.chunks[index]
+        assert self.result is not None
+        place = self.result.bytes[chunk.start : chunk.stop]
+        out = self.result.tensor(chunk.start, chunk.dtype, chunk.shape)
+        if chunk.codec is None:
+            copy_bytes(place, mean)
+        else:
+            values = chunk.codec.decode(_joined([mean]), len(out), chunk.dtype)
+            if not is_finite(values):
+                return False
+            if chunk.is_change:
+                values += self._gather(self._references, chunk)
+            limit = torch.finfo(chunk.dtype).max
+            out.copy_(values.clamp_(-limit, limit)).add_(0.0)  # and no -0.0, as in the plain reduction
+            if chunk.has_feedback and self._rank not in chunk.scales:
+                self._error_of(chunk).copy_(self._gather(self._owed, chunk))
+        self.hashes[index] = blake3.blake3(place).digest()
+        return chunk.codec is not None or is_finite(out)
+
+    def _reduce_coded(self, index: int, codec: Codec, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
+        chunk = self.layout.chunks[index]
+        total = torch.zeros(chunk.shape, dtype=wide(chunk.dtype), device="cpu")
+        decoded = ((rank, codec.decode(_joined(contributions[rank]), len(total), chunk.dtype)) for rank in chunk.scales)
+        if self.layout.clips:
+            total.copy_(self._clip(index, dict(decoded)))
+        else:
+            for rank, values in decoded:
+                total.add_(_finite(rank, values), alpha=chunk.scales[rank])
+        mean = codec.encode(total.nan_to_num_()).numpy().data
+        if self.result:
+            self.store(index, mean)
+            if chunk.has_feedback:  # shards move between rounds, so the reducer's error joins its own as a sender
+                total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
+                self._error_of(chunk).add_(total).nan_to_num_()
+        return mean
+
+    def _clip(self, index: int, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        chunk = self.layout.chunks[index]
+        scales = chunk.scales | chunk.absent
+        rows = torch.zeros(len(scales), *chunk.shape, dtype=torch.float64, device="cpu")
+        for row, rank in zip(rows, chunk.scales, strict=False):
+            row.copy_(_finite(rank, values[rank]))
+        mean, far = clipped_mean(
+            rows.clamp_(min=0) if chunk.is_non_negative else rows, rows.new_tensor([*scales.values()])
+        )
+        # In a handful of values, an honest member often lies far out by chance.
+        if chunk.nbytes >= min(TELLING_BYTES, self.layout.nbytes // 4):
+            self.clipped[index] = tuple(rank for row, rank in enumerate(scales) if row in far)
+        return mean
+
+    def _base(self, chunk: Chunk) -> torch.Tensor | float:
+        return self._gather(self._references, chunk) if chunk.is_change else 0.0
+
+    def _error_of(self, chunk: Chunk) -> torch.Tensor:
+        return self._errors.tensor(chunk.start, chunk.dtype, chunk.shape)
+
+    def _gather(self, kept: dict[str, torch.Tensor], chunk: Chunk) -> torch.Tensor:
+        """Return this chunk's part of the kept tensors, for reading, with zeros for those that are missing."""
+        width = chunk.dtype.itemsize
+        parts = []
+        for index, start, stop in chunk.pieces:
+            tensor = fitting(kept, self._snapshot.slots[index])
+            if tensor is None:
+                parts.append(torch.zeros((stop - start) // width, dtype=chunk.dtype, device="cpu"))
+            else:
+                parts.append(tensor.view(-1)[start // width : stop // width])
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _finite(rank: int, values: torch.Tensor) -> torch.Tensor:
+    if not is_finite(values):
+        raise NonFiniteContributionError(rank)
+    return values
+
+
+def _joined(parts: Sequence[memoryview]) -> torch.Tensor:
+    """Received bytes are read-only and unaligned, so they are copied."""
+    return torch.from_numpy(np.concatenate([np.frombuffer(part, np.uint8) for part in parts]))

@@ -1,0 +1,95 @@
+"""Finds a moment between two optimizer steps to copy the state for a joiner."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from averaging.engine.state.image import Image
+from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
+
+
+class Safepoints:
+    """A trainer that is at work parks between two steps while another thread copies. An idle one is copied at once.
+
+    The trainer never makes the copy itself, because a user's `get_current_state` may want a lock that it holds.
+    """
+
+    def __init__(self, lock: threading.RLock, watched: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._lock = lock
+        self._watched = watched
+        self._parked = threading.Event()
+        self._may_go = threading.Event()
+        self._may_go.set()
+        # SAM moves these away and back between two steps, so they are copied only as a hook last saw them.
+        self.trial_moves: Callable[[], Iterable[torch.Tensor]] = tuple
+        self._settled: list[int] | None = None
+        self._in_step = False  # it stays set after a step that raised, whose state may be torn
+        self._steps = 0
+        self._touches = 0
+        self._last_step = 0.0
+        self._step_seconds = 0.0
+
+    def before_step(self) -> None:
+        with self._lock:
+            self._in_step = True
+
+    def after_step(self) -> None:
+        now = time.monotonic()
+        self._step_seconds = now - self._last_step if self._steps else 0.0
+        self._last_step = now
+        self._steps = self._steps + 1
+        self._in_step = False
+        self._settled = _versions(self.trial_moves())
+
+    def touch(self) -> None:
+        """Note a change outside a step. The caller holds the lock."""
+        self._touches += 1
+        self._settled = _versions(self.trial_moves())
+
+    def park(self) -> None:
+        self._settled = _versions(self.trial_moves())
+        if not self._may_go.is_set():
+            self._parked.set()
+            self._may_go.wait(PARKING_SECONDS)
+            with self._lock:
+                pass
+
+    def capture(self, current_state: Callable[[], Any]) -> Image:
+        deadline = time.monotonic() + SAFEPOINT_SECONDS
+        wait = self._last_step + min(NEXT_STEP_SECONDS, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
+        self._parked.clear()
+        self._may_go.clear()
+        try:
+            while time.monotonic() < deadline:
+                self._parked.wait(max(0.0, wait))
+                self._parked.clear()
+                if image := self._copy_if_still(current_state):
+                    return image
+                wait = POLL_SECONDS
+            raise TimeoutError(f"the trainer did not pause between two steps within {SAFEPOINT_SECONDS:.0f} s")
+        finally:
+            self._may_go.set()
+
+    def _copy_if_still(self, current_state: Callable[[], Any]) -> Image | None:
+        before = self._mark()
+        if self._in_step or self._settled not in (None, _versions(self.trial_moves())):
+            return None
+        try:
+            metadata, tensors, *_ = current_state()
+            with self._lock:
+                image = Image.of(metadata, tensors) if self._mark() == before else None
+                return image if self._mark() == before else None
+        except Exception:
+            if self._mark() == before:
+                raise
+            return None  # it tripped over a step that began meanwhile
+
+    def _mark(self) -> list[int]:
+        return [self._in_step, self._steps, self._touches, *_versions(self._watched())]
+
+
+def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
