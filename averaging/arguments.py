@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from averaging.codecs.builtin import COMPRESSIONS, Compression
+from averaging.codecs import base
+from averaging.codecs.base import Codec
+from averaging.codecs.builtin import CODECS
 from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors import trees
@@ -114,15 +116,20 @@ def aggregator(choice: object) -> str:
     return choice.strip().lower()
 
 
-def compression(choice: object) -> Compression | None:
-    """Accept one of our names, or one of hivemind's codec objects."""
+def codec(choice: object) -> Codec | None:
+    """Accept a `Codec`, the name of one of ours, or one of hivemind's codec objects."""
+    if isinstance(choice, Codec):
+        base.check(choice)
+        return choice
     if isinstance(choice, str):
         name = _OTHER_NAMES.get(choice.strip().lower(), choice.strip().lower())
     else:
         name = _nearest_to(choice)
-    if name != "none" and name not in COMPRESSIONS:
-        raise ValueError(f"compression must be None or one of {', '.join(COMPRESSIONS)}, not {choice!r}")
-    return COMPRESSIONS.get(name)
+    if name != "none" and name not in CODECS:
+        raise ValueError(
+            f"compression must be None, an instance of Codec, or one of {', '.join(CODECS)}, not {choice!r}"
+        )
+    return CODECS.get(name)
 
 
 def _nearest_to(codec: object) -> str:

@@ -2,19 +2,17 @@
 
 import abc
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+from averaging.codecs.base import Codec
+
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Return the type in which codecs work on a tensor of `dtype`."""
-    return torch.promote_types(dtype, torch.float32)
-
-
-class Codec(abc.ABC):
+class Blockwise(Codec):
     """A block's header, then its codes. All the headers come first, which keeps both parts aligned."""
 
     block: int
@@ -23,10 +21,9 @@ class Codec(abc.ABC):
 
     def nbytes(self, count: int, dtype: torch.dtype) -> int:
         blocks = -(-count // self.block)
-        return blocks * (self.header_values * wide(dtype).itemsize + self.block * self.bits // 8)
+        return blocks * (self.header_values * dtype.itemsize + self.block * self.bits // 8)
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        """Turn a flat, finite tensor of a wide type into bytes."""
         padding = -len(values) % self.block
         headers, codes = self._encode(
             (functional.pad(values, (0, padding)) if padding else values).view(-1, self.block)
@@ -35,10 +32,15 @@ class Codec(abc.ABC):
 
     def decode(self, data: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
         blocks = -(-count // self.block)
-        split = blocks * self.header_values * wide(dtype).itemsize
-        return self._decode(data[:split].view(wide(dtype)).view(blocks, -1), data[split:].view(blocks, -1)).view(-1)[
-            :count
-        ]
+        split = blocks * self.header_values * dtype.itemsize
+        headers = data[:split].view(dtype).view(blocks, -1)
+        return self._decode(headers, data[split:].view(blocks, -1)).view(-1)[:count]
+
+    def for_second_moments(self) -> Codec:
+        return Logarithms(max(8, self.bits))
+
+    def settings(self) -> dict[str, Any]:
+        return {}  # the name says it all
 
     @abc.abstractmethod
     def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]: ...
@@ -48,7 +50,7 @@ class Codec(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Integers(Codec):
+class Integers(Blockwise):
     """Whole multiples of each block's step. Zero stays exactly zero."""
 
     bits: int
@@ -73,7 +75,7 @@ class Integers(Codec):
 
 
 @dataclass(frozen=True)
-class Halves(Codec):
+class Halves(Blockwise):
     """16-bit floats, times a power of two for each block, so that their range is no limit."""
 
     dtype: torch.dtype
@@ -86,9 +88,8 @@ class Halves(Codec):
         largest = blocks.abs().amax(1, keepdim=True).clamp_(min=limits.tiny * 2**15)
         mantissas, _ = torch.frexp(largest)
         scales = largest / 2**15 / mantissas  # a power of two that puts the largest value just below 2 ** 15
-        most = (limits.max / scales).clamp_(max=2**16) * (
-            1 - torch.finfo(self.dtype).eps
-        )  # or it could round to infinity
+        headroom = 1 - torch.finfo(self.dtype).eps  # or a value could round to infinity
+        most = (limits.max / scales).clamp_(max=2**16) * headroom
         return scales, (blocks / scales).clamp_(-most, most).to(self.dtype)
 
     def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -96,7 +97,7 @@ class Halves(Codec):
 
 
 @dataclass(frozen=True)
-class Logarithms(Codec):
+class Logarithms(Blockwise):
     """For values that are never negative and span many orders of magnitude. Only zero becomes zero.
 
     A positive float's bits, read as an integer, grow almost like its logarithm, and integer arithmetic is exact.
@@ -124,19 +125,22 @@ class Logarithms(Codec):
         return (codes - 1).mul_(steps).add_(lowest).mul_(codes > 0).clamp_(min=0).view(headers.dtype)
 
 
-@dataclass(frozen=True)
-class Compression:
-    name: str
-    signed: Codec
-    second_moments: Codec
+class Fp16(Halves):
+    name = "fp16"
 
 
-COMPRESSIONS = {
-    each.name: each
-    for each in (
-        Compression("fp16", Halves(torch.float16), Logarithms(16)),
-        Compression("bf16", Halves(torch.bfloat16), Logarithms(16)),
-        Compression("int8", Integers(8, block=256), Logarithms(8)),
-        Compression("int4", Integers(4, block=128), Logarithms(8)),
-    )
+class Bf16(Halves):
+    name = "bf16"
+
+
+class Int8(Integers):
+    name = "int8"
+
+
+class Int4(Integers):
+    name = "int4"
+
+
+CODECS: dict[str, Codec] = {
+    each.name: each for each in (Fp16(torch.float16), Bf16(torch.bfloat16), Int8(8, block=256), Int4(4, block=128))
 }

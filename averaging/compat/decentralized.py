@@ -16,8 +16,8 @@ from averaging.compat.stepper import DataLock, Stepper
 from averaging.engine.apply_queue import ApplyQueue
 from averaging.engine.futures import LoopFuture, StepFuture
 from averaging.engine.membership import Membership
+from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.driver import RoundSettings
-from averaging.engine.rounds.memory import Memory
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Sharing
@@ -27,6 +27,7 @@ from averaging.errors import AveragingError
 from averaging.limits import LEAST_STATE_LIMIT, MAX_GROUP, STATE_ALLOWANCE
 from averaging.protocol.events import Begin
 from averaging.protocol.messages import SETTING, AveragingMode, Offer, Schema
+from averaging.settings import description_of
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import TensorList
 from peers import loop
@@ -107,7 +108,7 @@ class DecentralizedAverager:
     ) -> None:
         if not isinstance(dht, Node | HivemindDHT):
             raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(dht).__name__}")
-        chosen = arguments.compression(compression)
+        chosen = arguments.codec(compression)
         aggregator = arguments.aggregator(aggregator)
         self.dht = dht
         self.prefix = arguments.run_name(prefix, "prefix")
@@ -120,13 +121,13 @@ class DecentralizedAverager:
             arguments.amount(averaging_alpha, "averaging_alpha"),
             arguments.seconds(allreduce_timeout, "allreduce_timeout"),
             arguments.seconds(next_chunk_timeout, "next_chunk_timeout"),
-            Memory(chosen) if chosen else None,
+            Compression(chosen) if chosen else None,
             aggregator == "clip",
             (self._sizes[0], min(MAX_GROUP, self._sizes[1] or MAX_GROUP)),
         )
         self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
         # Settings that the members of a round must share.
-        self._agreed: Schema = ((COMPRESSION, chosen.name if chosen else "none"), (AGGREGATOR, aggregator))
+        self._agreed: Schema = ((COMPRESSION, description_of(chosen) if chosen else "none"), (AGGREGATOR, aggregator))
         self._group_bits = initial_group_bits
         self._tensor_infos = tensor_infos
         self._queue = ApplyQueue(self._make_source(averaged_tensors), self._on_round_applied)
@@ -364,8 +365,9 @@ class DecentralizedAverager:
     def _drop_rounds(self) -> None:
         reason = "The step was dropped, because a peer's state replaced its snapshot."
         self._queue.discard_all(reason)
-        if self._settings.memory:
-            self._settings.memory.forget()
+        if self._settings.compression:
+            self._settings.compression.references = {}
+            self._settings.compression.feedback.residuals = {}
         if self._running:
             self._running[1].abandon_steps(reason)
 

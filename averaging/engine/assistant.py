@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import random
 import time
 from typing import Self
 
 from averaging import arguments
-from averaging.codecs.builtin import COMPRESSIONS
+from averaging.codecs.builtin import CODECS
 from averaging.engine.membership import Membership
-from averaging.engine.rounds.memory import Memory
+from averaging.engine.rounds.compression import Compression
+from averaging.engine.rounds.driver import RoundSettings
 from averaging.engine.rounds.specs import slots_from
 from averaging.errors import AveragingError
 from averaging.protocol import wire
@@ -117,11 +117,10 @@ class _Assisting(Membership):
         if digest_of(spec.schema) != digest:
             raise ValueError("a member described other tensors than it announced")
         slots = slots_from(spec.tensors)
-        compression = COMPRESSIONS.get(spec.compression)
-        memory = Memory(compression) if compression else None
-        self.driver.settings = dataclasses.replace(
-            self.driver.settings, memory=memory, clips=spec.clips, group_sizes=spec.sizes
-        )
+        if spec.codec and spec.codec not in CODECS:
+            raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
+        compression = Compression(CODECS[spec.codec]) if spec.codec else None
+        self.driver.settings = RoundSettings(compression=compression, clips=spec.clips, group_sizes=spec.sizes)
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
         return Begin(offer, spec.schema, digest, min_size=1), Snapshot(slots, BufferPool(), has_values=False)
 

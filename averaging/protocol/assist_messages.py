@@ -22,6 +22,6 @@ class AskSpec(Message, frozen=True):
 class RoundSpec(Message, frozen=True):
     schema: Schema
     tensors: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]
-    compression: Name
+    codec: Name
     clips: bool
     sizes: tuple[GroupSize, GroupSize] | None  # of groups, or None if the swarm must stay in one

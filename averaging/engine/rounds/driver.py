@@ -15,9 +15,9 @@ import msgspec
 
 from averaging.background import compute
 from averaging.engine.rounds.carry import Carry
+from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.early import EarlyChunks
 from averaging.engine.rounds.exchange import Exchange, ExchangeError
-from averaging.engine.rounds.memory import Memory
 from averaging.engine.rounds.meter import Meter
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.rounds.specs import specs_of
@@ -30,6 +30,7 @@ from averaging.protocol.messages import CommitMessage, Contribution, MatchMessag
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
 from averaging.protocol.report_messages import Report
+from averaging.settings import description_of
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.snapshot import Snapshot
@@ -50,7 +51,7 @@ class RoundSettings:
     alpha: float = 1.0
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
-    memory: Memory | None = None  # with compression
+    compression: Compression | None = None
     clips: bool = False
     group_sizes: tuple[int, int] | None = None  # the least and the most, or None if the swarm must stay in one group
 
@@ -133,9 +134,9 @@ class Driver:
     def describe_step(self, peer: str, schema_digest: bytes) -> None:
         if (step := self._step) and step.request.schema_digest == schema_digest:
             settings = self.settings
-            kinds = specs_of(step.snapshot.slots)
-            compression = settings.memory.compression.name if settings.memory else ""
-            self._send(peer, RoundSpec(step.request.schema, kinds, compression, settings.clips, settings.group_sizes))
+            tensors = specs_of(step.snapshot.slots)
+            codec = description_of(settings.compression.codec) if settings.compression else ""
+            self._send(peer, RoundSpec(step.request.schema, tensors, codec, settings.clips, settings.group_sizes))
 
     def _average_of(self, exchange: Exchange, snapshot: Snapshot, digest: bytes) -> Average | None:
         if (buffer := exchange.workspace.result) is None:
@@ -148,8 +149,8 @@ class Driver:
 
     def _completed(self, offer: Offer, weight: float, snapshot: Snapshot) -> Offer:
         """Add what depends on the rounds before, which may have ended after this step was queued."""
-        memory = self.settings.memory
-        last_round, references = (memory.round, memory.known(snapshot.slots)) if memory else (b"", b"")
+        compression = self.settings.compression
+        last_round, references = (compression.round, compression.known(snapshot.slots)) if compression else (b"", b"")
         return msgspec.structs.replace(
             offer,
             weight=weight,
@@ -212,7 +213,7 @@ class Driver:
     def _start_exchange(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
         exchange = step.exchange = Exchange(
-            self._roster.me, plan, step.snapshot, self._pool, self.settings.memory, self.settings.clips, self._send
+            self._roster.me, plan, step.snapshot, self._pool, self.settings.compression, self.settings.clips, self._send
         )
         self._meter.start(plan)
         early = self._early.take(plan.round_id)

@@ -10,9 +10,9 @@ import msgspec
 
 from averaging.background import compute
 from averaging.engine.rounds import clipping
+from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.early import Arrival
 from averaging.engine.rounds.layout import Layout, Terms
-from averaging.engine.rounds.memory import Memory
 from averaging.engine.rounds.reduction import NonFiniteContributionError
 from averaging.engine.rounds.workspace import Workspace
 from averaging.limits import WINDOW_BYTES
@@ -69,14 +69,14 @@ class Exchange:
         plan: Plan,
         snapshot: Snapshot,
         pool: BufferPool,
-        memory: Memory | None,
+        compression: Compression | None,
         clips: bool,
         send: SendChunk,
     ) -> None:
         self.plan = plan
         self._snapshot = snapshot
         self._pool = pool
-        self._memory = memory
+        self._compression = compression
         self._send = send
         self._peers = plan.peers
         self._clips = clips
@@ -153,12 +153,12 @@ class Exchange:
     def _prepare(self) -> None:
         offers = [seat.offer for seat in self.plan.seats]
         snapshot = self._snapshot
-        layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self.weights, self._memory, self._clips))
+        layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self.weights, self._compression, self._clips))
         for index, chunk in enumerate(layout.chunks):
             self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
         self._window = max(2, WINDOW_BYTES // (len(offers) * layout.chunk_bytes))
         self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
-        self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._memory)
+        self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._compression)
         if not self._is_trainer:
             return
         frozen = [
@@ -257,7 +257,7 @@ class Exchange:
             raise _caught(self._peers[error.rank], "sent values that are not finite") from None
 
 
-def _terms(plan: Plan, weights: list[float], memory: Memory | None, clips: bool) -> Terms:
+def _terms(plan: Plan, weights: list[float], compression: Compression | None, clips: bool) -> Terms:
     offers = [seat.offer for seat in plan.seats]
     references = {(offer.last_round, offer.references) for offer in offers if offer.mode is not AveragingMode.AUX}
     return Terms(
@@ -265,7 +265,7 @@ def _terms(plan: Plan, weights: list[float], memory: Memory | None, clips: bool)
         [offer.active for offer in offers],
         [seat.share for seat in plan.seats],
         limiting_rate(plan),
-        memory.compression if memory else None,
+        compression.codec if compression else None,
         references.pop()[1] if len(references) == 1 else None,
         clips,
     )

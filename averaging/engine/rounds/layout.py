@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from averaging.codecs.builtin import Codec, Compression
+from averaging.codecs.base import Codec, wide
 from averaging.tensors.buffers import aligned
 from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, unpack_flags
 from averaging.timeouts import CHUNK_SECONDS, CODED_CHUNK_SECONDS, PAIR_CHUNK_SECONDS
@@ -44,7 +44,7 @@ class Chunk:
 
     @property
     def wire_bytes(self) -> int:
-        return self.codec.nbytes(*self.shape, self.dtype) if self.codec else self.nbytes
+        return self.codec.nbytes(*self.shape, wide(self.dtype)) if self.codec else self.nbytes
 
 
 class Terms(NamedTuple):
@@ -54,7 +54,7 @@ class Terms(NamedTuple):
     active: Sequence[bytes]
     shares: Sequence[float]
     slowest_rate: float | None = None  # in bytes a second
-    compression: Compression | None = None
+    codec: Codec | None = None
     references: bytes | None = None  # a bit for each slot whose last average all members hold
     clips: bool = False
 
@@ -88,7 +88,7 @@ class Layout:
                 self.offsets[index] = self.nbytes
                 self.nbytes += slots[index].nbytes
             count = (self.nbytes - start) // section.dtype.itemsize
-            wire_bytes += section.codec.nbytes(count, section.dtype) if section.codec else self.nbytes - start
+            wire_bytes += section.codec.nbytes(count, wide(section.dtype)) if section.codec else self.nbytes - start
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
         wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
@@ -106,13 +106,14 @@ class Layout:
         weighted = tuple(rank for rank, weight in enumerate(terms.weights) if weight)
         columns = zip(*(unpack_flags(packed, len(slots)) for packed in terms.active), strict=True)
         references = unpack_flags(terms.references or b"", len(slots))
+        second_moments = terms.codec.for_second_moments() if terms.codec else None
         sections: dict[_Section, list[int]] = {}
         for index, (slot, wanted_by) in enumerate(zip(slots, columns, strict=True)):
             if not any(wanted_by) or slot.dtype not in FLOATS:
                 continue
             contributors = weighted if slot.kind is Kind.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
             if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
-                coding = self._coding(index, slot, terms.compression, bool(references[index]))
+                coding = self._coding(index, slot, terms.codec, second_moments, bool(references[index]))
                 section = _Section(
                     slot.dtype, contributors, counted, *coding, terms.clips and slot.floor is Floor.ALWAYS
                 )
@@ -120,23 +121,23 @@ class Layout:
         return sections
 
     def _coding(
-        self, index: int, slot: Slot, compression: Compression | None, has_reference: bool
+        self, index: int, slot: Slot, codec: Codec | None, second_moments: Codec | None, has_reference: bool
     ) -> tuple[Codec | None, bool, bool]:
         is_counter = slot.kind is Kind.STATISTIC and not slot.shape
         # Rounding could push a variance among the extra tensors below zero.
-        if compression is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
+        if codec is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
             return None, False, False
-        if compression.signed.bits >= 8 * slot.dtype.itemsize:
+        if codec.nbytes(MIN_CHUNK, wide(slot.dtype)) >= MIN_CHUNK * slot.dtype.itemsize:
             return None, False, False
         if slot.floor is Floor.ALWAYS:
-            return compression.second_moments, False, False
+            return second_moments, False, False
         is_change = slot.kind is not Kind.GRADIENT
         if is_change:
             self.remembered.add(index)
         if is_change and not has_reference:
             return None, False, False  # rounding whole weights would move even those that all members agree on
         self.with_feedback.add(index)
-        return compression.signed, is_change, True
+        return codec, is_change, True
 
     def _cut(
         self, slots: Sequence[Slot], indices: list[int], section: _Section, weights: Sequence[float]

@@ -6,37 +6,41 @@ import blake3
 import numpy as np
 import torch
 
-from averaging.codecs.builtin import Codec, wide
+from averaging.codecs.base import Codec, decoded, encoded, wide
 from averaging.engine.rounds.clipping import clipped_mean
+from averaging.engine.rounds.compression import Compression, fitting
 from averaging.engine.rounds.layout import Chunk, Layout
-from averaging.engine.rounds.memory import Memory, fitting
 from averaging.engine.rounds.reduction import NonFiniteContributionError, Reducer
 from averaging.tensors.buffers import Buffer, BufferPool, copy_bytes
 from averaging.tensors.snapshot import Snapshot, is_finite
 
 TELLING_BYTES = 1024
-LEAST_SCALE_TO_REPAY = 1e-4  # a lighter member would have to send its error enormously magnified
 
 
 class Workspace:
-    """Nothing here changes `memory`, so a retry starts from the same errors."""
+    """Nothing here changes `compression`, so a retry starts from the same residuals."""
 
-    def __init__(self, layout: Layout, rank: int, snapshot: Snapshot, pool: BufferPool, memory: Memory | None) -> None:
+    def __init__(
+        self, layout: Layout, rank: int, snapshot: Snapshot, pool: BufferPool, compression: Compression | None
+    ) -> None:
         self.layout = layout
         self.hashes: dict[int, bytes] = {}
         self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
         self._rank = rank
         self._snapshot = snapshot
-        self._memory = memory
-        self._references, self._owed = (dict(memory.references), dict(memory.errors)) if memory else ({}, {})
+        self._compression = compression
+        self._references = dict(compression.references) if compression else {}
+        self._owed = dict(compression.feedback.residuals) if compression else {}
         self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
         self.result = pool.take(layout.nbytes, pinned=snapshot.pinned) if snapshot.has_values else None
-        has_errors = self.result and layout.with_feedback
-        self._errors = memory.scratch.take(layout.nbytes, pinned=False) if memory and has_errors else Buffer(0)
+        has_residuals = self.result and layout.with_feedback
+        self._residuals = (
+            compression.scratch.take(layout.nbytes, pinned=False) if compression and has_residuals else Buffer(0)
+        )
 
     def commit(self, digest: bytes) -> None:
-        if self._memory and self.result:
-            self._memory.commit(digest, self._snapshot.slots, self.layout, self.result, self._errors)
+        if self._compression and self.result:
+            self._compression.commit(digest, self._snapshot.slots, self.layout, self.result, self._residuals)
 
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
@@ -46,19 +50,11 @@ class Workspace:
         values = _joined(parts).view(chunk.dtype).to(wide(chunk.dtype))
         if chunk.is_change:
             values -= self._gather(self._references, chunk)
-        if not chunk.has_feedback:
-            return [chunk.codec.encode(values).numpy().data]
-        scale = chunk.scales[self._rank]
+        if not (self._compression and chunk.has_feedback):
+            return [encoded(chunk.codec, values).numpy().data]
         owed = self._gather(self._owed, chunk)
-        if repays := scale >= LEAST_SCALE_TO_REPAY:
-            values.add_(owed, alpha=1 / scale)
-        encoded = chunk.codec.encode(values.nan_to_num_())
-        values -= chunk.codec.decode(encoded, len(values), chunk.dtype)
-        if repays:
-            torch.mul(values, scale, out=self._error_of(chunk))
-        else:
-            torch.add(owed, values, alpha=scale, out=self._error_of(chunk))
-        return [encoded.numpy().data]
+        data = self._compression.feedback.encode(values, owed, chunk.scales[self._rank], self._residual_of(chunk))
+        return [data.numpy().data]
 
     def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         """Return the mean as it travels. Our own copy is decoded from those same bytes."""
@@ -85,7 +81,7 @@ class Workspace:
         if chunk.codec is None:
             copy_bytes(place, mean)
         else:
-            values = chunk.codec.decode(_joined([mean]), len(out), chunk.dtype)
+            values = _received(chunk.codec, chunk, [mean])
             if not is_finite(values):
                 return False
             if chunk.is_change:
@@ -93,25 +89,25 @@ class Workspace:
             limit = torch.finfo(chunk.dtype).max
             out.copy_(values.clamp_(-limit, limit)).add_(0.0)  # and no -0.0, as in the plain reduction
             if chunk.has_feedback and self._rank not in chunk.scales:
-                self._error_of(chunk).copy_(self._gather(self._owed, chunk))
+                self._residual_of(chunk).copy_(self._gather(self._owed, chunk))
         self.hashes[index] = blake3.blake3(place).digest()
         return chunk.codec is not None or is_finite(out)
 
     def _reduce_coded(self, index: int, codec: Codec, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         chunk = self.layout.chunks[index]
         total = torch.zeros(chunk.shape, dtype=wide(chunk.dtype), device="cpu")
-        decoded = ((rank, codec.decode(_joined(contributions[rank]), len(total), chunk.dtype)) for rank in chunk.scales)
+        terms = ((rank, _received(codec, chunk, contributions[rank])) for rank in chunk.scales)
         if self.layout.clips:
-            total.copy_(self._clip(index, dict(decoded)))
+            total.copy_(self._clip(index, dict(terms)))
         else:
-            for rank, values in decoded:
+            for rank, values in terms:
                 total.add_(_finite(rank, values), alpha=chunk.scales[rank])
-        mean = codec.encode(total.nan_to_num_()).numpy().data
+        mean = encoded(codec, total.nan_to_num_()).numpy().data
         if self.result:
             self.store(index, mean)
             if chunk.has_feedback:  # shards move between rounds, so the reducer's error joins its own as a sender
                 total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
-                self._error_of(chunk).add_(total).nan_to_num_()
+                self._residual_of(chunk).add_(total).nan_to_num_()
         return mean
 
     def _clip(self, index: int, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
@@ -131,8 +127,8 @@ class Workspace:
     def _base(self, chunk: Chunk) -> torch.Tensor | float:
         return self._gather(self._references, chunk) if chunk.is_change else 0.0
 
-    def _error_of(self, chunk: Chunk) -> torch.Tensor:
-        return self._errors.tensor(chunk.start, chunk.dtype, chunk.shape)
+    def _residual_of(self, chunk: Chunk) -> torch.Tensor:
+        return self._residuals.tensor(chunk.start, chunk.dtype, chunk.shape)
 
     def _gather(self, kept: dict[str, torch.Tensor], chunk: Chunk) -> torch.Tensor:
         """Return this chunk's part of the kept tensors, for reading, with zeros for those that are missing."""
@@ -145,6 +141,14 @@ class Workspace:
             else:
                 parts.append(tensor.view(-1)[start // width : stop // width])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _received(codec: Codec, chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:
+    """Bytes that a codec cannot read count as values that are not finite, for which their sender is blamed."""
+    try:
+        return decoded(codec, _joined(parts), *chunk.shape, wide(chunk.dtype))
+    except (ValueError, LookupError, RuntimeError):
+        return torch.full(chunk.shape, torch.nan, device="cpu")
 
 
 def _finite(rank: int, values: torch.Tensor) -> torch.Tensor:

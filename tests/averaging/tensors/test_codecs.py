@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.codecs.builtin import COMPRESSIONS
+from averaging.codecs.builtin import CODECS
 from tests.helpers import random
 
 ERRORS = {"fp16": 2**-10, "bf16": 2**-7, "int8": 1 / 127, "int4": 1 / 7}  # relative to a block's largest value
-each_compression = pytest.mark.parametrize("name", COMPRESSIONS)
+each_compression = pytest.mark.parametrize("name", CODECS)
 wide_types = st.sampled_from([torch.float32, torch.float64])
 
 
@@ -25,7 +25,7 @@ def there_and_back(codec, values):
 )
 def test_any_finite_values_come_back_close_and_zeros_exactly(name, numbers, repeats, dtype):
     values = torch.tensor(numbers, dtype=dtype).repeat(repeats)
-    decoded = there_and_back(COMPRESSIONS[name].signed, values)
+    decoded = there_and_back(CODECS[name], values)
     assert (decoded.double() - values).abs().max() <= 1.001 * ERRORS[name] * values.abs().max().item() + 1e-37
     assert decoded[values == 0].eq(0).all()
 
@@ -34,7 +34,7 @@ def test_any_finite_values_come_back_close_and_zeros_exactly(name, numbers, repe
 def test_an_outlier_spoils_only_its_own_block(name):
     values = random(4096, seed=0)
     values[0] = 1e9
-    decoded = there_and_back(COMPRESSIONS[name].signed, values)
+    decoded = there_and_back(CODECS[name], values)
     assert (decoded - values)[512:].abs().max() < 3 * ERRORS[name]
 
 
@@ -42,13 +42,13 @@ def test_an_outlier_spoils_only_its_own_block(name):
 @given(st.lists(st.floats(0, allow_infinity=False, width=32), min_size=1, max_size=300), wide_types)
 def test_a_second_moment_is_zero_only_if_it_was(name, numbers, dtype):
     values = torch.tensor(numbers, dtype=dtype)
-    decoded = there_and_back(COMPRESSIONS[name].second_moments, values)
+    decoded = there_and_back(CODECS[name].for_second_moments(), values)
     assert torch.equal(decoded > 0, values > 0) and decoded.isfinite().all() and decoded.min() >= 0
 
 
 @each_compression
 @given(st.integers(0, 1000))
 def test_any_bytes_decode_and_never_to_a_negative_second_moment(name, seed):
-    codec = COMPRESSIONS[name].second_moments
+    codec = CODECS[name].for_second_moments()
     noise = torch.randint(256, [codec.nbytes(300, torch.float32)], generator=torch.Generator().manual_seed(seed))
     assert not codec.decode(noise.to(torch.uint8), 300, torch.float32).lt(0).any()

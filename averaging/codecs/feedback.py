@@ -1,0 +1,31 @@
+"""Error feedback: what a codec rounds away is owed, and is sent with the next round."""
+
+import torch
+
+from averaging.codecs.base import Codec, decoded, encoded
+
+LEAST_SCALE_TO_REPAY = 1e-4  # a lighter member would have to send its residual enormously magnified
+
+
+class ErrorFeedback:
+    """Wraps any codec. A residual is kept as what it took from the mean, so it is repaid whatever the weights become.
+
+    :ivar residuals: by tensor, as of the last round that was accepted.
+    """
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.residuals: dict[str, torch.Tensor] = {}
+
+    def encode(self, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor) -> torch.Tensor:
+        """Encode `values`, which it uses up, for a mean that multiplies them by `scale`. It fills `still_owed`."""
+        repays = scale >= LEAST_SCALE_TO_REPAY
+        if repays:
+            values.add_(owed, alpha=1 / scale)
+        data = encoded(self.codec, values.nan_to_num_())
+        values -= decoded(self.codec, data, len(values), values.dtype)
+        if repays:
+            torch.mul(values, scale, out=still_owed)
+        else:
+            torch.add(owed, values, alpha=scale, out=still_owed)
+        return data
