@@ -13,18 +13,20 @@ from averaging.errors import (
 )
 
 if TYPE_CHECKING:
-    from averaging.attachment import Attachment, attach
+    from averaging.codecs.base import Codec
     from averaging.compat.decentralized import DecentralizedAverager
     from averaging.compat.training_averager import TrainingAverager
     from averaging.engine.rounds.result import RoundResult
     from averaging.protocol.messages import AveragingMode
-    from averaging.strategies import DiLoCo, LocalSGD, SyncGradients
+    from averaging.strategies import DiLoCo, LocalSGD, Strategy, SyncGradients
+    from averaging.training.attachment import Attachment, attach
 
 __all__ = [
     "AllreduceException",
     "Attachment",
     "AveragingError",
     "AveragingMode",
+    "Codec",
     "DecentralizedAverager",
     "DiLoCo",
     "LocalSGD",
@@ -33,6 +35,7 @@ __all__ = [
     "RoundInDoubtError",
     "RoundResult",
     "SchemaMismatchError",
+    "Strategy",
     "SyncGradients",
     "TrainingAverager",
     "attach",
@@ -40,8 +43,10 @@ __all__ = [
 
 # Imported on first use, so that `peermean --help` does not wait for torch.
 _HOMES = {
-    "attach": "averaging.attachment",
-    "Attachment": "averaging.attachment",
+    "attach": "averaging.training.attachment",
+    "Attachment": "averaging.training.attachment",
+    "Codec": "averaging.codecs.base",
+    "Strategy": "averaging.strategies",
     "DiLoCo": "averaging.strategies",
     "LocalSGD": "averaging.strategies",
     "SyncGradients": "averaging.strategies",
@@ -53,8 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":
-        return importlib.import_module("averaging.testing")
+    if name in ("strategies", "testing"):
+        return importlib.import_module(f"averaging.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'averaging' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

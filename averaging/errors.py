@@ -1,5 +1,7 @@
 """Why a step failed. Whichever it is, the step has changed no tensor."""
 
+from averaging.limits import MAX_GROUP
+
 
 class AveragingError(RuntimeError):
     """A step failed. The message gives the cause and what to do."""
@@ -19,6 +21,23 @@ class NonFiniteError(AveragingError):
 
 class RoundInDoubtError(AveragingError):
     """This peer applied nothing, and could not learn whether the others applied the round."""
+
+
+class TooManyPeersError(NoGroupError):
+    def __init__(self, strategy: str, limit: int) -> None:
+        super().__init__(
+            f"{strategy} needs one mean over all peers, so this run takes at most {limit} peers "
+            f"(target_group_size, at most {MAX_GROUP}). Use fewer peers, or LocalSGD, which averages in groups."
+        )
+
+
+class DismissedError(AveragingError):
+    """The leader gave an attached peer no seat. Its history deals with that, so no user sees this."""
+
+    def __init__(self, donors: tuple[str, ...], has_drifted: bool) -> None:
+        super().__init__(f"This peer's weights {'have drifted from' if has_drifted else 'are behind'} the swarm's")
+        self.donors = donors
+        self.has_drifted = has_drifted
 
 
 AllreduceException = AveragingError

@@ -12,6 +12,7 @@ MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
 MAX_TEMPLATE_BYTES = 256 << 10
+MAX_PARAMETER_GROUPS = 8192
 MAX_METRICS = 64
 MAX_NAME = 200  # characters
 MAX_REASON = 1000  # characters
@@ -25,6 +26,13 @@ MAX_EARLY_BYTES = 128 << 20  # of chunks that come before their plan: several me
 WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer, which keeps a fast link busy
 MAX_ASSISTED_BYTES = 16 << 30  # of tensors that an assistant lays out on a member's word
 MAX_TUPLE_DEPTH = 16  # each level is unpacked by a call of its own
+
+# A history
+MAX_LAG = 8  # rounds that a peer may be behind where the swarm averages in groups, and still be in step
+MAX_FAILED_ROUNDS = 20  # in a row, after which the cause will not pass by itself
+MAX_DOWNLOADS = 3  # in a row, before a peer that is still behind sits out
+MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back
+STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
 
 # A state
 MAX_METADATA_BYTES = 8 << 20  # with the hashes, it must fit one message

@@ -23,6 +23,15 @@ DOUBT_SECONDS = 15.0  # from the first trouble after Ready until a member gives 
 PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get this long to confirm it
 LINGER_SECONDS = 120.0  # a voter that has given up still helps the others to decide
 
+# A history
+FIRST_STATUS_SECONDS = 2.0  # for the linked peers to say where they stand, before a run is entered without them
+STATUS_SECONDS = 0.25  # between two statuses with no news in them, which are a sign of training
+MAX_STRAGGLER_SECONDS = 300.0  # however slow a peer claims to be
+FIRST_SIT_OUT_SECONDS = 2.0  # after downloads that failed, since each try holds up the others
+MAX_SIT_OUT_SECONDS = 300.0  # the pause doubles up to this
+FLUSH_STRAGGLER_WAITS = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may evaluate
+FLUSH_REPORT_SECONDS = 10.0  # then a flush names the peers that it waits for
+
 # Pacing the all-reduce
 LEAST_MEASURED_SECONDS = 0.08  # a shorter round says more about buffers than about the link
 QUEUE_SECONDS = 0.005  # of data that waits on a paced link, to keep it busy between two acknowledgements
@@ -35,6 +44,7 @@ SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames 
 # State transfer
 RANK_SECONDS = 3.0  # for the other donors' answers, once one has come
 DONOR_STALL_SECONDS = 20.0  # longer than SAFEPOINT_SECONDS, so that a busy donor can say why it failed
+LEAST_STALL_SECONDS = 4.0  # however short the user's timeout, a donor needs time to pause and to copy
 FIRST_PROGRESS_SECONDS = 2.0  # a shorter download needs no progress report
 PROGRESS_SECONDS = 5.0  # between two lines about a download
 LEASE_SECONDS = 120.0  # a donor frees a snapshot that its joiner has not asked about for this long
@@ -46,6 +56,7 @@ PARKING_SECONDS = 1.0  # a trainer waits this long for the copy to begin, in cas
 LOCK_WARNING_SECONDS = 10.0  # a data_lock that is held this long is probably held while waiting for us
 EXIT_SECONDS = 5.0  # at exit, for a thread that is inside torch, which would abort the process
 POLL_SECONDS = 0.05  # for what cannot wake us: a user's lock, a signal, a child's exit
+WAKE_SECONDS = 0.5  # a trainer that waits for news looks this often whether its node has stopped
 
 # Assistants and observers
 SPEC_SECONDS = 5.0  # for a member to describe its tensors, before another is asked

@@ -101,8 +101,12 @@ def eventually(condition, seconds=PATIENCE):
     return value
 
 
+def session_of(averager):
+    return averager._trainer.session if hasattr(averager, "_trainer") else averager._session
+
+
 def roster_of(averager):
-    return getattr(averager, "_member", averager)._parts()[0].roster
+    return session_of(averager).roster
 
 
 def wait_for_links(averagers, count=None):

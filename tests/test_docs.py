@@ -1,9 +1,11 @@
 import contextlib
+import inspect
 import os
 import re
 import shlex
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +19,7 @@ from tests.averaging.cli.tools import invoke
 from tests.helpers import output_of, small_model, start_script
 
 ROOT = Path(__file__).parent.parent
+LANGUAGE_MODEL = ROOT / "docs/examples/language_model.py"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -42,11 +45,24 @@ def test_the_readme_s_example_trains_on_two_peers(tmp_path):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL}), ids=lambda path: path.stem
+)
 def test_each_example_learns_and_ends_on_one_model(swarm, example):
     printed = on_two_peers(swarm, example.read_text(), *["--tiny"] * ("gpt2" in example.name))
     before, after = re.fullmatch(r"loss (\S+) -> (\S+), weights \S+", printed).groups()
     assert float(after) < 0.8 * float(before)
+
+
+@pytest.mark.timeout(600)
+def test_the_pretrained_language_model_learns_on_two_launched_peers():
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded here: {error}")
+    lines = invoke("launch", "--peers", 2, LANGUAGE_MODEL, "--steps", 6, "--length", 32).stdout
+    first, second = re.findall(r"loss (\S+) -> (\S+), weights (\S+)", lines)
+    assert first[2] == second[2] and float(first[1]) < float(first[0]) - 0.1
 
 
 def blocks(language):
@@ -95,12 +111,16 @@ def test_each_shell_block_names_real_commands_and_options(block):
 
 def test_the_reference_lists_every_public_name_and_option_and_each_name_has_a_docstring():
     reference = (ROOT / "docs/reference.md").read_text()
-    for module in (averaging, averaging.testing, peers):
+    for module in (averaging, averaging.strategies, averaging.testing, peers):
         for name in module.__all__:
             public = getattr(module, name)
             assert f"{name}`" in reference and public.__doc__, name
             for member, value in vars(public).items() if isinstance(public, type) else ():
-                assert member[0] == "_" or not (callable(value) or isinstance(value, property)) or value.__doc__, member
+                assert (
+                    member[0] == "_"
+                    or not (callable(value) or isinstance(value, property))
+                    or inspect.getdoc(getattr(public, member))
+                ), member
     for name, command in main.commands.items():
         section = reference.partition(f"### {name}\n")[2].partition("\n#")[0]
         assert all(option.opts[-1] in section for option in command.params if option.opts[-1][0] == "-"), name

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from averaging.attachment import Attachment, attach
 from averaging.engine.rounds.result import RoundResult
 from averaging.strategies import LocalSGD
 from averaging.testing import Peer
+from averaging.training.attachment import Attachment, attach
 
 STEPS_PER_ROUND = 2
 BATCH_SIZE = 32

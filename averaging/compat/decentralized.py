@@ -3,46 +3,32 @@
 import contextlib
 import logging
 import math
-import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
 from averaging import arguments
+from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock, Stepper
-from averaging.engine.apply_queue import ApplyQueue
-from averaging.engine.futures import LoopFuture, StepFuture
-from averaging.engine.membership import Membership
-from averaging.engine.rounds.compression import Compression
-from averaging.engine.rounds.driver import RoundSettings
 from averaging.engine.rounds.result import RoundResult
-from averaging.engine.rounds.telemetry import Telemetry
+from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
-from averaging.engine.state.download import NoStateError
+from averaging.engine.state.download import NoStateError, Validate
 from averaging.engine.state.image import Image, State
-from averaging.errors import AveragingError
-from averaging.limits import LEAST_STATE_LIMIT, MAX_GROUP, STATE_ALLOWANCE
+from averaging.limits import MAX_GROUP
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import SETTING, AveragingMode, Offer, Schema
-from averaging.settings import description_of
-from averaging.tensors.slots import Source
+from averaging.protocol.messages import AveragingMode, Offer
+from averaging.tensors.slots import Source, checked_slots
 from averaging.tensors.sources import TensorList
 from peers import loop
-from peers.access import AccessKey, key_for
-from peers.host import Host, Options
+from peers.access import AccessKey
 from peers.libp2p import HivemindDHT, PeerID
-from peers.node import Node, never_listens, running_host
-from peers.overlays import BorrowedOverlay
-from peers.roles import Profile
-from peers.timeouts import STOP_SECONDS
+from peers.node import Node
 
 logger = logging.getLogger(__name__)
-
-COMPRESSION = f"{SETTING}compression"
-AGGREGATOR = f"{SETTING}aggregator"
 
 
 class DecentralizedAverager:
@@ -63,7 +49,7 @@ class DecentralizedAverager:
     :param allow_state_sharing: let others download this peer's state. On by default, except for auxiliary peers,
         and for clients in a run that has no assisting node.
     :param client_mode: accept no connections and reduce nothing. The default is the node's mode.
-    :param compression: `"fp16"`, `"bf16"`, `"int8"` or `"int4"`, the same on every peer. The default is none.
+    :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
     :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
     :param on_round: called with each committed round's result, on a background thread, before its step returns.
@@ -106,63 +92,46 @@ class DecentralizedAverager:
         daemon: bool = True,
         shutdown_timeout: float | None = None,
     ) -> None:
-        if not isinstance(dht, Node | HivemindDHT):
-            raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(dht).__name__}")
-        chosen = arguments.codec(compression)
-        aggregator = arguments.aggregator(aggregator)
         self.dht = dht
         self.prefix = arguments.run_name(prefix, "prefix")
-        self._key = key_for(self.prefix, access_key)
-        self._mode = arguments.mode_of(client_mode, auxiliary, dht.client_mode, never_listens(dht))
-        self.bandwidth = None if bandwidth is None else arguments.amount(bandwidth, "bandwidth")
-        self._sizes = arguments.group_sizes(min_group_size, target_group_size)
+        self._min_size, self._target_size = arguments.group_sizes(min_group_size, target_group_size)
         self._straggler_wait = arguments.amount(min_matchmaking_time, "min_matchmaking_time")
-        self._settings = RoundSettings(
-            arguments.amount(averaging_alpha, "averaging_alpha"),
-            arguments.seconds(allreduce_timeout, "allreduce_timeout"),
-            arguments.seconds(next_chunk_timeout, "next_chunk_timeout"),
-            Compression(chosen) if chosen else None,
-            aggregator == "clip",
-            (self._sizes[0], min(MAX_GROUP, self._sizes[1] or MAX_GROUP)),
-        )
-        self._max_state_bytes = None if max_state_bytes is None else arguments.count(max_state_bytes, "max_state_bytes")
-        # Settings that the members of a round must share.
-        self._agreed: Schema = ((COMPRESSION, description_of(chosen) if chosen else "none"), (AGGREGATOR, aggregator))
         self._group_bits = initial_group_bits
         self._tensor_infos = tensor_infos
-        self._queue = ApplyQueue(self._make_source(averaged_tensors), self._on_round_applied)
-        self._queue.slots()  # refuses now what a step would refuse later
         self._rounds_applied = 0
         self._donating = threading.local()
-        if allow_state_sharing is None and self._mode is not AveragingMode.CLIENT:
-            allow_state_sharing = self._mode is AveragingMode.NODE
-        self._sharing = Sharing(self._capture_state, self._progress, allow_state_sharing)
-        self._telemetry = Telemetry(lambda: (self.mode, self._current_step()))
-        self._on_round = arguments.listener(on_round)
-        self._host: Host | None = None
-        self._running: tuple[Membership, Stepper] | None = None
-        self._is_shut_down = False
-        self._process = os.getpid()
+        self._source = self._make_source(averaged_tensors)
+        checked_slots(self._source)  # refuses now what a step would refuse later
+        options = SessionOptions(
+            access_key=access_key,
+            compression=compression,
+            aggregator=aggregator,
+            bandwidth=bandwidth,
+            max_state_bytes=max_state_bytes,
+            client_mode=client_mode,
+            auxiliary=auxiliary,
+            averaging_alpha=averaging_alpha,
+            allreduce_timeout=allreduce_timeout,
+            next_chunk_timeout=next_chunk_timeout,
+        )
+        self._session = Session(
+            dht,
+            self.prefix,
+            options,
+            Sharing(self._capture_state, self._progress, allow_state_sharing),
+            group_sizes=(self._min_size, min(MAX_GROUP, self._target_size or MAX_GROUP)),
+            current_step=lambda: self._progress()[0],
+            on_applied=self._on_round_applied,
+        )
+        if allow_state_sharing is None and self.mode is not AveragingMode.CLIENT:
+            self.allow_state_sharing = self.mode is AveragingMode.NODE
+        self._stepper = Stepper(self._session, self._source, arguments.listener(on_round))
         if start:
             self.run_in_background()
 
     def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
         """Join the run. It always returns ready, once the peers that are there have had time to answer."""
-        if self._is_shut_down:
-            raise AveragingError("This averager was shut down. Create a new one.")
-        if self._running:
-            return
-        if isinstance(self.dht, Node):
-            self._host = running_host(self.dht)
-        else:
-            overlay = BorrowedOverlay(self.dht)
-            self._host = Host(overlay, overlay.identity(), Options())
-            self._host.start()
-        try:
-            loop.run(self._join(self._host), timeout)
-        except BaseException:
-            self.shutdown()
-            raise
+        self._session.open(timeout)
 
     def step(
         self,
@@ -193,11 +162,11 @@ class DecentralizedAverager:
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[Sequence[torch.Tensor]]:
         """Yield the tensors, with every finished round applied. No round or snapshot touches them meanwhile."""
-        with self._queue.lock:
+        with self._session.lock:
             if not loop.in_background():
-                self._queue.apply()
+                self._session.accept_values()
             elif held := getattr(self._donating, "held", None):
-                held.enter_context(self._queue.lock)  # until the tensors that get_current_state returns are copied
+                held.enter_context(self._session.lock)  # until the tensors that get_current_state returns are copied
             yield self._live_tensors()
 
     def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
@@ -213,8 +182,16 @@ class DecentralizedAverager:
     @property
     def mode(self) -> AveragingMode:
         """NODE, CLIENT or AUX. A peer that others turn out to be unable to reach is a CLIENT."""
-        is_cut_off = self._running is not None and not self._running[0].roster.is_reachable
-        return AveragingMode.CLIENT if is_cut_off and self._mode is AveragingMode.NODE else self._mode
+        return self._session.mode
+
+    @property
+    def bandwidth(self) -> float | None:
+        """This peer's link speed, if the user has given it."""
+        return self._session.bandwidth
+
+    @bandwidth.setter
+    def bandwidth(self, bandwidth: float | None) -> None:
+        self._session.bandwidth = None if bandwidth is None else arguments.amount(bandwidth, "bandwidth")
 
     @property
     def client_mode(self) -> bool:
@@ -224,23 +201,23 @@ class DecentralizedAverager:
     @property
     def allow_state_sharing(self) -> bool:
         """Whether other peers may download this peer's state."""
-        return self._sharing.is_on(self._running[0].roster if self._running else None)
+        return self._session.sharing.is_on(self._session.roster)
 
     @allow_state_sharing.setter
     def allow_state_sharing(self, allowed: bool) -> None:
-        self._sharing.allowed = bool(allowed)
+        self._session.sharing.allowed = bool(allowed)
 
     @property
     def state_sharing_priority(self) -> float:
         """Joiners download from the peer with the highest priority, and among equals from the most advanced."""
-        return self._sharing.priority
+        return self._session.sharing.priority
 
     @state_sharing_priority.setter
     def state_sharing_priority(self, priority: float) -> None:
         checked = arguments.number(priority, "state_sharing_priority")
         if math.isnan(checked):
             raise ValueError("state_sharing_priority must not be NaN")
-        self._sharing.priority = max(-1e308, min(1e308, checked))
+        self._session.sharing.priority = max(-1e308, min(1e308, checked))
 
     @property
     def peer_id(self) -> PeerID:
@@ -257,51 +234,21 @@ class DecentralizedAverager:
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Return at once, because an averager is ready as soon as it has started. Raises if it has not."""
-        self._parts()
+        self._session.check_open()
 
     def is_alive(self) -> bool:
         """Return whether the averager has started, and neither it nor its node has stopped."""
-        return self._running is not None and self._host is not None and self._host.failure is None
+        return self._session.membership is not None and not self._session.failure
 
     def shutdown(self) -> None:
         """Leave the run. Unfinished steps fail, and the node goes on. A second call does nothing."""
-        running, self._running, self._is_shut_down = self._running, None, True
-        if self._process != os.getpid():
-            return  # a forked child has no loop, and the run is its parent's
-        if running:
-            running[1].stop("The averager was shut down.")
-            loop.run(running[0].close(), STOP_SECONDS)
-            self._queue.pool.clear()
-        if self._host and not isinstance(self.dht, Node):
-            self._host.stop()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
-
-    async def _join(self, host: Host) -> None:
-        roster = host.roster(self.prefix, Profile(listens=self._mode is not AveragingMode.CLIENT), self._key)
-        membership = Membership(
-            roster,
-            self._queue.pool,
-            self._settings,
-            self._sharing,
-            self._telemetry,
-            lambda error: stepper.stop(str(error)),
-        )
-        stepper: Stepper = Stepper(self._queue, membership.driver, self._on_round)
-        self._running = membership, stepper
-        await roster.open(membership)
-
-    def _parts(self) -> tuple[Membership, Stepper]:
-        if self._process != os.getpid():
-            raise AveragingError("This averager belongs to the parent process. Create a node and an averager here.")
-        if self._running is None:
-            state = "was shut down" if self._is_shut_down else "has not started. Call run_in_background()"
-            raise AveragingError(f"This averager {state}.")
-        return self._running
 
     def _step(
         self,
@@ -318,9 +265,7 @@ class DecentralizedAverager:
         if wait and require_trigger:
             raise ValueError("require_trigger=True needs wait=False, or nobody could call allow_allreduce()")
         offer = Offer(
-            self.mode,
-            1.0 if weight is None else arguments.amount(weight, "weight"),
-            self.bandwidth,
+            weight=1.0 if weight is None else arguments.amount(weight, "weight"),
             gather=arguments.packed_gather(gather),
             metrics=arguments.metric_pairs(metrics),
         )
@@ -328,51 +273,40 @@ class DecentralizedAverager:
         if scheduled_time is not None:
             patience = max(0.0, arguments.amount(scheduled_time, "scheduled_time") - time.time())
         request = Begin(
-            offer, self._agreed, b"", *self._sizes, patience, arguments.seconds(timeout, "timeout"), allow_retries
+            offer,
+            min_size=self._min_size,
+            target_size=self._target_size,
+            straggler_wait=patience,
+            timeout=arguments.seconds(timeout, "timeout"),
+            retry=allow_retries,
         )
-        future: StepFuture = self._parts()[1].submit(request, data_lock, blocking=wait, require_trigger=require_trigger)
+        future = self._stepper.submit(request, data_lock, blocking=wait, require_trigger=require_trigger)
         return future.wait() if wait else future
 
     def _download(
-        self,
-        timeout: float | None,
-        validate: Callable[[State], None],
-        finish: Callable[[LoopFuture[Any], State | None], object],
-        donors: Collection[str] | None = None,
-    ) -> LoopFuture[Any]:
+        self, timeout: float | None, validate: Validate, finish: Callable[[UserFuture[Any], State | None], object]
+    ) -> UserFuture[Any]:
         """Start a download. `finish` turns the state, or None, into the future's value."""
-        membership, stepper = self._parts()
-        timeout = arguments.seconds(timeout, "timeout")
-        own_bytes = self._state_bytes()
-        limit = self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)
-        future: LoopFuture[Any] = LoopFuture()
-        stepper.track(future)
+        own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
+        download = self._session.download(validate, own_bytes, timeout=arguments.seconds(timeout, "timeout"))
+        future: UserFuture[Any] = UserFuture()
+        future.work = download
 
-        async def download() -> None:
+        def resolve() -> None:
             try:
-                state = await membership.download(validate, limit, timeout, donors)
+                future.set_result(finish(future, download.result()))
             except NoStateError as error:
                 logger.warning("No state was loaded: %s", error)
-                state = None
+                future.set_result(finish(future, None))
             except Exception as error:
-                return future.fail(error)
+                future.set_exception(error)
+
+        def on_ended(_: object) -> None:
             if future.claim():
-                loop.BackgroundThread(lambda: future.set_result(finish(future, state)), "result").start()
+                loop.BackgroundThread(resolve, "result").start()
 
-        future.work = loop.submit(download())
+        download.add_done_callback(on_ended)
         return future
-
-    def _drop_rounds(self) -> None:
-        reason = "The step was dropped, because a peer's state replaced its snapshot."
-        self._queue.discard_all(reason)
-        if self._settings.compression:
-            self._settings.compression.references = {}
-            self._settings.compression.feedback.residuals = {}
-        if self._running:
-            self._running[1].abandon_steps(reason)
-
-    def _state_bytes(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
 
     # What a subclass changes to average something other than a list.
 
@@ -380,7 +314,7 @@ class DecentralizedAverager:
         return TensorList(tensors)
 
     def _live_tensors(self) -> Sequence[torch.Tensor]:
-        return tuple(slot.tensor for slot in self._queue.source.slots() if slot.tensor is not None)
+        return tuple(slot.tensor for slot in self._source.slots() if slot.tensor is not None)
 
     def _shared_tensors(self) -> Sequence[torch.Tensor]:
         return self._live_tensors()
@@ -391,12 +325,9 @@ class DecentralizedAverager:
     def _progress(self) -> tuple[int, int]:
         return self._rounds_applied, 0
 
-    def _current_step(self) -> int:
-        return self._progress()[0]
-
     def _capture_state(self) -> Image:
         # An override may take the user's own lock, which comes before ours.
         with contextlib.ExitStack() as self._donating.held:
             metadata, tensors, *_ = self.get_current_state()
-            with self._queue.lock:
+            with self._session.lock:
                 return Image.of(metadata, tensors)

@@ -9,8 +9,8 @@ import torch
 
 from averaging import arguments
 from averaging.compat.decentralized import DecentralizedAverager
+from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock
-from averaging.engine.futures import LoopFuture
 from averaging.engine.state.image import Image, State
 from averaging.errors import AveragingError
 from averaging.tensors.slots import Source
@@ -61,19 +61,19 @@ class TrainingAverager(DecentralizedAverager):
         self.opt_statistics = arguments.names(average_opt_statistics)
         self.extra_tensors = as_tuple(extra_tensors, "extra_tensors")
         selection = Selection(average_parameters, average_gradients, self.opt_statistics)
-        self._source = OptimizerSource(opt, selection, self.extra_tensors, parameter_names)
-        self.parameter_names = tuple(self._source.named_parameters())
+        self._tensors = OptimizerSource(opt, selection, self.extra_tensors, parameter_names)
+        self.parameter_names = tuple(self._tensors.named_parameters())
         self._optimizer_steps = steps_taken(opt)
         self._hooks: StepHooks | None = None
         start = kwargs.pop("start", True)
         super().__init__((), start=False, **kwargs)
-        self._safepoints = Safepoints(self._queue.lock, self._shared_tensors)
+        self._safepoints = Safepoints(self._session.lock, self._shared_tensors)
         if start:
             self.run_in_background()
 
     def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
         """Join the run. From now on, a finished round is applied just after `opt.step()`."""
-        if not self._hooks and not self._is_shut_down:
+        if not self._hooks and not self._session.is_closed:
             self._add_hooks()
         try:
             super().run_in_background(await_ready, timeout)
@@ -95,12 +95,12 @@ class TrainingAverager(DecentralizedAverager):
 
     def local_tensors(self) -> Iterator[torch.Tensor]:
         """Yield the tensors that are averaged, with zeros for those that do not exist yet."""
-        for slot in self._source.slots():
+        for slot in self._tensors.slots():
             yield torch.zeros(slot.shape, dtype=slot.dtype) if slot.tensor is None else slot.tensor
 
     def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
         """Return the optimizer's state and the step count as metadata, then the parameters and extra tensors."""
-        metadata, tensors = optimizer_state.export(self._source)
+        metadata, tensors = optimizer_state.export(self._tensors)
         return {**metadata, "step": int(self.local_step), "optimizer_steps": self._optimizer_steps}, tensors, None
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
@@ -109,12 +109,12 @@ class TrainingAverager(DecentralizedAverager):
         Unfinished steps fail. With `wait=False` it returns a future, whose `result()` installs the state.
         """
 
-        def finish(future: LoopFuture[bool], state: State | None) -> bool:
+        def finish(future: UserFuture[bool], state: State | None) -> bool:
             if state is not None:
                 future.deliver = functools.partial(self._install, future, state)
             return state is not None
 
-        future = self._download(timeout, functools.partial(optimizer_state.validate, self._source), finish)
+        future = self._download(timeout, functools.partial(optimizer_state.validate, self._tensors), finish)
         return future.wait() if wait else future
 
     def shutdown(self) -> None:
@@ -136,28 +136,27 @@ class TrainingAverager(DecentralizedAverager):
 
     def _after_optimizer_step(self) -> None:
         self._optimizer_steps += 1
-        self._source.note_step()
-        self._queue.apply()
+        self._tensors.note_step()
+        self._session.accept_values()
         self._safepoints.after_step()
         self._safepoints.park()
 
-    def _install(self, future: LoopFuture[bool], state: State) -> None:
-        with self._queue.lock, self._queue.bookkeeping:
+    def _install(self, future: UserFuture[bool], state: State) -> None:
+        with self._session.replacing_state():
             try:
-                optimizer_state.install(self._source, state)
+                optimizer_state.install(self._tensors, state)
             except ValueError as error:
                 raise AveragingError(f"No state was loaded, and nothing changed: {printable(error)}") from error
             future.deliver = None
-            self._drop_rounds()
             self.local_step = state[0]["step"]
             steps = state[0].get("optimizer_steps")
             self._optimizer_steps = steps if isinstance(steps, int) else 0
 
     def _shared_tensors(self) -> list[torch.Tensor]:
-        return [*self._source.parameters(), *self._source.shared_extras().values()]
+        return list(self._tensors.shared_tensors().values())
 
     def _make_source(self, tensors: Iterable[torch.Tensor]) -> Source:
-        return self._source
+        return self._tensors
 
     def _live_tensors(self) -> Sequence[torch.Tensor]:
         return tuple(self.local_tensors())

@@ -1,52 +1,58 @@
-"""The latest notice from each other member. Notices need no round, and may be slightly stale."""
+"""Tells the other members how this peer is doing, and hears from them. That needs no round."""
 
-import time
-
-import msgspec
+from typing import Protocol
 
 from averaging.protocol import wire
 from averaging.protocol.messages import Notice
+from averaging.protocol.positions import Status
 from peers import loop
 from peers.roles import Role
 from peers.roster import Roster
 
 
+class StatusListener(Protocol):
+    """Every call comes on the event loop."""
+
+    def on_member_up(self, peer: str) -> None: ...
+
+    def on_member_down(self, peer: str) -> None: ...
+
+    def on_status(self, peer: str, status: Status) -> None: ...
+
+
 class Gossip:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, listener: StatusListener | None) -> None:
         self._roster = roster
-        self._own: Notice | None = None
-        self._notices: dict[str, tuple[Notice, float] | None] = {}
+        self._listener = listener
+        self._own: Status | None = None
         self._readers: set[str] = set()  # assistants too, who must know when to hold a round
 
-    def read(self) -> dict[str, tuple[Notice, float] | None]:
-        """Return each member's notice with the time that it came, or None if it has posted none. Any thread."""
-        return self._notices.copy()
-
-    def post(self, notice: Notice) -> None:
+    def post(self, status: Status) -> None:
         """Any thread."""
-        loop.event_loop().call_soon_threadsafe(self._broadcast, notice)
+        loop.event_loop().call_soon_threadsafe(self._broadcast, status)
 
     def on_peer_up(self, peer: str) -> None:
         self._readers.add(peer)
-        if self._roster.role_of(peer) is Role.MEMBER:
-            self._notices[peer] = None
+        if self._listener and self._roster.role_of(peer) is Role.MEMBER:
+            self._listener.on_member_up(peer)
         if self._own:
             # Through a relay, the two ends do not start afresh at the same moment.
             is_relayed = peer not in self._roster.links
-            self._roster.send(peer, [wire.encode(msgspec.structs.replace(self._own, wants_answer=is_relayed))])
+            self._roster.send(peer, [wire.encode(Notice(self._own, wants_answer=is_relayed))])
 
     def on_peer_down(self, peer: str) -> None:
         self._readers.discard(peer)
-        self._notices.pop(peer, None)
+        if self._listener:
+            self._listener.on_member_down(peer)
 
     def on_notice(self, peer: str, notice: Notice) -> None:
-        if peer in self._notices:
-            self._notices[peer] = notice, time.monotonic()
+        if self._listener:
+            self._listener.on_status(peer, notice.status)
         if notice.wants_answer and self._own:
-            self._roster.send(peer, [wire.encode(self._own)])
+            self._roster.send(peer, [wire.encode(Notice(self._own))])
 
-    def _broadcast(self, notice: Notice) -> None:
-        self._own = notice
-        encoded = wire.encode(notice)
+    def _broadcast(self, status: Status) -> None:
+        self._own = status
+        encoded = wire.encode(Notice(status))
         for peer in self._readers:
             self._roster.send(peer, [encoded])

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Collection
 
-from averaging.engine.gossip import Gossip
+from averaging.engine.gossip import Gossip, StatusListener
 from averaging.engine.rounds.driver import Driver, RoundSettings
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Donor, Sharing
@@ -34,6 +34,7 @@ class Membership:
         sharing: Sharing | None = None,
         telemetry: Telemetry | None = None,
         on_node_failure: Callable[[NodeError], None] = lambda error: None,
+        listener: StatusListener | None = None,
     ) -> None:
         """The defaults suit a peer that has no tensors of its own."""
         settings = settings or RoundSettings()
@@ -42,7 +43,7 @@ class Membership:
         self.driver = Driver(
             roster, pool or BufferPool(), settings, telemetry or Telemetry(lambda: (AveragingMode.AUX, None))
         )
-        self.gossip = Gossip(roster)
+        self.gossip = Gossip(roster, listener)
         self._donor = Donor(roster, sharing)
         self._download: Download | None = None
         self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
@@ -58,10 +59,15 @@ class Membership:
         self.driver.handle(events.Cancel())
 
     async def download(
-        self, validate: Validate, max_bytes: int, timeout: float | None, donors: Collection[str] | None
+        self,
+        validate: Validate,
+        max_bytes: int,
+        timeout: float | None,
+        donors: Collection[str] | None,
+        stall_seconds: float | None = None,
     ) -> State:
         """Raises NoStateError with each donor's reason."""
-        download = Download(self.roster, validate, max_bytes, self._stall_seconds, timeout)
+        download = Download(self.roster, validate, max_bytes, stall_seconds or self._stall_seconds, timeout)
         try:
             async with asyncio.timeout(timeout), self._download_turn:
                 if not self.roster.peers(Role.MEMBER):

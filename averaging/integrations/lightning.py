@@ -8,9 +8,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
-from averaging.attachment import Attachment, attach
-from averaging.strategies import SyncGradients
-from averaging.strategies.base import Strategy
+from averaging.strategies import Strategy, SyncGradients
+from averaging.training.attachment import Attachment, attach
 
 
 class PeermeanCallback(Callback):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from averaging.attachment import Attachment, attach
-from averaging.strategies import SyncGradients
-from averaging.strategies.base import Strategy
+from averaging.strategies import Strategy, SyncGradients
+from averaging.training.attachment import Attachment, attach
 
 
 class PeermeanCallback(TrainerCallback):

@@ -5,7 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import MAX_TENSORS
-from averaging.protocol.messages import Count, Digest, GroupSize, Message, Name, Schema
+from averaging.protocol.fields import Count, Digest, GroupSize, Name, Schema
+from averaging.protocol.messages import Message
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
@@ -15,11 +16,11 @@ class TensorSpec(Struct, frozen=True, array_like=True):
     floor: Name
 
 
-class AskSpec(Message, frozen=True):
+class AskSpec(Message, frozen=True, tag="ask-spec"):
     schema_digest: Digest
 
 
-class RoundSpec(Message, frozen=True):
+class RoundSpec(Message, frozen=True, tag="round-spec"):
     schema: Schema
     tensors: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]
     codec: Name

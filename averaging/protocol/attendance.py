@@ -4,7 +4,8 @@ import statistics
 from dataclasses import dataclass
 
 from averaging.protocol import grid
-from averaging.protocol.messages import TURNS, Announce, Depths
+from averaging.protocol.fields import Depths
+from averaging.protocol.messages import TURNS, Announce
 from averaging.timeouts import HOLD_SECONDS, QUIET_SECONDS, TURN_MEMORY_SECONDS
 
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from averaging.limits import MAX_LINKED_PEERS, MAX_SHUNNED
+from averaging.limits import MAX_LINKED_PEERS
+from averaging.protocol.fields import NEVER
 from averaging.timeouts import FIRST_BAN_SECONDS, MAX_BAN_SECONDS
 
 STRIKES = 3.0
 FORGIVEN_STRIKES = 0.5
 FORGIVEN_BANS = 0.1  # for each round that commits
-NEVER = float("inf")
 
 
 class Blame(NamedTuple):
@@ -54,4 +54,4 @@ class BanList:
     def shunned(self, now: float) -> dict[str, float]:
         """Return when each present ban ends."""
         bans = [(peer, record.banned_until) for peer, record in self._records.items() if record.banned_until > now]
-        return dict(bans[-MAX_SHUNNED:])
+        return dict(bans)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 
 from averaging.limits import MAX_BALLOT, MAX_REASON
 from averaging.protocol.bans import Blame
+from averaging.protocol.fields import NEVER
 from averaging.protocol.messages import Accepted, CommitMessage, Decided, Plan, Prepare, Promise, Propose, Query, Ready
 from averaging.timeouts import (
     BALLOT_GAP_SECONDS,
@@ -19,8 +20,6 @@ from averaging.timeouts import (
     ROLL_CALL_SECONDS,
     ROUND_STALL_SECONDS,
 )
-
-NEVER = float("inf")
 
 
 class Commit:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from averaging.errors import NoGroupError, SchemaMismatchError
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import SETTING, AveragingMode, Schema
+from averaging.protocol.fields import Schema
+from averaging.protocol.messages import SETTING, AveragingMode
 
 MAX_LISTED = 8
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from averaging.errors import AveragingError
 from averaging.limits import MAX_GROUP
 from averaging.protocol.bans import Blame
-from averaging.protocol.messages import CommitMessage, Depths, MatchMessage, Offer, Plan, Schema
+from averaging.protocol.fields import Depths, Schema
+from averaging.protocol.messages import CommitMessage, MatchMessage, Offer, Plan
 
 
 @dataclass(frozen=True)
@@ -13,17 +14,23 @@ class Begin:
     """The user asks for a step."""
 
     offer: Offer
-    schema: Schema
-    schema_digest: bytes
+    schema: Schema = ()
+    schema_digest: bytes = b""
     min_size: int = 2
     target_size: int | None = None
     straggler_wait: float = 5.0
     timeout: float | None = None
     retry: bool = True
+    avoided: frozenset[str] = frozenset()  # peers not to sit with
 
     @property
     def max_size(self) -> int:
-        return min(self.target_size or MAX_GROUP, MAX_GROUP)
+        return max(self.min_size, min(self.target_size or MAX_GROUP, MAX_GROUP))
+
+
+@dataclass(frozen=True)
+class Resize:
+    min_size: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ class Tick:
     """The time that `next_deadline` gave has come."""
 
 
-Event = Begin | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Stalled | Tick
+Event = Begin | Resize | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Stalled | Tick
 
 
 @dataclass(frozen=True)

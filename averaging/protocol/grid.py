@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 
 from averaging.limits import MAX_DEPTH, MAX_GROUP
-from averaging.protocol.messages import Depths
+from averaging.protocol.fields import Depths
 
 AXES = 2
 UNDIVIDED: Depths = (0, 0)

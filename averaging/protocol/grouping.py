@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from averaging.limits import MAX_ASSISTANTS, MAX_GROUP
-from averaging.protocol.messages import AveragingMode, Join, Offer, Plan
+from averaging.protocol.messages import AveragingMode, Dismiss, Join, Offer, Plan
+from averaging.protocol.positions import in_step
 
 NODE, CLIENT, AUX = AveragingMode
 
@@ -45,6 +46,31 @@ def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collecti
     return Seating(groups, lacks_links, not is_whole)
 
 
+def dismissals(seating: Seating, joins: Mapping[str, Join]) -> dict[str, Dismiss]:
+    """Return what to tell the attached peers that must not be seated like this."""
+    standings = {peer: join.offer.standing for peer, join in joins.items() if join.offer.standing}
+    if seating.is_split and any(standing.needs_one_group for standing in standings.values()):
+        newest = min(reversed(standings), key=lambda peer: (standings[peer].has_been_seated, standings[peer].seniority))
+        return {newest: Dismiss(joins[newest].ticket)}
+    found = {}
+    for group in seating.groups:
+        laggards, donors = _out_of_step(group)
+        positions = [standings[peer].position for peer in donors]
+        for peer in laggards:
+            has_drifted = peer in standings and standings[peer].position in positions
+            found[peer] = Dismiss(joins[peer].ticket, tuple(donors), has_drifted)
+    return found
+
+
+def _out_of_step(group: Group) -> tuple[list[str], list[str]]:
+    """Return the members that are out of step, and the others. Plain averagers have no history, and so neither."""
+    standings = {peer: offer.standing for peer, offer in group.items() if offer.standing}
+    if not standings:
+        return [], []
+    level = in_step(standings, [peer for peer, offer in group.items() if offer.excluded])
+    return [peer for peer, offer in group.items() if peer not in level and offer.mode is not AUX], level
+
+
 def largest_group(min_size: int, max_size: int) -> int:
     """A group outgrows its target where somebody would otherwise be left alone, unless its size is pinned."""
     return max_size if min_size == max_size != 2 else MAX_GROUP
@@ -64,6 +90,10 @@ def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
         return "it seats a peer that is left out"
     if any(len(seat.offer.active) != len(join.offer.active) for seat in plan.seats):
         return "its members list different numbers of tensors"
+    if _out_of_step({seat.peer: seat.offer for seat in plan.seats})[0]:
+        return "it seats members that are not in step"
+    if plan.is_partial and join.offer.standing and join.offer.standing.needs_one_group:
+        return "it splits a run that needs one mean"
     voters = plan.voters
     if any(seat.share > 1 or (seat.share and seat.peer not in voters) for seat in plan.seats):
         return "it gives a member a share that it cannot reduce"
@@ -74,7 +104,7 @@ def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
 
 def _is_as_offered(seated: Offer, offered: Offer) -> bool:
     # Not the metrics: NaN never equals itself.
-    terms = "weight", "excluded", "active", "last_round", "references", "is_assistant"
+    terms = "weight", "excluded", "active", "last_round", "references", "is_assistant", "standing"
     has_role = seated.mode is offered.mode or (offered.mode, seated.mode) == (NODE, CLIENT)
     return has_role and all(getattr(seated, term) == getattr(offered, term) for term in terms)
 

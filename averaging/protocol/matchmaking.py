@@ -12,10 +12,12 @@ import msgspec
 
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
-from averaging.protocol.grouping import Seating, arrange
+from averaging.protocol.fields import NEVER
+from averaging.protocol.grouping import Seating, arrange, dismissals
 from averaging.protocol.messages import (
     Announce,
     AveragingMode,
+    Dismiss,
     Join,
     MatchMessage,
     Offer,
@@ -30,7 +32,6 @@ from averaging.timeouts import LINK_GRACE_SECONDS, LISTEN_SECONDS, REDRAW_SECOND
 
 # Assistants lead because everyone can reach them, and veterans because they know who to expect.
 ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)
-NEVER = float("inf")
 
 
 class Search:
@@ -48,6 +49,7 @@ class Search:
         self.ticket = rng.randbytes(16)
         self.leader: str | None = None
         self.wants_new_ticket = False
+        self.dismissal: Dismiss | None = None  # which ends the search
         self.next_deadline = NEVER
         self.shunned = shunned  # until when
         self._me = me
@@ -124,6 +126,10 @@ class Search:
             if attendee.announce and attendee.announce.ticket == release.leader_ticket:
                 attendee.follows_another = True
 
+    def on_dismiss(self, peer: str, dismissal: Dismiss) -> None:
+        if (peer, dismissal.ticket) == (self.leader, self.ticket):
+            self.dismissal = dismissal
+
     def on_withdraw(self, peer: str, ticket: bytes) -> None:
         if peer in self._followers and self._followers[peer].ticket == ticket:
             del self._followers[peer]
@@ -189,6 +195,9 @@ class Search:
         if now < closing_time:
             self.next_deadline = min(self.next_deadline, closing_time)
             return []
+        if dismissed := dismissals(seating, joins):
+            self._dismiss(dismissed)
+            return [] if self.dismissal else self._lead(now)
         is_partial = seating.is_split or any(self._announce.depths)
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
@@ -197,6 +206,14 @@ class Search:
             seats = map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers))
             plans.append(Plan(round_id, tuple(seats), is_partial))
         return plans
+
+    def _dismiss(self, dismissed: dict[str, Dismiss]) -> None:
+        """They are stragglers from now on, so the group waits for them to catch up as long as for any other."""
+        self.dismissal = dismissed.pop(self._me, None)
+        self._seating = None
+        for peer, dismissal in dismissed.items():
+            del self._followers[peer]
+            self._send(peer, dismissal)
 
     def _closing_time(self, seating: Seating, joins: dict[str, Join], since: float) -> float:
         attendance = self._attendance

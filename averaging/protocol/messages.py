@@ -1,41 +1,24 @@
 """Everything that peers say about a round, with its limits."""
 
 import enum
-import sys
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from averaging.limits import (
-    MAX_DEPTH,
     MAX_GATHER_BYTES,
-    MAX_GROUP,
-    MAX_LINKED_PEERS,
     MAX_METRICS,
-    MAX_NAME,
-    MAX_REASON,
     MAX_SEATS,
     MAX_SHUNNED,
     MAX_TEMPLATE_BYTES,
     MAX_TENSORS,
 )
+from averaging.protocol.fields import Amount, Count, Depths, Digest, GroupSize, Id, Name, Peers, Reason, Schema
+from averaging.protocol.positions import Standing, Status
 
 TURNS = 4  # they go round, so no two peers are ever more than two apart
-MAX_NOTICE_BYTES = 1024
 
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
-
-Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
-Digest = Annotated[bytes, Meta(max_length=32)]
-Name = Annotated[str, Meta(max_length=MAX_NAME)]
-Reason = Annotated[str, Meta(max_length=MAX_REASON)]
-Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out NaN and infinity
-Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
-GroupSize = Annotated[int, Meta(ge=1, le=MAX_GROUP)]
-Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
-Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
-Depths = tuple[Depth, Depth]  # how often the swarm is halved on each axis of the grid
-Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS + 8)]  # settings, then tensors
 
 
 class AveragingMode(enum.Enum):
@@ -46,8 +29,8 @@ class AveragingMode(enum.Enum):
     AUX = 2
 
 
-class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+class Message(Struct, frozen=True, array_like=True):
+    """Each kind has a tag of its own, which stays when its class is renamed."""
 
 
 class Offer(Struct, frozen=True, array_like=True):
@@ -67,6 +50,12 @@ class Offer(Struct, frozen=True, array_like=True):
     references: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that has one
     last_group: Digest = b""  # the id of its last round
     is_assistant: bool = False  # an auxiliary peer that is no member: it counts towards no group size
+    standing: Standing | None = None  # of an attached peer
+
+    @property
+    def is_idle(self) -> bool:
+        """An attached peer with no samples. If no member has any, the idle ones count alike."""
+        return self.standing is not None and not self.weight and not self.excluded
 
     @property
     def counted_weight(self) -> float:
@@ -83,7 +72,7 @@ class Seat(Struct, frozen=True, array_like=True):
 # Matchmaking
 
 
-class Announce(Message, frozen=True):
+class Announce(Message, frozen=True, tag="announce"):
     """I am looking for a group. The lowest `(tier, ticket)` leads, and my earlier ticket is void."""
 
     ticket: Id
@@ -94,25 +83,24 @@ class Announce(Message, frozen=True):
     shunned: Annotated[frozenset[Name], Meta(max_length=MAX_SHUNNED)] = frozenset()  # I will not sit with these
 
 
-class Notice(Message, frozen=True):
-    """How I am doing. With `hold`, I am loading the swarm's state, so please keep the next round open for me."""
+class Notice(Message, frozen=True, tag="notice"):
+    """How I am doing. While I am loading the swarm's state, please keep the next round open for me."""
 
-    body: Annotated[bytes, Meta(max_length=MAX_NOTICE_BYTES)]
-    hold: bool
+    status: Status
     wants_answer: bool = False
 
 
-class Withdraw(Message, frozen=True):
+class Withdraw(Message, frozen=True, tag="withdraw"):
     ticket: Id
 
 
-class Describe(Message, frozen=True):
+class Describe(Message, frozen=True, tag="describe"):
     """Our digests differ. These are my tensors."""
 
     schema: Schema
 
 
-class Join(Message, frozen=True):
+class Join(Message, frozen=True, tag="join"):
     """I follow you until you send a plan or release me."""
 
     leader_ticket: Id
@@ -125,15 +113,23 @@ class Join(Message, frozen=True):
     straggler_wait: Amount = 0.0
 
 
-class Relink(Message, frozen=True):
+class Relink(Message, frozen=True, tag="relink"):
     """The peers that I have a link to have changed since my Join."""
 
     linked: Peers
 
 
-class Release(Message, frozen=True):
+class Release(Message, frozen=True, tag="release"):
     leader_ticket: Id
     ticket: Id
+
+
+class Dismiss(Message, frozen=True, tag="dismiss"):
+    """You get no seat. Load the state of these donors first or, if there are none, the run is full."""
+
+    ticket: Id
+    donors: Annotated[tuple[Name, ...], Meta(max_length=MAX_SEATS)] = ()
+    has_drifted: bool = False  # your position is right, and your weights are not
 
 
 # A round
@@ -143,7 +139,7 @@ class RoundMessage(Message, frozen=True):
     round_id: Id
 
 
-class Plan(RoundMessage, frozen=True):
+class Plan(RoundMessage, frozen=True, tag="plan"):
     seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
     is_partial: bool = False  # other groups of the swarm average beside this one
 
@@ -162,58 +158,58 @@ class Plan(RoundMessage, frozen=True):
         return [other for other in (self.peers if peer in voters else voters) if other != peer]
 
 
-class Contribution(RoundMessage, frozen=True):
+class Contribution(RoundMessage, frozen=True, tag="contribution"):
     """Followed by the sender's values for one chunk."""
 
     chunk: Count
 
 
-class Mean(RoundMessage, frozen=True):
+class Mean(RoundMessage, frozen=True, tag="mean"):
     """Followed by the average of one chunk."""
 
     chunk: Count
     clipped: Annotated[tuple[Annotated[int, Meta(ge=0, lt=MAX_SEATS)], ...], Meta(max_length=MAX_SEATS)] = ()  # ranks
 
 
-class Ready(RoundMessage, frozen=True):
+class Ready(RoundMessage, frozen=True, tag="ready"):
     digest: Digest  # empty from an auxiliary peer, which sees only its own shard
 
 
-class Prepare(RoundMessage, frozen=True):
+class Prepare(RoundMessage, frozen=True, tag="prepare"):
     ballot: Count
 
 
-class Promise(RoundMessage, frozen=True):
+class Promise(RoundMessage, frozen=True, tag="promise"):
     ballot: Count
     accepted: tuple[Count, bool] | None
 
 
-class Propose(RoundMessage, frozen=True):
+class Propose(RoundMessage, frozen=True, tag="propose"):
     ballot: Count
     commit: bool
 
 
-class Accepted(RoundMessage, frozen=True):
+class Accepted(RoundMessage, frozen=True, tag="accepted"):
     ballot: Count
     commit: bool
 
 
-class Decided(RoundMessage, frozen=True):
+class Decided(RoundMessage, frozen=True, tag="decided"):
     commit: bool
     reason: Reason = ""
     is_own_fault: bool = False
 
 
-class Query(RoundMessage, frozen=True):
+class Query(RoundMessage, frozen=True, tag="query"):
     """What became of this round? The plan seated you with this ticket."""
 
     ticket: Id
     is_routine: bool = False  # I only ask in case the plan never reached you
 
 
-class Unknown(RoundMessage, frozen=True):
+class Unknown(RoundMessage, frozen=True, tag="unknown"):
     """I have forgotten that round, which is not to say that it was aborted."""
 
 
-MatchMessage = Announce | Notice | Withdraw | Describe | Join | Relink | Release | Plan
+MatchMessage = Announce | Notice | Withdraw | Describe | Join | Relink | Release | Dismiss | Plan
 CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

@@ -1,17 +1,19 @@
 """One peer's side of the protocol: a step searches for a group, runs a round, and tries again if that aborts."""
 
+import dataclasses
 import random
 from dataclasses import dataclass, field
 
 import msgspec
 
-from averaging.errors import AveragingError, NonFiniteError, RoundInDoubtError
-from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED
+from averaging.errors import AveragingError, DismissedError, NonFiniteError, RoundInDoubtError
+from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED, MAX_SHUNNED
 from averaging.protocol import events, messages
 from averaging.protocol.attendance import Attendance
 from averaging.protocol.bans import BanList, Blame
-from averaging.protocol.commit import NEVER, Commit
+from averaging.protocol.commit import Commit
 from averaging.protocol.diagnosis import Findings, first_difference
+from averaging.protocol.fields import NEVER
 from averaging.protocol.grouping import flaw_in
 from averaging.protocol.matchmaking import Search
 from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
@@ -79,6 +81,11 @@ class Participant:
         match event:
             case events.Begin():
                 self._begin(event, now)
+            case events.Resize(min_size) if self._step:
+                request = dataclasses.replace(self._step.request, min_size=min_size)
+                self._step.request = self._step.findings.request = request
+                if self._search:
+                    self._search.wants_new_ticket = True
             case events.Cancel():
                 self._end_step(now, f"{self._me} cancelled its step")
             case events.Regridded(depths):
@@ -138,7 +145,7 @@ class Participant:
                 elif step:
                     self._describe_schema(step, peer)
             case messages.Notice():
-                self._attendance.on_hold(peer, message.hold, now)
+                self._attendance.on_hold(peer, message.status.is_loading, now)
             case messages.Withdraw():
                 self._attendance.on_withdraw(peer, message.ticket)
                 if search:
@@ -154,6 +161,8 @@ class Participant:
                 search.on_relink(peer, message)
             case messages.Release() if search:
                 search.on_release(peer, message)
+            case messages.Dismiss() if search:
+                search.on_dismiss(peer, message)
             case Plan():
                 self._on_plan(peer, message, now)
 
@@ -254,11 +263,14 @@ class Participant:
         while self._search is None or self._search.wants_new_ticket:  # again only for a later turn
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
             self._attendance.catch_up(now)
-            step.findings.shunned = shunned = self._bans.shunned(now)
+            step.findings.shunned = shunned = self._shunned(step, now)
             self._search = Search(
                 self._me, step.request, step.offer, step.deadline, self._attendance, shunned, self._rng, self._send
             )
             plans = self._search.advance(now)
+        if dismissal := self._search.dismissal:
+            self._fail(DismissedError(dismissal.donors, dismissal.has_drifted), now)
+            return
         for plan in plans:
             for peer in plan.peers:
                 self._send(peer, plan)
@@ -267,6 +279,10 @@ class Participant:
         elif now >= step.next_report:
             step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
             self._effects.append(events.Waiting(step.findings.summary()))
+
+    def _shunned(self, step: _Step, now: float) -> dict[str, float]:
+        everyone = self._bans.shunned(now) | dict.fromkeys(sorted(step.request.avoided), NEVER)
+        return dict(list(everyone.items())[-MAX_SHUNNED:])
 
     def _describe_schema(self, step: _Step, peer: str) -> None:
         theirs = self._attendance.peers[peer].announce
@@ -282,7 +298,7 @@ class Participant:
         self._search = None
         step.attempts += 1
         commit = self._round = self._undecided[plan.round_id] = Commit(self._me, plan, self._send)
-        if not any(seat.offer.counted_weight for seat in plan.seats):
+        if not any(seat.offer.counted_weight or seat.offer.is_idle for seat in plan.seats):
             error = _nothing_to_average(plan)
             self._fail(error, now, str(error))
             return

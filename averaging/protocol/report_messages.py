@@ -5,7 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
-from averaging.protocol.messages import AveragingMode, Count, Digest, Message
+from averaging.protocol.fields import Count, Digest
+from averaging.protocol.messages import AveragingMode, Message
 
 Figure = Annotated[float, Meta(ge=0, le=1e18)]  # small enough to add up
 Loss = Annotated[float, Meta(ge=-1e300, le=1e300)]
@@ -22,11 +23,11 @@ class Note(Struct, frozen=True, array_like=True):
     failure: Annotated[str, Meta(max_length=MAX_NOTE_REASON)]
 
 
-class AskReport(Message, frozen=True):
+class AskReport(Message, frozen=True, tag="ask-report"):
     pass
 
 
-class Report(Message, frozen=True):
+class Report(Message, frozen=True, tag="report"):
     mode: AveragingMode
     step: Count | None
     samples_per_second: Figure | None

@@ -6,7 +6,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
-from averaging.protocol.messages import Count, Id, Message, Name, Reason
+from averaging.protocol.fields import Count, Id, Name, Reason
+from averaging.protocol.messages import Message
 
 STATE_CHUNK_BYTES = 256 << 10
 HASH_BYTES = 32
@@ -27,40 +28,40 @@ class StateMessage(Message, frozen=True):
     download: Id
 
 
-class AskRank(StateMessage, frozen=True):
+class AskRank(StateMessage, frozen=True, tag="ask-rank"):
     pass
 
 
-class Rank(StateMessage, frozen=True):
+class Rank(StateMessage, frozen=True, tag="rank"):
     """Joiners prefer the highest priority, and among equals the most progress."""
 
     priority: Finite
     progress: tuple[Count, Count]
 
 
-class AskSnapshot(StateMessage, frozen=True):
+class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
     """Take a snapshot, and keep it until I let go."""
 
 
-class SnapshotTaken(StateMessage, frozen=True):
+class SnapshotTaken(StateMessage, frozen=True, tag="snapshot-taken"):
     manifest: Manifest
 
 
-class AskPiece(StateMessage, frozen=True):
+class AskPiece(StateMessage, frozen=True, tag="ask-piece"):
     index: Count
 
 
-class Piece(StateMessage, frozen=True):
+class Piece(StateMessage, frozen=True, tag="piece"):
     """Followed by one chunk of the snapshot."""
 
     index: Count
 
 
-class LetGo(StateMessage, frozen=True):
+class LetGo(StateMessage, frozen=True, tag="let-go"):
     pass
 
 
-class Refusal(StateMessage, frozen=True):
+class Refusal(StateMessage, frozen=True, tag="refusal"):
     reason: Reason
 
 

@@ -1,195 +1,157 @@
-"""What all strategies share: counting samples, holding a round, and ending a run."""
+"""What a strategy decides, and all that it can see. The built-in ones use nothing else."""
 
 import abc
-import dataclasses
-import logging
-import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
-from averaging.collective.cards import Card, Status
-from averaging.collective.meeting import Meeting, Outcome, patience
-from averaging.collective.member import POLL_SECONDS, Member, TooManyPeersError
-from averaging.collective.tally import Tally
-from averaging.engine.rounds.result import RoundResult
-from averaging.errors import AveragingError, NoGroupError, NonFiniteError, SchemaMismatchError
+import torch
 
-logger = logging.getLogger(__name__)
-
-MAX_TRIES = 20  # rounds in a row that fail or do not count
-FLUSH_PATIENCE = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may be evaluating
-REPORT_SECONDS = 10.0
-FINAL_MIXES = 8
+from averaging.settings import Named
+from averaging.strategies.batch import Batch
 
 
-class Strategy(abc.ABC):
-    """A strategy's settings. One object may serve several optimizers."""
+class StrategyHost(Protocol):
+    """A strategy's view of the peer that it runs on."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The one that is attached."""
+
+    @property
+    def scheduler(self) -> Any:
+        """The one that was given to `attach`, or None."""
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds the run has applied."""
+
+    @property
+    def steps_since_round(self) -> int:
+        """The optimizer steps since the last round began."""
+
+    @property
+    def is_flushing(self) -> bool:
+        """Whether this peer has stopped training, and only takes part in the last rounds."""
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Return the optimizer's parameters, by names that are the same on every peer."""
+
+    def has_gathered(self, samples: float, target: float) -> bool:
+        """Tell the swarm how many samples wait here, and return whether it is time for a round of `target` in all."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What a peer brings to a round. The model's float buffers and `extra_tensors` always take part too.
+
+    :ivar tensors: the strategy's own, whose means come back in `Outcome.means`. Every peer must give the same names,
+        shapes and dtypes. One on the meta device counts as zeros, and has no mean if it is so on every peer.
+    :ivar parameters: average the parameters in place. What training has changed meanwhile is kept.
+    :ivar gradients: replace the gradients with their mean.
+    :ivar statistics: names in the optimizer's state to average in place.
+    :ivar statistics_are_due: with False they are only listed, and are averaged if another member asks for it.
+    :ivar statistics_may_be_absent: whether an optimizer that keeps no such statistic is fine.
+    :ivar batch: what this peer weighs as. The default is all that was recorded since its last round.
+    """
+
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    parameters: bool = False
+    gradients: bool = False
+    statistics: Sequence[str] = ()
+    statistics_are_due: bool = True
+    statistics_may_be_absent: bool = False
+    batch: Batch | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A round that this peer has applied.
+
+    :ivar means: of `Payload.tensors`, with the same bits on every member. Copy what you keep past `apply`.
+    :ivar samples: those of all members together. With none, the members counted alike.
+    :ivar is_excluded: whether this peer's values were left out, because they held NaN or infinity.
+    """
+
+    means: dict[str, torch.Tensor]
+    samples: float
+    is_excluded: bool
+
+
+class Strategy(Named, abc.ABC):
+    """Says when a round is due, what to contribute, and how to apply the mean. Pass an instance as `strategy=`.
+
+    `attach` works on a shallow copy, so one instance can serve several optimizers. Every method is called on the
+    training thread.
+
+    :cvar name: what peers and saved states know it by. The default is the name of its class.
+    :cvar version: raise it when its rounds or its saved state change their meaning.
+    :cvar is_synchronous: rounds come before the optimizer's step, which is skipped unless one has brought samples.
+        The weights must then stay the same on all peers, and that is checked. Otherwise rounds come after the step.
+    :cvar needs_one_group: with False, a swarm that is too large for one round averages in groups.
+    :ivar host: the peer, from `setup` on.
+    """
+
+    is_synchronous: ClassVar[bool] = False
+    needs_one_group: ClassVar[bool] = True
+    host: StrategyHost
+
+    def setup(self) -> None:
+        """Make this peer's state. It may be called on more than one copy, and must change nothing else."""
+
+    # When
+
+    def interval(self) -> int:
+        """Return the optimizer steps from the start of the last round to the next."""
+        return 1
+
+    def is_due(self) -> bool:
+        """Return whether to start a round now. It is asked at every step at which none is running."""
+        return self.is_synchronous or self.host.steps_since_round >= self.interval()
+
+    def delays(self) -> tuple[int, float]:
+        """Return the least and the most steps from a round's start until it is applied. Training goes on meanwhile."""
+        return 0, 0
+
+    def final_rounds(self) -> int:
+        """Return how many rounds without training make the peers' models one."""
+        return 1
+
+    # A step
+
+    def before_step(self, batch: Batch) -> None:
+        """The gradients of `batch` are ready, and the optimizer has not used them."""
+
+    def after_step(self) -> None:
+        """The optimizer has stepped, or has been kept from it."""
+
+    # A round
 
     @abc.abstractmethod
-    def _start(self, member: Member, timeout: float | None) -> "Running": ...
+    def contribute(self) -> Payload:
+        """Return what to average. It is copied at once. `apply` or `abort` follows."""
 
+    def apply(self, outcome: Outcome) -> None:
+        """Use the means. What this does to the shared state must depend only on that state and on `outcome`."""
 
-class Running(abc.ABC):
-    """A strategy at work on one optimizer. Every method runs on the training thread."""
+    def abort(self) -> None:
+        """The round was not applied. The next one should carry its work."""
 
-    final_rounds = 1  # that it takes to make the peers' models one
-    needs_one_group = True
+    # State
 
-    def __init__(self, strategy: Strategy, member: Member, timeout: float | None) -> None:
-        self.member = member
-        self.replica = member.replica
-        self.timeout = timeout
-        self.last_round: RoundResult | None = None
-        self.tally = Tally()  # what no round has taken yet
-        self.is_flushing = self._compares_all = False
-        self._strategy = strategy
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that all peers share, for joiners and checkpoints: tensors and plain values.
 
-    def settings(self) -> str:
-        return repr(self._strategy)
+        It may be called from another thread, between two steps.
+        """
+        return {}
 
-    @abc.abstractmethod
-    def before_step(self, batch: Tally, seconds: float) -> None:
-        """The gradients of `batch` are ready. `seconds` is how long this peer usually takes for one."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over `state`, tensors and all. It is tried on a fresh copy first, so raise if it does not fit."""
 
-    @abc.abstractmethod
-    def after_step(self) -> None: ...
+    def unsent_state(self) -> dict[str, Any]:
+        """Return this peer's own work that no round has applied, for checkpoints."""
+        return {}
 
-    @abc.abstractmethod
-    def before_local_step(self, batch: Tally) -> None:
-        """A step under `no_sync` begins."""
-
-    def after_local_step(self) -> None:  # noqa: B027
-        """It has ended."""
-
-    def close(self) -> None:  # noqa: B027
-        """Undo any change to the optimizer."""
-
-    @abc.abstractmethod
-    def export(self) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def validate(self, state: dict[str, Any]) -> None: ...
-
-    @abc.abstractmethod
-    def install(self, state: dict[str, Any]) -> None:
-        """Take over another peer's state, which voids the work that no round has taken."""
-
-    def export_unsent(self) -> dict[str, Any]:
-        """Return what a checkpoint needs beyond `export`."""
-        return {"tally": dataclasses.asdict(self.tally)}
-
-    def install_unsent(self, state: dict[str, Any]) -> None:
-        self.tally = Tally(**state["tally"])
-
-    def settle(self) -> None:  # noqa: B027
-        """Bring a round that is under way to a point that a checkpoint can hold."""
-
-    def _end_background_round(self, timeout: float | None) -> None:  # noqa: B027
-        """Wait for a round that is under way, and apply it."""
-
-    def _flush_round(self) -> Outcome:
-        return self._round_that_counts()
-
-    @abc.abstractmethod
-    def _meet(self) -> Meeting: ...
-
-    @abc.abstractmethod
-    def _on_counted(self, outcome: Outcome) -> None: ...
-
-    def flush(self, timeout: float | None) -> None:
-        """Take part in rounds, without training, until every other peer flushes too."""
-        usual_timeout = self.timeout
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        self.is_flushing = True
-        is_done = False
-        try:
-            self.member.post(is_flushing=True, has_flushed=False)
-            self._end_background_round(timeout)
-            finals = repeats = mixes = 0
-            while not is_done:
-                self._wait_to_be_needed(deadline)
-                self.timeout = usual_timeout if timeout is None else max(0.0, deadline - time.monotonic())
-                outcome = self._flush_round()
-                if outcome.result.is_partial:
-                    mixes += all(status.is_flushing for status in self._awaited().values())
-                    is_done = self._has_mixed_enough(mixes)
-                    continue
-                finals, repeats = (finals + 1, repeats + 1) if outcome.is_final else (0, 0)
-                if self._awaited().keys() - outcome.cards.keys():
-                    finals = 0
-                if repeats > MAX_TRIES * self.final_rounds:
-                    raise AveragingError("flush() could not get all live peers into one round. The log says why.")
-                # What rounds do not average can still differ. One more round then compares it all, and repairs it.
-                is_one_model = self._compares_all or len({card.remainder for card in outcome.cards.values()}) == 1
-                self._compares_all = finals >= self.final_rounds
-                is_done = self._compares_all and is_one_model
-        finally:
-            self.is_flushing = False
-            self._compares_all = False
-            self.timeout = usual_timeout
-            self.member.post(is_flushing=False, has_flushed=is_done)
-
-    def _has_mixed_enough(self, mixes: int) -> bool:
-        if mixes >= FINAL_MIXES:
-            logger.warning("The swarm is too large for one group, so flush() leaves its models close but not identical")
-        return mixes >= FINAL_MIXES
-
-    def _awaited(self) -> dict[str, Status]:
-        """Return the peers that have yet to flush, apart from those that seem to have stopped for good."""
-        longest = max(patience(self.member), FLUSH_PATIENCE * self.member.least_patience)
-        statuses = self.member.statuses().items()
-        return {peer: status for peer, (status, age) in statuses if not status.has_flushed and age < longest}
-
-    def _wait_to_be_needed(self, deadline: float) -> None:
-        report_at = time.monotonic() + REPORT_SECONDS
-        while time.monotonic() < deadline:
-            training = {peer: status for peer, status in self._awaited().items() if not status.is_flushing}
-            if not training or any(status.is_meeting for status in training.values()):
-                return
-            if time.monotonic() > report_at:
-                report_at = float("inf")
-                logger.warning("flush() is waiting for peers that have not called it: %s", ", ".join(training))
-            time.sleep(POLL_SECONDS)
-        raise NoGroupError("flush() timed out, because other peers are still training. Every peer must call it.")
-
-    def _card(self, **details: Any) -> Card:
-        if self.is_flushing and not self.member.is_alone:
-            details["remainder"] = self.replica.fingerprint_of_remainder()
-        if self._compares_all:
-            details["fingerprint"] = self.replica.fingerprint() + details.get("remainder", b"")
-        return Card(
-            self.member.position, self.tally.samples, self.is_flushing, seniority=self.member.seniority, **details
-        )
-
-    def _conclude(self, meeting: Meeting) -> Outcome | None:
-        outcome = meeting.conclude(self._on_counted)
-        if outcome and (outcome.samples or self.last_round is None or not self.is_flushing):
-            self.last_round = outcome.result
-            self.member.on_counted(outcome.result)
-        return outcome
-
-    def _round_that_counts(self) -> Outcome:
-        """Hold rounds until one counts, and wait for them."""
-        for _ in range(MAX_TRIES):
-            self.member.catch_up()
-            try:
-                meeting = self._meet()
-                if meeting.wait() and (outcome := self._conclude(meeting)):
-                    return outcome
-            except (NoGroupError, NonFiniteError):
-                raise
-            except AveragingError as error:
-                if not self.member.is_alive() or self.timeout is not None:
-                    raise
-                logger.warning("%s", error)
-        raise AveragingError(f"None of {MAX_TRIES} rounds in a row counted. The log gives the reasons.")
-
-    def _tolerate(self, error: AveragingError) -> None:
-        """Let training go on after a failed round, unless no later round could work."""
-        if isinstance(error, SchemaMismatchError | NonFiniteError | TooManyPeersError) or not self.member.is_alive():
-            raise error
-        logger.warning("A round failed, and this peer keeps its work for the next one: %s", error)
-
-
-def counts_in(state: dict[str, Any], *names: str) -> None:
-    if not all(type(state.get(name)) is int and abs(state[name]) < 1 << 40 for name in names):
-        raise ValueError("the state of its strategy is malformed")
+    def load_unsent_state(self, state: dict[str, Any] | None) -> None:
+        """Take over that work after `load_state_dict`. None voids it, because the weights are another's."""

@@ -1,24 +1,36 @@
-"""Keeps the learning rate the same on every peer that takes a synchronous step."""
+"""A scheduler's state, and a schedule that follows the swarm's steps."""
 
-import logging
-from collections.abc import Mapping
+import collections
+import copy
 from typing import Any
 
 import torch
 
-from averaging.collective.cards import Card
-from averaging.collective.replica import Replica
-
-logger = logging.getLogger(__name__)
-
 _SCHEDULED = ("lr", "betas", "momentum")
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any] | None:
+    return None if scheduler is None else copy.deepcopy(scheduler.state_dict())
+
+
+def load_scheduler(scheduler: Any, state: object) -> None:
+    if scheduler is not None and state is not None:
+        scheduler.load_state_dict(_shaped_like(scheduler.state_dict(), state))
+
+
+def set_option(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), torch.Tensor):
+        group[key].fill_(value)
+    else:
+        group[key] = value
 
 
 class SwarmSchedule:
     """Steps the scheduler once for each swarm step, and undoes what the training loop does to it in between."""
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._optimizer = optimizer
+        self._scheduler = scheduler
         self.saved: dict[str, Any] = {}
         self._previous: dict[str, Any] = {}
         self._left_at: object = None
@@ -29,12 +41,12 @@ class SwarmSchedule:
         return hasattr(scheduler, "step") and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
     def save(self) -> None:
-        groups = self._replica.optimizer.param_groups
+        groups = self._optimizer.param_groups
         values = [{key: _plain(group[key]) for key in _SCHEDULED if key in group} for group in groups]
-        self.saved = {"scheduler": self._replica.scheduler_state(), "groups": values}
+        self.saved = {"scheduler": scheduler_state(self._scheduler), "groups": values}
 
     def restore(self) -> None:
-        self._loop_steps_it |= self._left_at not in (None, getattr(self._replica.scheduler, "last_epoch", None))
+        self._loop_steps_it |= self._left_at not in (None, getattr(self._scheduler, "last_epoch", None))
         self._left_at = None
         if self.saved:
             self._load(self.saved)
@@ -45,65 +57,44 @@ class SwarmSchedule:
         """Leave the scheduler where the loop's own call brings it up to date, and not past the schedule's end."""
         if self._loop_steps_it and self._previous:
             self._load(self._previous)
-        self._left_at = getattr(self._replica.scheduler, "last_epoch", None)
+        self._left_at = getattr(self._scheduler, "last_epoch", None)
 
     def replace(self, saved: dict[str, Any]) -> None:
+        """It takes effect at the next `restore`. Raises ValueError if it does not fit."""
+        match saved:
+            case {"scheduler": dict(state), "groups": [*groups]} if all(isinstance(group, dict) for group in groups):
+                _shaped_like(self._scheduler.state_dict(), state)
+            case _ if saved != {}:
+                raise ValueError("its learning rate schedule is malformed")
         self.saved = saved
         self._previous = {}
         self._left_at = None
-        self.restore()
 
     def _load(self, saved: dict[str, Any]) -> None:
-        self._replica.load_scheduler(saved["scheduler"])
-        for group, values in zip(self._replica.optimizer.param_groups, saved["groups"], strict=False):
+        load_scheduler(self._scheduler, saved["scheduler"])
+        for group, values in zip(self._optimizer.param_groups, saved["groups"], strict=False):
             for key in _SCHEDULED:
                 if key in values:
-                    _set(group, key, values[key])
+                    set_option(group, key, values[key])
 
     def advance(self) -> None:
         self._previous = self.saved
-        self._replica.scheduler.step()
+        self._scheduler.step()
         self.save()
-
-
-class SharedRates:
-    """For the length of one step, uses the learning rates of the member that has been in the run the longest."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._own: tuple[float, ...] = ()
-        self._has_warned = False
-
-    def current(self) -> tuple[float, ...]:
-        return tuple(abs(float(group.get("lr") or 0)) for group in self._replica.optimizer.param_groups)
-
-    def adopt(self, cards: Mapping[str, Card], me: str) -> None:
-        senior = max(cards, key=lambda peer: (not cards[peer].is_flushing, cards[peer].seniority, peer))
-        theirs = cards[senior].learning_rates
-        own = self.current()
-        if theirs != own and len(theirs) == len(own):
-            if not (self._has_warned or cards[me].is_flushing):
-                self._has_warned = True
-                logger.warning("This peer's learning rate is %s, but it steps with the swarm's, %s", own[0], theirs[0])
-            self._own = own
-            self._write(theirs)
-
-    def restore(self) -> None:
-        own, self._own = self._own, ()
-        self._write(own)
-
-    def _write(self, rates: tuple[float, ...]) -> None:
-        for group, rate in zip(self._replica.optimizer.param_groups, rates, strict=False):
-            if group.get("lr") is not None:
-                _set(group, "lr", rate)
 
 
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def _set(group: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(group.get(key), torch.Tensor):
-        group[key].fill_(value)
-    else:
-        group[key] = value
+def _shaped_like(own: Any, theirs: Any) -> Any:
+    """A scheduler copies its state into its attributes unchecked, so admit only what it already has."""
+    if isinstance(own, collections.Counter):
+        return collections.Counter(theirs)
+    if isinstance(own, dict):
+        if not isinstance(theirs, dict) or not {key for key in theirs if str(key)[0] != "_"} <= own.keys():
+            raise ValueError("its scheduler is of another kind")
+        return {key: _shaped_like(value, theirs.get(key, value)) for key, value in own.items()}
+    if isinstance(own, list) and isinstance(theirs, list) and len(own) == len(theirs):
+        return [_shaped_like(*pair) for pair in zip(own, theirs, strict=True)]
+    return theirs

@@ -23,12 +23,18 @@ class Average:
     templates: Sequence[bytes]
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
-    remember: Callable[[], None]  # for the next round's compression; called once, before any merge
+    on_remember: Callable[[], None] | None
     writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property
     def has_gradients(self) -> bool:
         return any(self.snapshot.slots[index].kind is Kind.GRADIENT for index in self.offsets)
+
+    def remember(self) -> None:
+        """Let the next round's compression build on this one. It comes before any merge, which changes the buffer."""
+        pending, self.on_remember = self.on_remember, None
+        if pending:
+            pending()
 
     @torch.no_grad()
     def apply(self, source: Source, kinds: Sequence[Kind]) -> None:

@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 import torch
 
+from averaging.limits import MAX_TENSORS
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -57,6 +59,14 @@ class Source(Protocol):
 
     def heal(self) -> None:
         """Clear whatever would make this peer's tensors non-finite again."""
+
+
+def checked_slots(source: Source) -> list[Slot]:
+    """Raises if a round could not take these tensors."""
+    slots = source.slots()
+    if len(slots) > MAX_TENSORS:
+        raise ValueError(f"There are {len(slots)} tensors to average, and the limit is {MAX_TENSORS}")
+    return slots
 
 
 def slot_for(

@@ -1,6 +1,6 @@
 """Hooks that run once around each step of an optimizer."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -36,16 +36,33 @@ class StepHooks:
             handle.remove()
 
     def _pre(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        return None if _is_nested(optimizer, sys._getframe(1)) else self._before((args, kwargs))
+        return None if _is_nested(optimizer, inspect.currentframe()) else self._before((args, kwargs))
 
     def _post(self, optimizer: object, *_: object) -> None:
-        if not _is_nested(optimizer, sys._getframe(1)):
+        if not _is_nested(optimizer, inspect.currentframe()):
             self._after()
 
 
-def _is_nested(optimizer: object, wrapper: FrameType) -> bool:
+def _is_nested(optimizer: object, hook: FrameType | None) -> bool:
     """A subclass that calls `super().step()` fires the hooks twice. A counter would stick after an exception."""
+    assert hook and hook.f_back
+    wrapper = hook.f_back
     frame = wrapper.f_back
     while frame and not (frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer):
         frame = frame.f_back
     return frame is not None
+
+
+def with_closure_evaluated(call: Call) -> Call:
+    """With a closure there are no gradients yet, so we run it now and hand its loss to the optimizer's first call."""
+    args, kwargs = call
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return call
+    with torch.enable_grad():
+        losses = [closure()]
+
+    def replay() -> Any:
+        return losses.pop() if losses else closure()
+
+    return (args, {**kwargs, "closure": replay}) if "closure" in kwargs else ((args[0], replay, *args[2:]), kwargs)

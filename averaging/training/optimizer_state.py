@@ -11,6 +11,7 @@ from averaging.tensors.slots import FLOATS, repeats_elements
 from averaging.tensors.snapshot import is_finite
 from averaging.training.source import OptimizerSource
 
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")  # they suit one machine, not the run
 
 
@@ -18,13 +19,13 @@ def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]
     saved = source.optimizer.state_dict()
     metadata = {
         "optimizer": type(source.optimizer).__name__,
-        "names": list(_tensors(source)),
+        "names": list(source.shared_tensors()),
         # In a fixed order, so that equal states make equal snapshots.
         "state": {key: _sorted(state) for key, state in _sorted(saved["state"]).items()},
         "groups": [{key: group[key] for key in group if key not in _LOCAL_OPTIONS} for group in saved["param_groups"]],
         "group_sizes": [len(group["params"]) for group in saved["param_groups"]],
     }
-    return metadata, [tensor.detach() for tensor in _tensors(source).values()]
+    return metadata, [tensor.detach() for tensor in source.shared_tensors().values()]
 
 
 def validate(source: OptimizerSource, state: State) -> None:
@@ -42,15 +43,17 @@ def validate(source: OptimizerSource, state: State) -> None:
             pass
         case _:
             raise ValueError("its state is not that of a TrainingAverager")
-    for own, theirs in itertools.zip_longest(_tensors(source).items(), tensors):
+    for own, theirs in itertools.zip_longest(source.shared_tensors().items(), tensors):
         if own is None or theirs is None:
-            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(_tensors(source))}")
+            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(source.shared_tensors())}")
         name, tensor = own
+        if not isinstance(theirs, torch.Tensor) or theirs.layout != torch.strided:
+            raise ValueError(f"its {name} is not a dense tensor")
         if (tensor.shape, tensor.dtype) != (theirs.shape, theirs.dtype):
             raise ValueError(f"{name} is {_kind(tensor)} here and {_kind(theirs)} there")
         if not tensor.is_contiguous() and repeats_elements(tensor):
             raise ValueError(f"{name} is an expanded view here, so it cannot be written")
-    for name, their_name in itertools.zip_longest(_tensors(source), metadata["names"]):
+    for name, their_name in itertools.zip_longest(source.shared_tensors(), metadata["names"]):
         if name != their_name:
             raise ValueError(f"where this peer has {name}, it has {their_name}")
     if metadata["optimizer"] != (kind := type(source.optimizer).__name__):
@@ -59,6 +62,7 @@ def validate(source: OptimizerSource, state: State) -> None:
     groups = metadata["groups"]
     if metadata["group_sizes"] != sizes or len(groups) != len(sizes) or not all(type(each) is dict for each in groups):
         raise ValueError("its optimizer has other parameter groups")
+    _check_moments(source, metadata["state"])
     states = [state for state in metadata["state"].values() if isinstance(state, dict)]
     statistics = [item for state in states for item in state.items() if isinstance(item[1], torch.Tensor)]
     for name, tensor in [*zip(source.named_parameters(), tensors, strict=False), *statistics]:
@@ -71,6 +75,8 @@ def install(source: OptimizerSource, state: State) -> None:
     """Load the state whole, or raise ValueError and change nothing."""
     validate(source, state)
     metadata, tensors = state
+    if any(tensor.is_meta for tensor in tensors):
+        raise ValueError("its tensors are on the meta device, so they have no values")
     optimizer = source.optimizer
     own_groups = optimizer.state_dict()["param_groups"]
     groups = [
@@ -86,8 +92,21 @@ def install(source: OptimizerSource, state: State) -> None:
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
     _keep_containers(optimizer, *before)
     source.has_trained = False
-    for own, theirs in zip(_tensors(source).values(), tensors, strict=True):
+    for own, theirs in zip(source.shared_tensors().values(), tensors, strict=True):
         write(own, theirs)
+
+
+def _check_moments(source: OptimizerSource, saved: dict[Any, Any]) -> None:
+    """torch's optimizers load anything, and fail at their next step. Others' moments may have shapes of their own."""
+    if not type(source.optimizer).__module__.startswith("torch.optim"):
+        return
+    for index, (name, parameter) in enumerate(source.named_parameters().items()):
+        state = saved.get(index, {})
+        if not isinstance(state, dict):
+            raise ValueError(f"its optimizer's state for {name} is malformed")
+        for key in _MOMENTS:
+            if state.get(key) is not None and getattr(state[key], "shape", None) != parameter.shape:
+                raise ValueError(f"its {key} does not have the shape of {name}")
 
 
 def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[dict[str, Any]]) -> None:
@@ -112,10 +131,6 @@ def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]
                 source.optimizer.state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             elif loaded.dtype != value.dtype:
                 source.optimizer.state[parameter][key] = value.to(loaded.device)
-
-
-def _tensors(source: OptimizerSource) -> dict[str, torch.Tensor]:
-    return {**source.named_parameters(), **source.shared_extras()}
 
 
 def _sorted(mapping: Any) -> Any:

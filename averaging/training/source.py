@@ -58,6 +58,9 @@ class OptimizerSource:
         """Return what a joiner receives besides the optimizer's tensors."""
         return self._extras
 
+    def shared_tensors(self) -> dict[str, torch.Tensor]:
+        return {**self.named_parameters(), **self.shared_extras()}
+
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 

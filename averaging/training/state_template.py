@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from averaging.limits import MAX_NAME, MAX_TEMPLATE_BYTES
-from averaging.protocol.messages import Count, Name
+from averaging.protocol.fields import Count, Name
 from averaging.tensors.slots import FLOATS
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOATS, torch.int32, torch.int64, torch.uint8, torch.bool)}

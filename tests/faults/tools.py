@@ -28,6 +28,6 @@ def checked_round(averagers, first_value=1):
 
 
 def always_lead(averager):
-    rng = averager._parts()[0].driver._participant._rng
+    rng = averager._session.membership.driver._participant._rng
     draw = rng.randbytes
     rng.randbytes = lambda count: bytes(4) + draw(count - 4)

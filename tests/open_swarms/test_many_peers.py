@@ -56,7 +56,7 @@ def test_a_divided_swarm_keeps_few_links_and_still_mixes(run, monkeypatch):
     depths = {name: grid.depths_for(name, names - {name}, 2, 4) for name in names}
     wanted = {one: {p for p in names - {one} if grid.are_neighbours(one, depths[one], p)} for one in names}
     eventually(lambda: all(set(roster_of(each).links) == wanted[str(each.peer_id)] for each in averagers))
-    eventually(lambda: all(each._parts()[0]._depths == depths[str(each.peer_id)] for each in averagers))
+    eventually(lambda: all(each._session.membership._depths == depths[str(each.peer_id)] for each in averagers))
     before = torch.stack(tensors).var(0).sum()
 
     assert all(2 <= len(result) <= 4 for _ in range(4) for result in step_all(averagers))
@@ -79,7 +79,7 @@ def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
     together(train, range(6))
     assert all_same(each.parameters() for each in models)
     assert sum(len(result) == 3 and result.is_partial for result in rounds) >= 30
-    assert all(each._member.seniority >= 6 for each in handles), "nobody had to load another's state"
+    assert all(each._trainer.history._seniority >= 6 for each in handles), "nobody had to load another's state"
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(5)], ids=["sync", "diloco"])

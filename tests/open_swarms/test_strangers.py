@@ -179,7 +179,7 @@ def test_whoever_stalls_is_left_out_and_not_whoever_s_timeout_runs_out(run, crow
         crowd.stall(0, at="contribute")
         futures = [start_checked_step(each, 1, timeout=3 if each is honest[0] else None) for each in averagers]
         futures[1].exception(PATIENCE)
-        eventually(lambda: not any(each._parts()[0].driver._participant._round for each in honest))
+        eventually(lambda: not any(each._session.membership.driver._participant._round for each in honest))
         for future in futures:
             future.cancel()
         crowd.resume(0)

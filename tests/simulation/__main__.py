@@ -1,29 +1,34 @@
 import argparse
 import collections
 import concurrent.futures
+import functools
 import os
 import sys
 import traceback
 
 from tests.simulation import crowd
 from tests.simulation.judge import ViolationError
+from tests.simulation.run import Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import World
 
 BATCH = 1000
+WORLDS = {"rounds": World, "runs": Run}
 
 
-def run_batch(seeds):
+def run_batch(kinds, seeds):
     counts = collections.Counter()
     for seed in seeds:
         try:
-            world = World(seed).run()
+            worlds = [kind(seed).run() for kind in kinds]
         except ViolationError as violation:
             return counts, str(violation)
         except Exception:
             return counts, f"{traceback.format_exc()}\nSeed {seed} crashed the protocol."
-        counts.update(world.faults, schedules=1)
-        counts.update("committed" if commit else "aborted" for _, commit in world.judge.verdicts.values())
+        for world in worlds:
+            counts.update(world.faults)
+            counts.update("committed" if commit else "aborted" for _, commit in world.judge.verdicts.values())
+        counts.update(schedules=1)
     return counts, None
 
 
@@ -32,24 +37,28 @@ def main():
     parser.add_argument("--schedules", type=int, default=100_000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
-    parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe commit rule is caught")
+    parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe rule is caught")
     parser.add_argument("--crowds", action="store_true", help="measure swarms of 100 and 1,000 peers")
+    parser.add_argument("--only", choices=WORLDS, help="plain rounds, or training runs. The default is both.")
     options = parser.parse_args()
     if options.crowds:
         return crowd.report()
+    kinds = [WORLDS[options.only]] if options.only else list(WORLDS.values())
     seeds = range(options.schedules)
     if options.seed is not None:
-        _, failure = run_batch([options.seed])
-        print(failure or World(options.seed).run().judge.transcript())
+        _, failure = run_batch(kinds, [options.seed])
+        print(failure or "\n\n".join(kind(options.seed).run().judge.transcript() for kind in kinds))
         return bool(failure)
     if options.shortcuts:
-        found = {rule.__name__: first_violation(rule, seeds) for rule in SHORTCUTS}
+        found = {name: first_violation(name, seeds) for name in SHORTCUTS}
         for name, violation in found.items():
             print(f"{name}: seed {violation.seed}, {violation.reason}" if violation else f"{name}: NOT CAUGHT")
         return not all(found.values())
     total = collections.Counter()
     with concurrent.futures.ProcessPoolExecutor(options.jobs) as pool:
-        for counts, failure in pool.map(run_batch, [seeds[start : start + BATCH] for start in seeds[::BATCH]]):
+        for counts, failure in pool.map(
+            functools.partial(run_batch, kinds), [seeds[start : start + BATCH] for start in seeds[::BATCH]]
+        ):
             total.update(counts)
             if failure:
                 pool.shutdown(cancel_futures=True)

@@ -1,10 +1,13 @@
-"""Four tempting simplifications of the commit rule. Each breaks the promise, and the simulator must notice."""
+"""Tempting simplifications of the protocol. Each breaks the promise, and the simulator must notice."""
 
 from unittest import mock
 
-from averaging.protocol import participant
+from averaging.protocol import grouping, participant
 from averaging.protocol.commit import Commit
+from averaging.protocol.history import History
+from tests.simulation import trainer
 from tests.simulation.judge import ViolationError
+from tests.simulation.run import Run
 from tests.simulation.world import World
 
 
@@ -32,14 +35,37 @@ class AnyHalfIsAQuorum(Commit):
         return 2 * len(voters) >= len(self.plan.voters)
 
 
-SHORTCUTS = [ApplyOnceAllAreReady, AbortOnTimeoutAfterReady, AcceptBallotZeroAfterPromise, AnyHalfIsAQuorum]
+class InstallWhateverCame(History):
+    def _is_progress(self, position):
+        return True
 
 
-def first_violation(rule, seeds):
-    with mock.patch.object(participant, "Commit", rule):
+class FlushWithoutStragglers(History):
+    insists_on_all = property(lambda self: False, lambda self, value: None)
+
+
+def seat_everyone(group):
+    return [], list(group)
+
+
+# Each replaces a part of the protocol, in the kind of world that should notice, with this verdict.
+SHORTCUTS = {
+    **{
+        rule.__name__: (participant, "Commit", rule, World, "disagreement")
+        for rule in (ApplyOnceAllAreReady, AbortOnTimeoutAfterReady, AcceptBallotZeroAfterPromise, AnyHalfIsAQuorum)
+    },
+    "SeatEveryone": (grouping, "_out_of_step", seat_everyone, Run, "seated apart"),
+    "InstallWhateverCame": (trainer, "History", InstallWhateverCame, Run, "went back"),
+    "FlushWithoutStragglers": (trainer, "History", FlushWithoutStragglers, Run, "not level"),
+}
+
+
+def first_violation(name, seeds):
+    module, part, shortcut, world, _ = SHORTCUTS[name]
+    with mock.patch.object(module, part, shortcut):
         try:
             for seed in seeds:
-                World(seed).run()
+                world(seed).run()
         except ViolationError as violation:
             return violation
     return None

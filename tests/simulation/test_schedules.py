@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 
+from averaging.protocol.actions import InstallDownload
+from tests.simulation.run import DELAYS, RUN_FAULTS, Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import AUX, CLIENT, FAULTS, NODE, World
 
@@ -13,15 +15,24 @@ def test_random_faults_never_break_agreement_and_progress_returns():
     assert sum(verdicts == {True, False} for _, verdicts in seen) > 300
 
 
-def test_a_seed_fixes_the_whole_schedule():
-    assert World(7).run().judge.transcript() == World(7).run().judge.transcript() != World(8).run().judge.transcript()
+def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
+    runs = [
+        (set(run.faults), run.delays, run.judge.count(InstallDownload)) for run in (Run(n).run() for n in range(1000))
+    ]
+    assert set().union(*(faults for faults, *_ in runs)) == set(RUN_FAULTS)
+    assert all(sum(installs for _, each, installs in runs if each == delays) > 100 for delays in DELAYS)
+
+
+@pytest.mark.parametrize("kind", [World, Run])
+def test_a_seed_fixes_the_whole_schedule(kind):
+    assert kind(7).run().judge.transcript() == kind(7).run().judge.transcript() != kind(8).run().judge.transcript()
 
 
 @pytest.mark.parametrize("rule", SHORTCUTS)
 def test_each_shortcut_is_caught_with_its_seed_and_a_transcript(rule):
     violation = first_violation(rule, range(10_000))
-    assert violation and violation.reason.startswith("disagreement")
-    assert f"--seed {violation.seed}" in str(violation) and "Ready(" in str(violation)
+    assert violation and violation.reason.startswith(SHORTCUTS[rule][-1])
+    assert f"--seed {violation.seed}" in str(violation) and "Announce(" in str(violation)
 
 
 class Scripted(World):

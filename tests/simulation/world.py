@@ -21,6 +21,13 @@ PROGRESS_SECONDS = 60.0
 
 
 class World:
+    peer_class, fault_kinds, outsider_modes, sizes = (
+        SimulatedPeer,
+        FAULTS,
+        [CLIENT, CLIENT, AUX],
+        [2, 3, 3, 4, 4, 4, 5, 6],
+    )
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.network = Network(self.rng)
@@ -37,7 +44,7 @@ class World:
         return [peer for peer in self.peers if peer.is_alive]
 
     def add(self, mode=NODE):
-        peer = SimulatedPeer(self, next(self._names), mode)
+        peer = self.peer_class(self, next(self._names), mode)
         for other in self.live:
             self.clock.after(self.network.delay(), self.network.connect, other, peer)
         self.peers.append(peer)
@@ -51,26 +58,32 @@ class World:
 
     def _storm(self):
         """Each seed dwells on a few kinds of fault and message, which reaches corners that an even mix would not."""
-        rng, size = self.rng, self.rng.choice([2, 3, 3, 4, 4, 4, 5, 6])
+        rng, size = self.rng, self.rng.choice(self.sizes)
         self.target_size = rng.choice([None, size, size, size, max(2, size - 1)])
         self.is_stormy, self.network.slow_chance = True, rng.choice([0, 0.05, 0.2, 0.4])
-        self._kinds, self._faults_left = rng.sample(FAULTS, rng.randint(1, 3)), rng.randint(1, 5)
+        self._kinds, self._faults_left = rng.sample(self.fault_kinds, rng.randint(1, 3)), rng.randint(1, 5)
         self._chances = {kind: rng.choice([0.05, 0.15, 0.4]) for kind in ["Ready", *rng.sample(TARGETS, 4)]}
         self._lag_chance = rng.choice([0, 0.3, 0.5])
         if rng.random() < 0.15:  # ballots that race the last Readys
             self._kinds, self._chances, self._lag_chance = ["cut"], {"Ready": 0.15}, 0.7
         outsiders = rng.choice([0, 0, 0.3, 0.6])
         for rank in range(size):
-            self.add(rng.choice([CLIENT, CLIENT, AUX]) if rank and rng.random() < outsiders else NODE)
+            self.add(rng.choice(self.outsider_modes) if rank and rng.random() < outsiders else NODE)
         self.clock.run(40, lambda: len(self.judge.verdicts) >= 3 or not self._faults_left)
 
-    def _calm(self):
+    def _end_storm(self):
         self._faults_left = 0
         self.clock.run(self.clock.now + self.rng.uniform(0, 3))  # delays go on while the last fault plays out
         self.judge.note("-", "the storm ends")
         self.is_stormy, self.network.slow_chance = False, 0
+
+    def _fill_up(self):
         while len(self.live) < 2 or not any(peer.mode is NODE for peer in self.live):
             self.add()
+
+    def _calm(self):
+        self._end_storm()
+        self._fill_up()
         healed, live = max(self.clock.now, self.faults_end), self.live
 
         def waiting():
@@ -100,15 +113,18 @@ class World:
             victim = sender if self.rng.random() < 0.7 else self.rng.choice(self.live)
             self.inject(self.rng.choice(self._kinds), victim, self.rng.choice([0.1, 1, 5, 12, LONGEST_FAULT]))
 
+    def kill(self, peer):
+        peer.is_alive = False
+        for link in self.network.links_of(peer):
+            link.cut(silently=False)
+
     def inject(self, kind, victim, seconds):
         self.faults[kind] += 1
         self.faults_end = max(self.faults_end, self.clock.now + seconds * (kind not in ("crash", "cancel")))
         self.judge.note(victim.name, f"FAULT: {kind}, {seconds} s")
         others, silently = [peer for peer in self.live if peer is not victim], self.rng.random() < 0.4
         if kind == "crash":
-            victim.is_alive = False
-            for link in self.network.links_of(victim):
-                link.cut(silently=False)
+            self.kill(victim)
         elif kind == "freeze":
             victim.freeze(seconds)
             for link in self.network.links_of(victim) if seconds > SILENCE_SECONDS else ():

@@ -27,7 +27,8 @@ class Carry:
         trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat in plan.seats)
         slots = average.snapshot.slots
         parts = (average.buffer.bytes[at : at + slots[index].nbytes] for index, at in average.offsets.items())
-        return cls(given, sum(weight / trainers for weight in weights), list(average.offsets), _digest(parts))
+        real = [weight for seat, weight in zip(plan.seats, weights, strict=True) if not seat.offer.is_idle]
+        return cls(given, sum(weight / trainers for weight in real), list(average.offsets), _digest(parts))
 
     def weight_for(self, given: float, snapshot: Snapshot) -> float:
         if given not in (self.given, 1.0) or not all(index in snapshot for index in self.indices):

@@ -8,17 +8,14 @@ import torch
 RADIUS = 2.0  # times the median distance from the coordinate-wise median
 WEIGHT_CAP = 2.0  # times the median weight
 ITERATIONS = 4
-NEGLIGIBLE = 1e-200  # a weight that only holds a seat
-TOKEN_SHARE = 1e-9  # such a member still counts for the medians, or the last peer to train would be unchecked
+IDLE_SHARE = 1e-9  # a member with no samples counts for the medians, or the last peer to train would be unchecked
 FARTHEST = 1e150  # whose square float64 still holds
 
 
 def capped(weights: Sequence[float]) -> list[float]:
-    real = [weight for weight in weights if weight > NEGLIGIBLE]
-    if not real:
-        return list(weights)
+    real = [weight for weight in weights if weight]
     usual = statistics.median_low(real) / 2 + statistics.median_high(real) / 2
-    return [TOKEN_SHARE * usual if 0 < weight <= NEGLIGIBLE else min(weight, WEIGHT_CAP * usual) for weight in weights]
+    return [min(weight, max(min(real), WEIGHT_CAP * usual)) for weight in weights]
 
 
 def clipped_mean(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

@@ -22,7 +22,7 @@ from averaging.engine.rounds.meter import Meter
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.rounds.specs import specs_of
 from averaging.engine.rounds.telemetry import Telemetry
-from averaging.errors import AveragingError, NoGroupError
+from averaging.errors import AveragingError, DismissedError, NoGroupError
 from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import RoundSpec
 from averaging.protocol.bans import Blame
@@ -74,6 +74,7 @@ class Driver:
         self._roster = roster
         self._pool = pool
         self.settings = settings
+        self.resized_to: int | None = None  # for a step that is still on its way here
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
         self._early = EarlyChunks()
@@ -84,16 +85,19 @@ class Driver:
 
     async def run(
         self, request: events.Begin, snapshot: Snapshot, started: float
-    ) -> tuple[RoundResult, Average | None]:
+    ) -> tuple[Plan, RoundResult, Average | None]:
         """Return a committed round. An auxiliary peer gets no average."""
         given = weight = request.offer.weight
         if self._carry:
             weight = await compute(functools.partial(self._carry.weight_for, given, snapshot), snapshot.buffer.nbytes)
         step = self._step = _Step(snapshot, request)
         try:
-            self.handle(dataclasses.replace(request, offer=self._completed(request.offer, weight, snapshot)))
+            offer = self._completed(request.offer, weight, snapshot)
+            self.handle(dataclasses.replace(request, offer=offer, min_size=self.resized_to or request.min_size))
             committed = await step.outcome
             self._meter.stop(learn=True)
+        except DismissedError:
+            raise  # which is no failure: this peer catches up
         except AveragingError as error:
             self._telemetry.note_failure(
                 step.exchange.plan.round_id if step.exchange and step.task else None, str(error)
@@ -112,14 +116,14 @@ class Driver:
             plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
         )
         self._telemetry.note_round(plan.round_id, result)
-        if self._telemetry.weights_are_samples and snapshot.has_values:
+        if snapshot.has_values and request.offer.standing is None:  # an attached peer counts every step instead
             self._telemetry.count_samples(given)
         average = self._average_of(exchange, snapshot, committed.digest)
         self._carry = None
         if average and plan.is_partial:
             carry = functools.partial(Carry.out_of, plan, exchange.weights, given, average)
             self._carry = await compute(carry, average.buffer.nbytes)
-        return result, average
+        return plan, result, average
 
     @property
     def is_searching(self) -> bool:
@@ -142,7 +146,7 @@ class Driver:
         if (buffer := exchange.workspace.result) is None:
             return None
         plan = exchange.plan
-        templates = [seat.offer.template for seat in plan.seats if seat.offer.counted_weight]
+        templates = [seat.offer.template for seat, weight in zip(plan.seats, exchange.weights, strict=True) if weight]
         heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
         remember = functools.partial(exchange.workspace.commit, digest)
         return Average(snapshot, buffer, exchange.layout.offsets, templates, heals, self.settings.alpha, remember)
@@ -204,7 +208,8 @@ class Driver:
                 step.outcome.set_result(effect)
             case events.Failed(error):
                 text = self._with_link_problems if isinstance(error, NoGroupError) else _safe
-                step.outcome.set_exception(type(error)(text(str(error))))
+                error.args = (text(str(error)),)
+                step.outcome.set_exception(error)
 
     def _is_outvoted_by_another_version(self, step: _Step) -> bool:
         compatible = 1 + len(self._roster.peers(Role.MEMBER))

@@ -80,8 +80,7 @@ class Exchange:
         self._send = send
         self._peers = plan.peers
         self._clips = clips
-        weights = [seat.offer.counted_weight for seat in plan.seats]
-        self.weights = clipping.capped(weights) if clips else weights
+        self.weights = _weights(plan, clips)
         self._ranks = {peer: rank for rank, peer in enumerate(self._peers)}
         self._me = me
         self._rank = self._ranks[me]
@@ -255,6 +254,18 @@ class Exchange:
             return {index: self.workspace.reduce(index, contributions) for index, contributions in complete.items()}
         except NonFiniteContributionError as error:
             raise _caught(self._peers[error.rank], "sent values that are not finite") from None
+
+
+def _weights(plan: Plan, clips: bool) -> list[float]:
+    weights = [seat.offer.counted_weight for seat in plan.seats]
+    idle = [seat.offer.is_idle for seat in plan.seats]
+    if not any(weights):
+        return [float(is_idle) for is_idle in idle]
+    if not clips:
+        return weights
+    capped = clipping.capped(weights)
+    token = clipping.IDLE_SHARE * max(capped)
+    return [token if is_idle else weight for weight, is_idle in zip(capped, idle, strict=True)]
 
 
 def _terms(plan: Plan, weights: list[float], compression: Compression | None, clips: bool) -> Terms:

@@ -40,16 +40,23 @@ class RoundResult(dict[PeerID, Any]):
         counted = dict(zip(plan.peers, weights or (seat.offer.counted_weight for seat in plan.seats), strict=True))
         seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats if not seat.offer.is_assistant}
         super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
-        self.weights = {peer: counted[seat.peer] for peer, seat in seats.items()}
         self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
         reasons = {peer: _clipping(seat, counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()}
         self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
+        self.weights = {peer: _weight(seat, counted[seat.peer], peer in self.clipped) for peer, seat in seats.items()}
         self.metrics = _pooled_metrics(plan.seats, counted)
         self.is_partial = plan.is_partial
         self.digest = digest.hex()
         self.attempts = attempts
         self.seconds = seconds
         self.bytes_sent = bytes_sent
+
+
+def _weight(seat: Seat, counted: float, was_clipped: bool) -> float:
+    """An attached peer weighs as its own samples, whatever it has carried over from a small group."""
+    if (standing := seat.offer.standing) is None:
+        return counted
+    return min(counted, standing.samples) if was_clipped or seat.offer.excluded else standing.samples
 
 
 def _clipping(seat: Seat, weight: float, was_far: bool) -> str:

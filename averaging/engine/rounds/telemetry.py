@@ -20,7 +20,6 @@ LARGEST = 1e18
 class Telemetry:
     def __init__(self, standing: Callable[[], tuple[AveragingMode, int | None]]) -> None:
         """`standing` returns the peer's mode and its step."""
-        self.weights_are_samples = True
         self._standing = standing
         self._rounds = self._failures = 0
         self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)

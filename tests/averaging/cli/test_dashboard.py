@@ -26,7 +26,7 @@ def url():
     try:
         address = node.stdout.readline()
         with LocalSwarm(0, initial_peers=address) as swarm, Training(swarm, NAME) as training:
-            training.averagers[0]._member.telemetry.note_failure(None, "<script>document.title=1</script>")
+            training.averagers[0]._trainer.session.telemetry.note_failure(None, "<script>document.title=1</script>")
             training.train(6, pause=0.4)
             yield eventually(lambda: re.search(r"http://\S+", node.stderr.readline()))[0]
     finally:

@@ -69,7 +69,7 @@ def test_no_round_waits_for_an_observer(run, shared_swarm):
         eventually(lambda: len(watcher.look()[0].peers) == 2)
         shared_swarm.freeze(2)
         assert len(roster_of(averagers[0]).links) == 2 and len(step_all(averagers, timeout=None)[0]) == 2
-        assert not any(str(shared_swarm.nodes[2].peer_id) in each._parts()[0]._in_rounds for each in averagers)
+        assert not any(str(shared_swarm.nodes[2].peer_id) in each._session.membership._in_rounds for each in averagers)
         shared_swarm.resume(2)
 
 

@@ -1,4 +1,3 @@
-import io
 import re
 import threading
 import time
@@ -9,9 +8,11 @@ from torch import nn
 
 import averaging
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
+from averaging.engine.state.donor import Donor
 from averaging.engine.state.image import Image
-from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team
-from tests.helpers import all_same, copies, eventually, small_model, together, wait_for_links
+from averaging.training import trainer
+from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team, through_a_file
+from tests.helpers import all_same, copies, eventually, session_of, small_model, together, wait_for_links
 
 STRATEGIES = [
     SyncGradients(),
@@ -91,25 +92,28 @@ def test_a_late_peer_takes_everything_before_it_contributes(run, strategy):
 
 @each_strategy
 def test_a_slow_downloader_catches_up_with_a_swarm_that_keeps_training(run, strategy, monkeypatch):
-    fill = Image.fill
-    monkeypatch.setattr(Image, "fill", lambda *arguments: time.sleep(1.5) or fill(*arguments))
-    trainees, has_contributed = team(run, strategy, 2), threading.Event()
+    fill, downloads, rounds = Image.fill, [], []
+    monkeypatch.setattr(Image, "fill", lambda *arguments: downloads.append(time.sleep(1.5)) or fill(*arguments))
+    trainees = team(run, strategy, 2, options={"on_round": rounds.append})
     trainees.append(Trainee(2, seed=5))
+    seated_at = []
 
     def train(each):
         if each.rank == 2:
             eventually(lambda: trainees[0].handle.last_round)
             each.attach(run, strategy, min_peers=2, **QUICK)
         for step in range(100_000):
-            if has_contributed.is_set():
+            if seated_at and trainees[0].handle.steps > seated_at[0] + 10:
                 return each.handle.flush()
             each.train([step])
             time.sleep(0.005)
             if each.rank == 2 and each.handle.last_round and each.handle.last_round.weights[each.handle.peer_id]:
-                has_contributed.set()
+                seated_at.append(trainees[0].handle.steps)
 
     together(train, trainees)
     assert_one_model(trainees)
+    assert len(downloads) <= 3, "a download that is always out of date would keep the others from their rounds"
+    assert sum(len(result) == 3 and result.weights[trainees[0].handle.peer_id] > 0 for result in rounds) >= 2
 
 
 @each_strategy
@@ -123,6 +127,27 @@ def test_a_peer_that_fell_behind_loads_the_state_and_its_stale_work_does_not_cou
 
 
 @each_strategy
+def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_later(run, strategy, caplog, monkeypatch):
+    monkeypatch.setattr(trainer, "LEAST_STALL_SECONDS", 0.1)
+    donor, laggard = team(run, strategy, 2, options={"min_peers": 1, "min_matchmaking_time": 0.05, "timeout": 1})
+    eventually(lambda: donor.train([0]) or donor.handle.last_round)
+    history = laggard.handle._trainer.history
+    eventually(lambda: history.others.ahead_of(history.progress.position))
+    with monkeypatch.context() as patch:
+        patch.setattr(Donor, "on_message", lambda *_: None)
+        laggard.train(range(12))
+        assert "cannot load its state" in caplog.text and "did not answer" in caplog.text
+        assert laggard.handle.last_round is None
+        with pytest.raises(averaging.AveragingError, match=r"this model is behind.*timeout ran out"):
+            laggard.handle.flush(timeout=0.2)
+    for each in (donor, laggard):
+        each.handle._trainer.history.rules.timeout = None
+    finish([donor, laggard], [])
+    assert_one_model([donor, laggard])
+    assert laggard.handle.steps > 0
+
+
+@each_strategy
 def test_a_flush_does_not_wait_for_a_peer_that_has_left(run, strategy):
     stayer, leaver = team(run, strategy, 2)
     finish([stayer, leaver], range(4))
@@ -132,13 +157,14 @@ def test_a_flush_does_not_wait_for_a_peer_that_has_left(run, strategy):
     assert stayer.handle.steps >= leaver.handle.steps > 0
 
 
-def test_a_laggard_is_found_out_in_the_round_when_the_notices_are_stale(run, caplog):
+def test_a_laggard_is_found_out_before_the_round_when_the_notices_are_stale(run, caplog):
     *active, sleeper = team(run, SyncGradients(), 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
     together(lambda each: each.train(range(3)), active)
-    sleeper.handle._member.peers_ahead = list
+    sleeper.handle._trainer.history.others.ahead_of = lambda position: []
     for each in (*active, sleeper):
-        each.handle._member._min_peers = 3
+        each.handle._trainer.history.rules.min_peers = 3
     together(lambda each: each.train([3]), [*active, sleeper])
+    assert session_of(active[0].handle).telemetry.report(None).rounds == 4, "no round was held in vain"
     assert_one_model([*active, sleeper])
     assert "are behind" in caplog.text and sleeper.handle.last_round.weights[sleeper.handle.peer_id] == 0
 
@@ -160,11 +186,6 @@ def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, shared_sw
     assert all_same([winner, *(each.weights for each in trainees)])
 
 
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 @pytest.mark.parametrize("strategy", [STRATEGIES[0], LocalSGD(100), *STRATEGIES[3:]], ids=repr)
 def test_a_whole_swarm_resumes_exactly(run, shared_swarm, strategy):
     trainees = team(run, strategy, 2, scheduler=decaying)
@@ -179,7 +200,7 @@ def test_a_whole_swarm_resumes_exactly(run, shared_swarm, strategy):
         each.attach(run, strategy, min_peers=2, **QUICK).handle.load_state_dict(state)
     finish(resumed, range(6, 13))
 
-    assert saved[0]["version"] == 1 and resumed[0].handle.steps == 13
+    assert saved[0]["version"] == 2 and resumed[0].handle.steps == 13
     assert_one_model(resumed, trainees[0])
 
 
@@ -197,10 +218,16 @@ def test_a_checkpoint_holds_gradients_that_wait_for_the_target(run):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda state: {**state, "version": 2}, "format version 2"),
+        (lambda state: {**state, "version": 3}, "format version 3"),
         (lambda state: state["metadata"], "not the state_dict"),
         (lambda state: {**state, "tensors": state["tensors"][::-1]}, r"0\.weight is float64 \(8, 6\) here"),
-        (lambda state: {**state, "metadata": {**state["metadata"], "settings": "DiLoCo()"}}, "it runs DiLoCo"),
+        (
+            lambda state: {
+                **state,
+                "metadata": {**state["metadata"], "settings": {"name": "DiLoCo", "version": 1, "values": {}}},
+            },
+            "it runs DiLoCo",
+        ),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(run, spoil, words):

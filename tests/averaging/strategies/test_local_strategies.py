@@ -15,7 +15,7 @@ def second_moments(trainee):
 
 
 def round_has_ended(trainees):
-    return eventually(lambda: all(each.handle._running._meeting.is_done() for each in trainees))
+    return eventually(lambda: all(each.handle._trainer.history._round.is_over for each in trainees))
 
 
 @pytest.mark.parametrize("statistics_every", [3, 6])
@@ -117,7 +117,7 @@ def test_a_failed_diloco_round_loses_no_local_work(run, caplog):
     trainees, reference = team(run, DiLoCo(every=2), 2, options={"timeout": 0.3}), DiLoCoReference([range(4)], 2, 0)
     for each in trainees:  # one after the other, so that both time out
         each.train([1, 2], SIZES[each.rank])
-        each.handle._running.timeout = None
+        each.handle._trainer.history.rules.timeout = None
     together(lambda each: each.train([3, 4], SIZES[each.rank]), trainees)
     for step in range(1, 5):
         reference.step(step, skips_round=step == 2)
@@ -125,13 +125,19 @@ def test_a_failed_diloco_round_loses_no_local_work(run, caplog):
     assert_one_model(trainees, reference.workers[0])
 
 
-@pytest.mark.parametrize("strategy", [LocalSGD(2), DiLoCo(2)], ids=repr)
-def test_a_diverged_peer_is_healed(run, strategy):
-    trainees = team(run, strategy, 2)
-    together(lambda each: each.train([0]), trainees)
-    trainees[0].weights[0].data.fill_(torch.nan)
-    together(lambda each: (each.train([1]), each.handle.flush(), each.train([2])), trainees)
-    assert all(weight.isfinite().all() for each in trainees for weight in each.weights)
+@pytest.mark.parametrize("strategy", [LocalSGD(2, max_delay=0), DiLoCo(2, outer_lr=1, outer_momentum=0)], ids=repr)
+def test_a_diverged_peer_is_left_out_and_takes_the_healthy_one_s_model(run, strategy):
+    (diverged, healthy), alone = team(run, strategy, 2), Trainee(1)
+    together(lambda each: each.train([0]), [diverged, healthy])
+    diverged.weights[0].data.fill_(torch.nan)
+    together(lambda each: each.train([1]), [diverged, healthy])
+    alone.train([0, 1])
+    assert_one_model([diverged, healthy], alone)
+    assert list(healthy.handle.last_round.excluded) == [diverged.handle.peer_id]
+
+    together(lambda each: each.train([2, 3]), [diverged, healthy])
+    assert_one_model([diverged, healthy])
+    assert list(healthy.handle.last_round.weights.values()) == [8, 8], "its optimizer's state was healed too"
 
 
 def test_diloco_leaves_a_frozen_parameter_alone_until_one_peer_thaws_it(run):

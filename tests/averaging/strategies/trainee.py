@@ -1,3 +1,5 @@
+import io
+
 import torch
 
 from tests.helpers import all_same, random, small_model, wait_for_links
@@ -65,3 +67,8 @@ def assert_one_model(trainees, reference=None):
     assert all_same(each.weights for each in trainees)
     if reference:
         torch.testing.assert_close(trainees[0].weights, reference.weights, rtol=1e-9, atol=1e-9)
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -1,26 +1,16 @@
 """This peer's copy of the run: the optimizer, the model around it and the scheduler."""
 
-import collections
-import copy
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import blake3
 import torch
 from torch import nn
 
 from averaging.limits import MAX_NAME
-from averaging.tensors.slots import FLOATS, Slot
+from averaging.tensors.slots import FLOATS, checked_slots, slot_for
 from averaging.tensors.snapshot import is_finite
 from averaging.training.source import OptimizerSource, Selection
-
-
-class Changes(Protocol):
-    """Tensors of a strategy's own, which take part in rounds."""
-
-    def slots(self) -> list[Slot]: ...
-
-    def adopt(self, values: dict[str, torch.Tensor]) -> None: ...
 
 
 class Replica(OptimizerSource):
@@ -34,7 +24,6 @@ class Replica(OptimizerSource):
         super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
         self.model = model
         self.scheduler = scheduler
-        self.changes: Changes | None = None
         self._model_parameters = dict(model.named_parameters()) if model is not None else {}
         self.known_names = {parameter: name for name, parameter in self._model_parameters.items()}
         saved = model.state_dict(keep_vars=True).keys() if model is not None else set()
@@ -44,13 +33,11 @@ class Replica(OptimizerSource):
         self._averaged_buffers = [name for name, each in buffers.items() if each.dtype in FLOATS and is_finite(each)]
         self._frozen_hashes: dict[str, tuple[tuple[int, int], bytes]] = {}
 
-    def slots(self) -> list[Slot]:
-        return [*(self.changes.slots() if self.changes else ()), *super().slots()]
-
-    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
-        super().adopt(values, templates)
-        if self.changes:
-            self.changes.adopt(values)
+    def check(self) -> None:
+        """Raise now for a tensor that no round could take."""
+        for name, parameter in self.named_parameters().items():
+            slot_for(name, parameter, active=parameter.requires_grad)
+        checked_slots(self)
 
     def averaged_extras(self) -> dict[str, torch.Tensor]:
         return {**self._buffers(self._averaged_buffers), **super().averaged_extras()}
@@ -60,8 +47,7 @@ class Replica(OptimizerSource):
 
     def full_names(self) -> list[str]:
         """Return the shared tensors' names as the model spells them. In a round, long ones are cut."""
-        tensors = {**self.named_parameters(), **self.shared_extras()}
-        return [self.known_names.get(each, name) for name, each in tensors.items()]
+        return [self.known_names.get(each, name) for name, each in self.shared_tensors().items()]
 
     def fingerprint(self, *, whole_model: bool = False) -> bytes:
         tensors = {**self.named_parameters(), **(self._other_parameters() if whole_model else {})}
@@ -73,13 +59,6 @@ class Replica(OptimizerSource):
         averaged = self.averaged_extras()
         tensors = {**frozen, **{name: each for name, each in self.shared_extras().items() if name not in averaged}}
         return blake3.blake3(b"".join(self._hash(name, each, fresh=True) for name, each in tensors.items())).digest(16)
-
-    def scheduler_state(self) -> dict[str, Any] | None:
-        return None if self.scheduler is None else copy.deepcopy(self.scheduler.state_dict())
-
-    def load_scheduler(self, state: object) -> None:
-        if self.scheduler is not None and state is not None:
-            self.scheduler.load_state_dict(_shaped_like(self.scheduler.state_dict(), state))
 
     def _other_parameters(self) -> dict[str, torch.Tensor]:
         trained = set(self.parameters())
@@ -98,16 +77,3 @@ class Replica(OptimizerSource):
         if mark:
             self._frozen_hashes[name] = mark, digest
         return digest
-
-
-def _shaped_like(own: Any, theirs: Any) -> Any:
-    """A scheduler copies its state into its attributes unchecked, so admit only what it already has."""
-    if isinstance(own, collections.Counter):
-        return collections.Counter(theirs)
-    if isinstance(own, dict):
-        if not isinstance(theirs, dict) or not {key for key in theirs if str(key)[0] != "_"} <= own.keys():
-            raise ValueError("its scheduler is of another kind")
-        return {key: _shaped_like(value, theirs.get(key, value)) for key, value in own.items()}
-    if isinstance(own, list) and isinstance(theirs, list) and len(own) == len(theirs):
-        return [_shaped_like(*pair) for pair in zip(own, theirs, strict=True)]
-    return theirs

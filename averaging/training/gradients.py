@@ -1,10 +1,8 @@
-"""Gradients on their way into a synchronous step: unscaled, added up, or hidden from the optimizer."""
+"""Gradients on their way into a synchronous step: unscaled, or hidden from the optimizer."""
 
 from collections.abc import Iterable
 
 import torch
-
-from averaging.collective.replica import Replica
 
 # With this attribute, GradScaler leaves unscaling to the optimizer, and calls its step even after an overflow.
 _HANDLES_SCALING = "_step_supports_amp_scaling"
@@ -57,31 +55,3 @@ class Hidden:
 
     def forget(self) -> None:
         self._gradients.clear()
-
-
-class Accumulator:
-    """Each gradient times its samples, summed in float32 or wider."""
-
-    def __init__(self, replica: Replica) -> None:
-        self.sums: dict[str, torch.Tensor] = {}
-        self._replica = replica
-
-    @torch.no_grad()
-    def add(self, samples: float) -> bool:
-        """Return False, and add nothing, if a gradient is not finite."""
-        gradients = {
-            name: each.grad for name, each in self._replica.named_parameters().items() if each.grad is not None
-        }
-        if not all(gradient.isfinite().all() for gradient in gradients.values()):
-            return False
-        for name, gradient in gradients.items():
-            if name not in self.sums:
-                self.sums[name] = torch.zeros_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
-            self.sums[name] = self.sums[name].to(gradient.device).add_(gradient, alpha=samples)
-        return True
-
-    @torch.no_grad()
-    def write_means(self, samples: float) -> None:
-        for name, parameter in self._replica.named_parameters().items():
-            total = self.sums.get(name)
-            parameter.grad = None if total is None else (total / samples).to(parameter)

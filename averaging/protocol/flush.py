@@ -1,0 +1,77 @@
+"""How a run ends on one model: each peer takes part in rounds, without training, until all the others flush too."""
+
+from averaging.errors import AveragingError, NoGroupError
+from averaging.limits import MAX_FAILED_ROUNDS
+from averaging.protocol import actions
+from averaging.protocol.actions import Procedure
+from averaging.protocol.fields import NEVER
+from averaging.protocol.history import History
+from averaging.protocol.positions import Position, Status
+from averaging.timeouts import FLUSH_REPORT_SECONDS
+
+FINAL_MIXES = 8  # rounds in groups, where the swarm is too large for one
+
+
+def flush(history: History, deadline: float) -> Procedure[None]:
+    history.is_flushing = True
+    history.has_flushed = False
+    try:
+        yield from history.settle(deadline)
+        yield from _final_rounds(history, deadline)
+        history.has_flushed = True
+    finally:
+        history.is_flushing = False
+        history.insists_on_all = False
+
+
+def _final_rounds(history: History, deadline: float) -> Procedure[None]:
+    needed = history.rules.final_rounds
+    finals = 0  # rounds in a row in which every live peer flushed
+    repeats = 0  # the same, whether or not somebody missed them
+    mixes = 0
+    while mixes < FINAL_MIXES:
+        yield from _wait_to_be_needed(history, deadline)
+        # What rounds do not average can still differ. One more round then compares it all, and repairs it.
+        record = yield from history.hold_round(deadline, compares_all=finals >= needed)
+        if record is None:
+            raise AveragingError(f"flush() cannot load the swarm's state, so this model is behind: {history.problem}.")
+        awaited = history.awaited()
+        if record.is_partial:
+            history.insists_on_all = False
+            mixes += all(history.others.latest[peer].is_flushing for peer in awaited)
+            continue
+        is_final = all(standing.is_flushing for standing in record.standings.values())
+        repeats = repeats + 1 if is_final else 0
+        finals = finals + 1 if is_final and awaited.keys() <= record.standings.keys() else 0
+        # Each round without a straggler would put it behind again, and shorten the wait for it.
+        history.insists_on_all |= is_final and not finals
+        if finals >= needed and len({standing.remainder for standing in record.standings.values()}) == 1:
+            return
+        if repeats > MAX_FAILED_ROUNDS * needed:
+            raise AveragingError("flush() could not get all live peers into one round. The log says why.")
+    yield actions.Warn("The swarm is too large for one group, so flush() leaves its models close but not identical")
+
+
+def _wait_to_be_needed(history: History, deadline: float) -> Procedure[None]:
+    report_at = history.now + FLUSH_REPORT_SECONDS
+    statuses = history.others.latest
+    while history.now < deadline:
+        awaited = history.awaited()
+        training = {
+            peer: until
+            for peer, until in awaited.items()
+            if statuses[peer].awaits_trainers or not statuses[peer].is_flushing
+        }
+        if not training or any(_calls(statuses[peer], history.progress.position) for peer in training):
+            return
+        if history.now >= report_at:
+            report_at = NEVER
+            yield actions.Warn(f"flush() is waiting for peers that have not called it: {', '.join(training)}")
+        else:
+            yield actions.Wait(min(deadline, report_at, *training.values()))
+    raise NoGroupError("flush() timed out, because other peers are still training. Every peer must call it.")
+
+
+def _calls(status: Status, own: Position) -> bool:
+    """Two peers that flush must not call each other with the news of a round that is over."""
+    return status.is_in_round and not (status.is_flushing and status.position.rounds < own.rounds)

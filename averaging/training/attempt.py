@@ -1,0 +1,96 @@
+"""One round of an attached peer, from its snapshot until it is accepted."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from averaging.engine.apply_queue import CommittedRound
+from averaging.engine.pending import PendingRound
+from averaging.engine.rounds.result import RoundResult
+from averaging.engine.session import Session
+from averaging.errors import AveragingError
+from averaging.protocol.actions import StartRound
+from averaging.protocol.events import Begin
+from averaging.protocol.messages import Offer, Plan, Seat
+from averaging.protocol.positions import MOST_SAMPLES, RoundRecord, Standing
+from averaging.tensors import trees
+from averaging.tensors.slots import checked_slots
+from averaging.training.worker import Worker
+
+End = RoundRecord | AveragingError | None  # None if it was cancelled
+
+_NO_GATHER = trees.pack(None)
+
+
+class Attempt:
+    def __init__(self, session: Session, worker: Worker, action: StartRound) -> None:
+        self._session = session
+        self._tensors, batch = worker.contribute()
+        standing = _completed(action, worker, batch.samples)
+        offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), standing=standing)
+        self._pending: PendingRound | None = None
+        if action.is_alone:
+            if standing.seniority < 2:
+                checked_slots(self._tensors)  # or it would first find out when another peer joins
+            self._tensors.average_alone()
+            self._plan = Plan(os.urandom(16), (Seat(str(session.node.peer_id), bytes(16), offer, 1.0),))
+            self._result = RoundResult(self._plan, os.urandom(32))
+            session.telemetry.note_round(self._plan.round_id, self._result)
+            return
+        request = Begin(
+            offer,
+            min_size=action.min_size,
+            target_size=action.target_size,
+            straggler_wait=action.straggler_wait,
+            timeout=action.timeout,
+            avoided=action.avoided,
+        )
+        self._pending = session.start(self._tensors, request)
+
+    def when_ended(self, report: Callable[[End], None]) -> None:
+        """`report` may be called at once, or later on any thread."""
+        if self._pending:
+            self._pending.add_done_callback(lambda done: report(_end_of(done)))
+        else:
+            report(_record_of(self._plan, self._result))
+
+    def cancel(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+
+    def accept(self) -> tuple[RoundResult, dict[str, torch.Tensor]]:
+        """Write the averages in place, and return the means of the strategy's own tensors."""
+        if self._pending:
+            self._session.accept(self._pending.result())
+            self._result = self._pending.result().result
+        return self._result, self._tensors.means
+
+
+def _completed(action: StartRound, worker: Worker, samples: float) -> Standing:
+    """Add what depends on the tensors. Hashing is slow, and a peer that is alone has nobody to compare with."""
+    remainder = fingerprint = b""
+    if action.standing.is_flushing and not action.is_alone:
+        remainder = worker.replica.fingerprint_of_remainder()
+    if action.checks_weights and not action.is_alone:
+        fingerprint = worker.replica.fingerprint() + remainder * action.checks_remainder
+    rates = worker.learning_rates()
+    return msgspec.structs.replace(
+        action.standing, samples=samples, fingerprint=fingerprint, remainder=remainder, learning_rates=rates
+    )
+
+
+def _end_of(pending: concurrent.futures.Future[CommittedRound]) -> End:
+    if pending.cancelled():
+        return None
+    if error := pending.exception():
+        return error if isinstance(error, AveragingError) else AveragingError(f"The round failed: {error!r}")
+    return _record_of(pending.result().plan, pending.result().result)
+
+
+def _record_of(plan: Plan, result: RoundResult) -> RoundRecord:
+    standings = {seat.peer: seat.offer.standing for seat in plan.seats if seat.offer.standing}
+    samples = min(sum(result.weights.values()), MOST_SAMPLES)
+    return RoundRecord(standings, samples, bytes.fromhex(result.digest), plan.is_partial)

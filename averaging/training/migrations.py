@@ -1,0 +1,41 @@
+"""Turns a state that an earlier release saved into one of today's format."""
+
+import ast
+from typing import Any
+
+from averaging.strategies import Batch
+from averaging.strategies.diloco import steps_before
+
+Part = dict[str, Any]
+
+
+def from_version_1(metadata: Part, unsent: Part) -> tuple[Part, Part]:
+    """There, the settings were the strategy's `repr`, and each strategy kept its own counters."""
+    name, values = _parsed(metadata["settings"])
+    shared = dict(metadata["strategy"])
+    counters: Part = {}
+    own: Part = {"batch": Batch().to_dict(), "strategy": {}, "is_in_round": False, "compression": None}
+    if "gradient_sums" in unsent:  # SyncGradients
+        counters = {key: shared.pop(key) for key in ("next_check", "check_interval")}
+        own["strategy"] = {"batch": unsent["tally"], "gradient_sums": unsent["gradient_sums"]}
+    elif "tallies" in unsent:  # DiLoCo
+        until_round, until_merge = unsent["countdowns"]
+        own["is_in_round"] = unsent["round"] is not None
+        own["strategy"] = {"batches": unsent["tallies"], "sent": unsent["round"] or {}}
+        gap = steps_before(shared["fragment"], values["every"], values["fragments"])
+        steps = values["delay"] - until_merge if own["is_in_round"] else gap - until_round
+        counters = {"steps_since_round": max(0, steps)}
+        del shared["countdown"]
+    else:  # LocalSGD
+        counters = {"steps_since_round": max(0, values["every"] - shared.pop("countdown"))}
+        own["batch"] = unsent["tally"]
+    settings = {"name": name, "version": 1, "values": values}
+    return {**metadata, "settings": settings, "strategy": shared, "counters": counters}, own
+
+
+def _parsed(text: str) -> tuple[str, Part]:
+    name, bracket, arguments = text.partition("(")
+    call = ast.parse(f"_{bracket}{arguments}", mode="eval").body
+    assert isinstance(call, ast.Call)
+    values = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+    return name.rpartition(".")[2], {key: list(each) if type(each) is tuple else each for key, each in values.items()}

@@ -1,0 +1,168 @@
+"""An attached peer's whole state, as it goes to a joiner or into a checkpoint."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from averaging.engine.rounds.compression import Compression
+from averaging.engine.state.image import State
+from averaging.protocol.fields import Count
+from averaging.protocol.history import Progress
+from averaging.settings import describe, settings_of
+from averaging.strategies import Batch, Strategy
+from averaging.strategies.schedule import load_scheduler, scheduler_state
+from averaging.training import migrations, optimizer_state
+from averaging.training.worker import Worker
+
+FORMAT_VERSION = 2
+
+
+class Settings(msgspec.Struct):
+    name: str
+    version: Count
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "Settings":
+        return cls(strategy.name, strategy.version, settings_of(strategy))
+
+    def __str__(self) -> str:
+        return describe(self.name, self.version, self.values)
+
+
+@dataclasses.dataclass
+class Unsent:
+    """What a checkpoint holds beyond what a joiner gets."""
+
+    batch: Batch
+    strategy: dict[str, Any] | None
+    is_in_round: bool = False
+    compression: Compression | None = None
+
+
+def export(worker: Worker, progress: Progress) -> State:
+    metadata, tensors = optimizer_state.export(worker.replica)
+    counters = msgspec.structs.asdict(progress)
+    position = counters.pop("position")
+    return {
+        **metadata,
+        "position": [position.samples, position.rounds, position.id.hex()],
+        "step": counters.pop("steps"),
+        "counters": counters,
+        "full_names": worker.replica.full_names(),
+        "settings": msgspec.structs.asdict(Settings.of(worker.settings)),
+        "strategy": worker.strategy.state_dict(),
+        "scheduler": scheduler_state(worker.replica.scheduler),
+    }, tensors
+
+
+def progress_in(metadata: Any) -> Progress:
+    try:
+        samples, rounds, name = metadata["position"]
+        position = [samples, rounds, bytes.fromhex(name)]
+        return msgspec.convert({**metadata["counters"], "position": position, "steps": metadata["step"]}, Progress)
+    except (LookupError, TypeError, ValueError, msgspec.ValidationError):
+        raise ValueError("its state is not that of an attached optimizer") from None
+
+
+def validate(worker: Worker, state: State) -> None:
+    """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
+    with _as_value_error():
+        progress_in(state[0])
+        theirs = msgspec.convert(state[0]["settings"], Settings)
+        own = Settings.of(worker.settings)
+        if theirs.name == own.name:  # a setting that is newer than the state had its default then
+            theirs.values = _defaults(worker.settings) | theirs.values
+        if str(theirs) != str(own):
+            raise ValueError(f"it runs {theirs}, and this peer runs {own}")
+        optimizer_state.validate(worker.replica, state)
+
+
+def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
+    """Load the state whole, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+    validate(worker, state)
+    with _as_value_error():
+        _load_strategy(worker.fresh_strategy(), state, unsent)
+        scheduler = worker.replica.scheduler
+        before = scheduler_state(scheduler)
+        try:
+            load_scheduler(scheduler, state[0]["scheduler"])
+            optimizer_state.install(worker.replica, state)
+        except Exception:
+            load_scheduler(scheduler, before)
+            raise
+    _load_strategy(worker.strategy, state, unsent)
+    if unsent:
+        worker.restart(unsent.batch)
+
+
+def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
+    own = {
+        "batch": unsent.batch.to_dict(),
+        "strategy": unsent.strategy,
+        "is_in_round": unsent.is_in_round,
+        "compression": unsent.compression and unsent.compression.state_dict(),
+    }
+    return {"version": FORMAT_VERSION, "metadata": _without_numpy(state[0]), "tensors": state[1], "unsent": own}
+
+
+def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:
+    """Read a checkpoint of any released version. Raises ValueError if it is malformed."""
+    with _as_value_error():
+        if not isinstance(saved, Mapping) or not {"version", "metadata", "tensors", "unsent"} <= saved.keys():
+            raise ValueError("it is not the state_dict() of an attached optimizer")
+        if saved["version"] not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"it has format version {saved['version']!r}. Upgrade peermean to load it")
+        metadata, own = copy.deepcopy((saved["metadata"], saved["unsent"]))
+        if saved["version"] == 1:
+            metadata, own = migrations.from_version_1(metadata, own)
+        unsent = Unsent(
+            Batch.from_dict(own["batch"]),
+            dict(own["strategy"]),
+            bool(own["is_in_round"]),
+            compression and compression.restored(own["compression"]),
+        )
+        return (metadata, list(saved["tensors"])), unsent
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
+    """A malformed state can trip a scheduler or a user's strategy in any way."""
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is malformed ({error})") from error
+    except ValueError:
+        raise
+    except KeyError as error:
+        raise ValueError(f"it lacks the entry {error}") from error
+    except Exception as error:
+        raise ValueError(f"it is malformed ({type(error).__name__}: {error})") from error
+
+
+def _load_strategy(strategy: Strategy, state: State, unsent: Unsent | None) -> None:
+    strategy.load_state_dict(dict(state[0]["strategy"]))
+    if unsent:
+        strategy.load_unsent_state(None if unsent.strategy is None else dict(unsent.strategy))
+
+
+def _defaults(strategy: Strategy) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(strategy):
+        return {}
+    defaults = {field.name: field.default for field in dataclasses.fields(strategy)}
+    return {name: defaults[name] for name in strategy.settings() if defaults.get(name, MISSING) is not MISSING}
+
+
+def _without_numpy(value: Any) -> Any:
+    """A schedule that uses NumPy leaves its scalars in the groups, and `weights_only` refuses them."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    if type(value) is dict:
+        return {key: _without_numpy(each) for key, each in value.items()}
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,132 @@
+"""A strategy at work on a replica: its steps, what it sends, and what it makes of a mean."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+
+from averaging.limits import MAX_NAME
+from averaging.protocol.positions import RoundRecord
+from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
+from averaging.tensors.slots import Kind, Slot, slot_for
+from averaging.training.replica import Replica
+from averaging.training.source import Selection
+
+
+class RoundTensors:
+    """One round's `Source`: the strategy's own tensors, which it does not write to, and then the replica's."""
+
+    def __init__(self, replica: Replica, payload: Payload) -> None:
+        replica.selection = Selection(
+            payload.parameters,
+            payload.gradients,
+            tuple(payload.statistics),
+            payload.statistics_are_due,
+            payload.statistics_may_be_absent,
+        )
+        self.means: dict[str, torch.Tensor] = {}
+        self._replica = replica
+        self._slots = {name: _slot_for(name, tensor) for name, tensor in payload.tensors.items()}
+        self._devices = {name: "cpu" if each.is_meta else each.device for name, each in payload.tensors.items()}
+
+    def slots(self) -> list[Slot]:
+        # A snapshot empties our own slots, so their means come to `adopt`.
+        return [*self._slots.values(), *self._replica.slots()]
+
+    def template(self) -> bytes:
+        return self._replica.template()
+
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
+        own = {name: values[slot.name] for name, slot in self._slots.items() if slot.name in values}
+        self.means = {name: mean.to(self._devices[name]) for name, mean in own.items()}
+        self._replica.adopt(values, templates)
+
+    def heal(self) -> None:
+        self._replica.heal()
+
+    def average_alone(self) -> None:
+        """With no other member, the means are our own values."""
+        for name, slot in self._slots.items():
+            if slot.tensor is not None:
+                self.means[name] = slot.tensor.detach().clone()
+            slot.tensor = None
+
+
+class Worker:
+    """For a strategy whose rounds come after the optimizer's step. Every method runs on the training thread."""
+
+    def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
+        self.replica = replica
+        self.unsent = Batch()
+        self._sent = Batch()  # in the round that runs
+        self.settings = strategy  # as the user gave it
+        self._host = host
+        self.strategy = self.fresh_strategy()
+
+    def fresh_strategy(self) -> Strategy:
+        strategy = copy.copy(self.settings)
+        object.__setattr__(strategy, "host", self._host)  # a user's may be a frozen dataclass
+        strategy.setup()
+        return strategy
+
+    @property
+    def unapplied(self) -> Batch:
+        return self._sent + self.unsent
+
+    def restart(self, unsent: Batch) -> None:
+        """Forget the round that runs, and all samples but these."""
+        self._sent = Batch()
+        self.unsent = unsent
+
+    def close(self) -> None:
+        """Undo any change to the optimizer."""
+
+    # A step
+
+    def begin_step(self, batch: Batch, *, is_local: bool) -> None:
+        self.unsent += batch
+        self.strategy.before_step(batch)
+
+    def let_optimizer_step(self) -> None:
+        """No round will come before this step any more."""
+
+    def cancel_step(self) -> None:
+        """The optimizer will not be called."""
+
+    def end_step(self, *, is_local: bool) -> bool:
+        """Return whether the step counts as one of the run's."""
+        self.strategy.after_step()
+        return not is_local
+
+    # A round
+
+    def contribute(self) -> tuple[RoundTensors, Batch]:
+        payload = self.strategy.contribute()
+        if not isinstance(payload, Payload):
+            raise TypeError(f"{self.strategy.name}.contribute must return a Payload, not {type(payload).__name__}")
+        self._sent = self.unsent
+        self.unsent = Batch()
+        return RoundTensors(self.replica, payload), payload.batch or self._sent
+
+    def learning_rates(self) -> tuple[float, ...]:
+        """Return those that the members of a round must share."""
+        return ()
+
+    def apply(self, outcome: Outcome, record: RoundRecord, me: str) -> None:
+        self._sent = Batch()
+        with torch.no_grad():
+            self.strategy.apply(outcome)
+
+    def abort(self) -> None:
+        self.restart(self.unapplied)
+        self.strategy.abort()
+
+
+def _slot_for(name: str, tensor: torch.Tensor) -> Slot:
+    label = f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
+    if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+        return Slot(label, tensor.shape, tensor.dtype, None, active=False, kind=Kind.GRADIENT)
+    slot = slot_for(label, tensor, kind=Kind.GRADIENT)
+    if not slot.active:
+        raise TypeError(f"{label} has dtype {tensor.dtype}, and only floats can be averaged")
+    return slot

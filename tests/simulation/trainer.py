@@ -1,0 +1,219 @@
+"""A `History` on top of a `Participant`, with a model of the training loop, the weights and the download."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from averaging.errors import AveragingError
+from averaging.protocol import actions, events, flush
+from averaging.protocol.history import DownloadFailure, History, Progress
+from averaging.protocol.messages import Notice, Offer
+from averaging.protocol.positions import Position, RoundRecord
+from tests.simulation.peer import SimulatedPeer
+
+
+@dataclass(frozen=True)
+class Model:
+    """Weights, named by how they came about. The history machine sees only their fingerprint."""
+
+    lineage: str  # the last round that the whole swarm shared, or the peer whose random start this is
+    noise: str = ""  # drift, or training that no round has spread yet
+
+    @property
+    def fingerprint(self):
+        return f"{self.lineage}{self.noise}".encode()[-32:]
+
+
+@dataclass(frozen=True)
+class Wake:
+    pass
+
+
+@dataclass(frozen=True)
+class AskState:
+    download: int
+
+
+@dataclass(frozen=True)
+class StateSent:
+    download: int
+    progress: Progress | None  # None if the donor failed
+    model: Model
+
+
+class SimulatedTrainer(SimulatedPeer):
+    def __init__(self, world, name, mode):
+        super().__init__(world, name, mode)
+        self.model = Model(name)
+        start = Position(0.0, 0, self.model.fingerprint)
+        self.history = History(world.rules, Progress(start), self._clock.now)
+        self.drift = ""  # which strikes at its next step
+        self.has_finished = False
+        self._script, self._status = self._train(), None
+        self._wake_at = math.inf
+        self._unsent = self._sent = 0.0
+        self._sent_noise = ""
+        self._download, self._donor, self._downloaded = 0, None, None
+
+    def step(self):
+        self.receive(None, Wake())
+
+    def _train(self):
+        history, world = self.history, self._world
+        try:
+            yield from history.enter()
+        except AveragingError:
+            return world.kill(self)
+        while not world.is_ending:
+            yield from self._compute(world.think_time())
+            with contextlib.suppress(AveragingError):  # the user goes on
+                if world.is_stormy and world.rng.random() < 0.05:
+                    yield from flush.flush(history, history.now + world.rng.choice([1, 20]))
+                else:
+                    yield from self._optimizer_step()
+        try:
+            yield from flush.flush(history, math.inf)
+        except AveragingError as error:
+            self._judge.require(False, f"not level: the flush of {self.name} failed after the healing: {error}")
+        self.has_finished = True
+
+    def _compute(self, seconds):
+        until = self.history.now + seconds
+        while self.history.now < until:
+            yield actions.Wait(until)
+
+    def _optimizer_step(self):
+        history, delays = self.history, self._world.delays
+        history.on_batch(1.0)
+        self.model, self.drift = replace(self.model, noise=self.drift or self.model.noise), ""
+        if delays is None:
+            self._unsent = 1.0
+            yield from history.synchronous_step()
+        else:
+            self._unsent += 1
+            self.model = replace(self.model, noise=f"{self.name}{history.progress.steps}")
+            history.on_step()
+            yield from history.local_step(*delays)
+
+    def _take(self, link, item):
+        others = self.history.others
+        match item:
+            case AskState(download) if link not in self.closed:
+                progress = None if self._world.download_fails() else self.history.to_share()
+                answer = StateSent(download, progress, self.model)
+                self._clock.after(self._world.download_time(), lambda: link.send(self, answer, bulk=True))
+            case StateSent(download, progress) if download == self._download and link not in self.closed:
+                self._judge.note(self.name, item)
+                self._downloaded, self._donor = item, None
+                self.history.on_download_ended(progress.position if progress else DownloadFailure("the donor failed"))
+            case Wake() | AskState() | StateSent():
+                pass
+            case _:
+                super()._take(link, item)
+        match item:
+            case events.PeerUp(peer):
+                others.on_up(peer)
+                self._gossip([peer] if self._status else [])
+            case events.PeerDown(peer):
+                others.on_down(peer)
+                if peer == self._donor:
+                    self.history.on_download_ended(DownloadFailure("the donor left"))
+            case events.Received(peer, Notice(status)) if link not in self.closed:
+                others.on_status(peer, status, self._clock.now)
+        self._resume()
+
+    def _resume(self):
+        history, answer = self.history, None
+        history.now = self._clock.now
+        while self.is_alive:
+            try:
+                action = self._script.send(answer)
+            except StopIteration:
+                action = actions.Wait(math.inf)
+            self._judge.on_progress(self.name, history.progress)
+            if (status := history.status_to_post(history.now)) and self.is_alive:
+                self._status = status
+                self._gossip(self.links)
+            if isinstance(action, actions.Wait):
+                return self._wake(action.until)
+            answer = self._perform(action)
+
+    def _wake(self, time):
+        self._judge.require(time > self._clock.now, f"{self.name} waits for a time that is already past")
+        if time < math.inf and not self._clock.now < self._wake_at <= time:
+            self._wake_at = time
+            self._clock.at(time, self.step)
+
+    def _gossip(self, peers):
+        for peer in peers:
+            self.links[peer].send(self, events.Received(self.name, Notice(self._status)))
+
+    def _perform(self, action):
+        if isinstance(action, actions.AskIfDue):
+            return self._world.delays is None or self.history.progress.steps_since_round >= 2
+        self._judge.note(self.name, action)
+        match action:
+            case actions.StartRound():
+                self._start_round(action)
+            case actions.ResizeRound(min_size):
+                super()._take(None, events.Resize(min_size))
+            case actions.CancelRound():
+                super()._take(None, events.Cancel())
+            case actions.ApplyRound(record):
+                self._apply(record)
+            case actions.DropRound():
+                self._unsent, self._sent = self._unsent + self._sent, 0.0
+            case actions.StartDownload(donors):
+                self._download += 1
+                self._donor = self._world.rng.choice(donors)
+                self.links[self._donor].send(self, AskState(self._download))
+            case actions.DropDownload():
+                self._download += 1
+                self._donor = None
+            case actions.InstallDownload(keeps_work):
+                self.model = self._downloaded.model
+                self._unsent *= keeps_work
+                self.history.on_installed(self._downloaded.progress)
+
+    def _start_round(self, action):
+        if self._world.delays is None and self.history.is_flushing:
+            self._unsent = 0.0
+        self._sent, self._unsent, self._sent_noise = self._unsent, 0.0, self.model.noise
+        fingerprint = self.model.fingerprint if action.checks_weights else b""
+        standing = msgspec.structs.replace(action.standing, samples=self._sent, fingerprint=fingerprint)
+        self._snapshot = self.model
+        if action.is_alone:
+            return self.history.on_round_ended(RoundRecord({self.name: standing}, self._sent, self._world.new_id()))
+        offer = Offer(self.mode, self._sent, standing=standing)
+        sizes = action.min_size, action.target_size
+        super()._take(None, events.Begin(offer, (), b"same", *sizes, action.straggler_wait, action.timeout))
+
+    def _apply(self, record):
+        """A mean of gradients leaves drift as it is. A mean of weights keeps only the training since the snapshot."""
+        name, noise = record.digest.hex(), self.model.noise
+        if self._world.delays is not None and noise == self._sent_noise:
+            noise = name if record.is_partial else ""
+        if record.samples or (self._world.delays and self._judge.had_other_models(record.digest)):
+            self.model = Model(self.model.lineage if record.is_partial else name, noise)
+        self._sent = 0.0
+        self.history.on_applied(record)
+        if self._world.delays is None and record.samples:
+            self.history.on_step()
+
+    def _carry_out(self, effect):
+        match effect:
+            case events.StartReduce(plan):
+                self._judge.on_seated(self.name, plan, self._snapshot)
+            case events.Committed(plan):
+                standings = {seat.peer: seat.offer.standing for seat in plan.seats}
+                samples = sum(standing.samples for standing in standings.values())
+                self._end = RoundRecord(standings, samples, plan.round_id, plan.is_partial)
+            case events.Failed(error):
+                self._end = error
+        super()._carry_out(effect)
+
+    def _end_step(self):
+        self._is_stepping, self._plan, self._deadline = False, None, math.inf
+        self.history.on_round_ended(vars(self).pop("_end", None))
