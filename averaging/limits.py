@@ -31,15 +31,22 @@ MAX_TUPLE_DEPTH = 16  # each level is unpacked by a call of its own
 MAX_LAG = 8  # rounds that a peer may be behind where the swarm averages in groups, and still be in step
 MAX_FAILED_ROUNDS = 20  # in a row, after which the cause will not pass by itself
 MAX_DOWNLOADS = 3  # in a row, before a peer that is still behind sits out
+MAX_FRUITLESS_FETCHES = 30  # in a row that gain nothing on the run, before a joiner sits out whatever its link
 MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back
 STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
 
 # A state
 MAX_METADATA_BYTES = 8 << 20  # with the hashes, it must fit one message
 MAX_STATE_TENSORS = 4 * MAX_TENSORS  # an optimizer keeps about three for each parameter
-MAX_STATE_CHUNKS = 1 << 19  # 128 GiB, whose hashes take half of a message
+MAX_STATE_CHUNKS = 1 << 19  # 128 GiB, whose hashes fit one message
+MAX_PIECES_AT_ONCE = 1024  # small tensors in one message
+LEAST_LOG_BYTES = 1 << 20  # of rounds that are kept for joiners, however small the model
+REPLAY_BYTES = 16 << 20  # of rounds in one answer, which the donor copies. One round always fits.
+REPLAY_PARTS = 20_000  # tensors that one answer names, which must fit its metadata
+MAX_TAIL_BYTES = 1 << 20  # of changed tensors that no round carries, because the others wait while they travel
 STATE_ALLOWANCE = 16  # by default, a download may be this many times our own tensors: any optimizer fits
 LEAST_STATE_LIMIT = 1 << 30  # for a peer whose own tensors say little about the state
+KEPT_COPIES = 3  # of each origin, on a keeper's disk: one to serve, and two in case the run has gone bad
 MAX_SNAPSHOTS = 2  # each is a copy of the whole state, so further joiners share the newest
 MAX_DONORS = 4  # at a time, because each makes a copy and their uplinks soon fill ours
 MAX_DONOR_CHANGES = 32  # in one download, which may start again with each

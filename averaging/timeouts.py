@@ -2,7 +2,6 @@
 
 # Matchmaking
 QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
-HOLD_SECONDS = 1800.0  # the longest that a group waits for a peer that is loading state
 TURN_MEMORY_SECONDS = 120.0  # after this, a silent peer's turn on the grid says nothing about its cell
 LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
 STUCK_SECONDS = 12.0  # a peer may follow a frozen leader until its link to that one times out
@@ -24,13 +23,19 @@ PARTING_SECONDS = 2.0  # our process may exit after a commit, so the others get 
 LINGER_SECONDS = 120.0  # a voter that has given up still helps the others to decide
 
 # A history
-FIRST_STATUS_SECONDS = 2.0  # for the linked peers to say where they stand, before a run is entered without them
+FIRST_STATUS_SECONDS = 10.0  # for the linked peers to say where they stand: by then a silent one has lost its link
 STATUS_SECONDS = 0.25  # between two statuses with no news in them, which are a sign of training
 MAX_STRAGGLER_SECONDS = 300.0  # however slow a peer claims to be
-FIRST_SIT_OUT_SECONDS = 2.0  # after downloads that failed, since each try holds up the others
+APPROACH_SECONDS = 1.0  # a joiner whose last fetch took less will be level in a moment, so rounds wait for it
+DONOR_RETURN_SECONDS = 30.0  # for the only donor to come back after a broken link, before a joiner gives it up
+FIRST_SIT_OUT_SECONDS = 2.0  # after downloads that failed, since each try costs the donors a copy
+TOO_SLOW_SECONDS = 120.0  # before a peer whose link could not gain on the run tries again
 MAX_SIT_OUT_SECONDS = 300.0  # the pause doubles up to this
 FLUSH_STRAGGLER_WAITS = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may evaluate
-FLUSH_REPORT_SECONDS = 10.0  # then a flush names the peers that it waits for
+KEEPER_START_SECONDS = 2.0  # at the end of a flush, for a keeper to say that it has begun its last copy
+LAST_COPY_SECONDS = 1800.0  # and for that copy to end: several GB on a home uplink
+CUT_OFF_SECONDS = 3600.0  # members that fell silent longer ago than this have left for good, as far as a flush cares
+WAITING_REPORT_SECONDS = 10.0  # then a flush, or a peer that must not start the run, says what it waits for
 
 # Pacing the all-reduce
 LEAST_MEASURED_SECONDS = 0.08  # a shorter round says more about buffers than about the link
@@ -42,11 +47,12 @@ PAIR_CHUNK_SECONDS = 0.04  # longer still, because two members have no links to 
 SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames it for a timeout
 
 # State transfer
-RANK_SECONDS = 3.0  # for the other donors' answers, once one has come
+RANK_SECONDS = 3.0  # for the other donors' answers once one has come, and for a piece before another donor is asked
 DONOR_STALL_SECONDS = 20.0  # longer than SAFEPOINT_SECONDS, so that a busy donor can say why it failed
 LEAST_STALL_SECONDS = 4.0  # however short the user's timeout, a donor needs time to pause and to copy
 FIRST_PROGRESS_SECONDS = 2.0  # a shorter download needs no progress report
 PROGRESS_SECONDS = 5.0  # between two lines about a download
+REDRAW_BAR_SECONDS = 0.2  # between two drawings of its bar, which hold up the event loop
 LEASE_SECONDS = 120.0  # a donor frees a snapshot that its joiner has not asked about for this long
 SAFEPOINT_SECONDS = 15.0  # for a trainer to come between two steps, where its state can be copied
 NEXT_STEP_SECONDS = 2.0  # a trainer that takes no step for this long is idle, and is copied at once
@@ -58,9 +64,11 @@ EXIT_SECONDS = 5.0  # at exit, for a thread that is inside torch, which would ab
 POLL_SECONDS = 0.05  # for what cannot wake us: a user's lock, a signal, a child's exit
 WAKE_SECONDS = 0.5  # a trainer that waits for news looks this often whether its node has stopped
 
-# Assistants and observers
+# Assistants, keepers and observers
 SPEC_SECONDS = 5.0  # for a member to describe its tensors, before another is asked
 ASSIST_RETRY_SECONDS = 0.2  # so that an assistant that cannot help does not spin
+KEEP_SECONDS = 300.0  # by default, between two of a keeper's copies: each costs a trainer an upload of the state
+KEEP_RETRY_SECONDS = 2.0  # after a copy that failed. It doubles, up to the usual time.
 REPORT_SECONDS = 2.0  # for a peer's report, after which it is shown as silent
 DISCOVERY_SECONDS = 5.0  # between two DHT lookups of the runs' names
 REQUEST_SECONDS = 10.0  # for a browser's request, so that idle connections do not use up the seats

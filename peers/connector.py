@@ -28,6 +28,8 @@ from peers.tap import Tap
 from peers.timeouts import (
     DUPLICATE_SECONDS,
     FIRST_DIALS_SECONDS,
+    HANDSHAKE_SECONDS,
+    LINKING_POLL_SECONDS,
     LONELY_LOOKUP_SECONDS,
     LOOKUP_SECONDS,
     PUBLISH_SECONDS,
@@ -39,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 RECORDS_A_SECOND = 20  # a large swarm is looked up less often
 
+DIALING_TOO = "it is dialing this peer itself"
 ALREADY_LINKED = "it already has a link to this peer id"
 
 
@@ -80,6 +83,8 @@ class Connector:
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
+        self._answering: set[str] = set()  # our dial has reached them
+        self._dialing_us: set[str] = set()  # they refused our dial, because theirs is on its way
         self._handshakes: collections.Counter[str] = collections.Counter()
         self._wanted_at: dict[Link, float] = {}  # for the links that we opened
         self._taken_since: float | None = None  # when peers began to say that somebody else has our id
@@ -111,9 +116,16 @@ class Connector:
 
     async def refresh(self) -> None:
         """Read the DHT now, and give the peers in it a moment to answer."""
+        self._dialing_us.clear()
         await self._look_up()
-        if self._dialing:
-            await asyncio.wait(self._dialing.values(), timeout=FIRST_DIALS_SECONDS)
+        began = time.monotonic()
+        while self._is_linking(time.monotonic() - began):
+            await asyncio.sleep(LINKING_POLL_SECONDS)
+
+    def _is_linking(self, seconds: float) -> bool:
+        """A listed peer may be long dead, but one that has answered is worth a whole handshake."""
+        is_expected = self._answering or self._accepting or self._dialing_us - self._owner.links.keys()
+        return bool((self._dialing and seconds < FIRST_DIALS_SECONDS) or (is_expected and seconds < HANDSHAKE_SECONDS))
 
     def on_reach_changed(self) -> None:
         self._tasks.spawn(self._publish())
@@ -195,15 +207,18 @@ class Connector:
             self.dial_due()
 
     def _credentials(self) -> handshake.Credentials:
-        return handshake.Credentials(self.me, Profile(self._profile.role, self.listens), self._key)
+        return handshake.Credentials(self.me, Profile(self._profile.role, self.listens, self._profile.keeps), self._key)
 
     async def _dial(self, peer: str) -> None:
         try:
             self._site.tap.check(peer)
             stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
+            self._answering.add(peer)
             own = self._credentials()
             await self._adopt(stream, own.profile, *await handshake.dial(stream, own, direct=self._site.direct), True)
         except (LinkError, TimeoutError) as error:
+            if str(error).endswith(DIALING_TOO) and len(self._dialing_us) < MAX_HANDSHAKES:
+                self._dialing_us.add(peer)
             if str(error).endswith(ALREADY_LINKED):
                 self._on_identity_taken(peer)
             else:
@@ -212,6 +227,7 @@ class Connector:
                 self.problems.note(peer, error)
         finally:
             del self._dialing[peer]
+            self._answering.discard(peer)
 
     def _on_identity_taken(self, peer: str) -> None:
         now = time.monotonic()
@@ -252,7 +268,7 @@ class Connector:
         if peer in self._owner.links or peer in self._accepting:
             return ALREADY_LINKED
         if peer in self._dialing and self.me < peer:
-            return "it is dialing this peer itself"
+            return DIALING_TOO
         if not self._site.tap.admits(peer):
             return "the network is partitioned"
         return FULL if self._room_for_links() <= 0 else ""

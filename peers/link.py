@@ -10,7 +10,7 @@ from typing import Protocol
 from peers.errors import LinkError
 from peers.limits import MAX_PACKET
 from peers.packets import Buffer, Packer
-from peers.roles import Profile
+from peers.roles import Departure, Profile
 from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 
 _LENGTH = struct.Struct("!I")
@@ -77,6 +77,7 @@ class Silence:
 class Link:
     def __init__(self, peer: str, transport: Transport, profile: Profile, own_profile: Profile, address: str) -> None:
         self.peer = peer
+        self._fell_silent = False
         self.profile = profile
         self.own_profile = own_profile
         self.address = address
@@ -87,6 +88,10 @@ class Link:
         self._wake_writer = asyncio.Event()
         self._heartbeat_due = self._leaving = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def departure(self) -> Departure:
+        return Departure.GOODBYE if self.peer_left else Departure.SILENT if self._fell_silent else Departure.CLOSED
 
     @property
     def peer_left(self) -> bool:
@@ -176,4 +181,5 @@ class Link:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._heartbeat_due = True
             self._wake_writer.set()
+        self._fell_silent = True
         raise LinkError(f"it was silent for {SILENCE_SECONDS:.0f} s")

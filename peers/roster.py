@@ -18,7 +18,7 @@ from peers.limits import MAX_LINKS
 from peers.link import Link
 from peers.loop import Tasks
 from peers.packets import Buffer
-from peers.roles import Profile, Role
+from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
 
@@ -38,7 +38,7 @@ class RosterListener(Protocol):
 
     def on_peer_up(self, peer: str) -> None: ...
 
-    def on_peer_down(self, peer: str, reason: str) -> None: ...
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None: ...
 
     def on_message(self, peer: str, message: memoryview) -> None:
         """Raise LinkError to refuse the message and drop the link."""
@@ -90,6 +90,9 @@ class Roster:
         """Return the linked and relayed peers in this role. Any thread."""
         linked = {peer: link.profile.role for peer, link in self.links.copy().items()}
         return [peer for peer, each in (self._routes.roles | linked).items() if each is role]
+
+    def keepers(self) -> list[str]:
+        return [peer for peer, link in self.links.copy().items() if link.profile.keeps]
 
     def role_of(self, peer: str) -> Role:
         return self.links[peer].profile.role if peer in self.links else self._routes.roles[peer]
@@ -163,8 +166,8 @@ class Roster:
             if link.profile.role is not Role.OBSERVER:
                 self.problems.note(link.peer, reason)
             if not self.closed:
-                self.listener.on_peer_down(link.peer, reason)
-                self._update_relays()
+                self.listener.on_peer_down(link.peer, reason, link.departure)
+                self._update_relays(link.departure)
 
     def _on_message(self, link: Link, message: memoryview) -> None:
         kind = message[:1]
@@ -192,14 +195,15 @@ class Roster:
         except LinkError as error:  # which is not the relay's fault
             logger.debug("A relayed message was refused: %s", error)
 
-    def _update_relays(self) -> None:
+    def _update_relays(self, departure: Departure = Departure.GOODBYE) -> None:
         self._forwarder.on_links_changed()
-        self._update_routes()
+        self._update_routes(departure)
 
-    def _update_routes(self) -> None:
+    def _update_routes(self, departure: Departure = Departure.GOODBYE) -> None:
+        """Peers behind a relay that has gone, go as it did."""
         lost, found = self._routes.update()
         for peer in lost:
-            self.listener.on_peer_down(peer, "the way to it through a relay has closed")
+            self.listener.on_peer_down(peer, "the way to it through a relay has closed", departure)
         for peer in found:
             self.listener.on_peer_up(peer)
 

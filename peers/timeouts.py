@@ -19,6 +19,7 @@ RETRACT_SECONDS = 0.5  # to take our record back as we leave, which is only a co
 
 # Dialing
 FIRST_DIALS_SECONDS = 2.0  # for the listed peers to answer, before a run is entered without them
+LINKING_POLL_SECONDS = 0.005  # short beside a handshake, because a new peer waits for this
 GREETING_SECONDS = 1.0  # for new links to say whom they know
 HANDSHAKE_SECONDS = 10.0  # a few round trips, and a failed try at the direct route
 FIRST_REDIAL_SECONDS = 0.25  # most broken links can be opened again at once

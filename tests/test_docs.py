@@ -15,7 +15,7 @@ import peers
 from averaging.cli import main
 from averaging.testing import LocalSwarm
 from peers import access
-from tests.averaging.cli.tools import invoke
+from tests.averaging.cli.tools import invoke, start
 from tests.helpers import output_of, small_model, start_script
 
 ROOT = Path(__file__).parent.parent
@@ -63,6 +63,22 @@ def test_the_pretrained_language_model_learns_on_two_launched_peers():
     lines = invoke("launch", "--peers", 2, LANGUAGE_MODEL, "--steps", 6, "--length", 32).stdout
     first, second = re.findall(r"loss (\S+) -> (\S+), weights (\S+)", lines)
     assert first[2] == second[2] and float(first[1]) < float(first[0]) - 0.1
+
+
+@pytest.mark.timeout(300)
+def test_the_commands_that_keep_a_run_and_bring_it_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PEERMEAN_INITIAL_PEERS", raising=False)
+    Path("train.py").write_text(first_example("docs/keeping.md"))
+    lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/keeping.md").read_text(), re.DOTALL)).splitlines()
+    keeper = start(*shlex.split(lines[0])[1:])
+    try:
+        address = keeper.stdout.readline().strip()
+        printed = [invoke(*shlex.split(line.replace("ADDRESS", address))[1:]).stdout for line in lines[1:-1]]
+    finally:
+        keeper.terminate(), keeper.communicate(timeout=60)
+    printed.append(invoke(*shlex.split(lines[-1])[1:]).stdout)
+    assert [re.search(r"step (\d+)", each.splitlines()[-1])[1] for each in printed] == ["0", "50", "50", "100"]
 
 
 def blocks(language):

@@ -31,7 +31,8 @@ def checkpoint(
 ) -> None:
     """Download the most advanced peer's weights, and replace the file with them in one step.
 
-    With --every it outlasts the volunteers: the file is never replaced by an earlier step of the same run.
+    With --every it outlasts the volunteers: the file is never replaced by an earlier step of the same run, and the
+    copies before it stay beside it. To keep the optimizer's state too, use `peermean node --keep`.
 
     \b
     Examples:
@@ -45,7 +46,7 @@ def checkpoint(
 
     from averaging import arguments
     from averaging.engine.state.download import NoStateError
-    from averaging.watching import weights
+    from averaging.watching import backup
     from averaging.watching.observer import Observer
     from peers import access, loop
     from peers.node import running_host
@@ -53,15 +54,16 @@ def checkpoint(
 
     def save_once() -> str:
         """Return why nothing was saved, or an empty string."""
-        download = loop.submit(weights.fetch(observer, run, int(max_gigabytes * (1 << 30))))
+        download = loop.submit(backup.fetch(observer, run, int(max_gigabytes * (1 << 30))))
         while not concurrent.futures.wait([download], POLL_SECONDS).done:
             if stop and download.cancel():
                 return "it was interrupted"
         try:
             found = download.result()
-            if every and found.step < (kept := weights.saved_step(output, run)):
-                return f"the run is at step {found.step}, and {output} holds step {kept}"
-            found.save(output)
+            if not every:
+                found.save(output)
+            elif refusal := backup.save_beside_earlier(found, output):
+                return refusal
         except NoStateError as error:
             return f"{printable(error, 2000)}. {lost_contact(node)}".rstrip(". ")
         except OSError as error:

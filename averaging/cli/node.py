@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import click
 
 from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
-from averaging.timeouts import REFRESH_SECONDS
+from averaging.timeouts import KEEP_SECONDS, REFRESH_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.dashboard import Dashboard
     from averaging.watching.summary import RunStatus
 
 
-@click.command(short_help="Run a peer that others join, and that can assist or watch runs.")
+@click.command(short_help="Run a peer that others join, and that can assist, keep or watch runs.")
 @click.option(
     "--host",
     multiple=True,
@@ -34,6 +34,16 @@ if TYPE_CHECKING:
     "--announce", multiple=True, metavar="ADDRESS", help="Public multiaddress, if a router forwards the port."
 )
 @click.option("--assist", multiple=True, metavar="RUN", help="Reduce and relay for this run. May be repeated.")
+@click.option("--keep", multiple=True, metavar="RUN", help="Store this run's state, and serve it. May be repeated.")
+@click.option("--keep-dir", type=click.Path(file_okay=False, path_type=Path), help="The folder for those copies.")
+@click.option(
+    "--keep-every",
+    type=click.FloatRange(0, min_open=True),
+    default=KEEP_SECONDS,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time between two copies.",
+)
 @key_option
 @click.option("--dashboard", type=PORT, metavar="PORT", help="Serve a dashboard and /metrics on this port.")
 @click.option("--dashboard-host", default="127.0.0.1", metavar="IP", show_default=True, help="Where to serve them.")
@@ -45,6 +55,9 @@ def node(
     join: tuple[str, ...],
     announce: tuple[str, ...],
     assist: tuple[str, ...],
+    keep: tuple[str, ...],
+    keep_dir: Path | None,
+    keep_every: float,
     key_file: Path | None,
     dashboard: int | None,
     dashboard_host: str,
@@ -56,10 +69,13 @@ def node(
       peermean node --dashboard 8080
       peermean node --host 0.0.0.0 --port 31337 --identity node.id
       peermean node --host 0.0.0.0 --port 31337 --grpc-port 31338 --assist my-run
+      peermean node --identity node.id --keep my-run --keep-dir backups
     """
+    if bool(keep) != (keep_dir is not None):
+        raise click.UsageError("--keep and --keep-dir go together: the run to keep, and the folder for its copies.")
     stop = Stop()
 
-    from averaging.engine.assistant import Assistant
+    from averaging.engine.helper import Helper
     from peers import Node, NodeError, access, addresses
     from peers.node import running_host
 
@@ -73,8 +89,12 @@ def node(
                 initial_peers, host_maddrs=hosts, announce_maddrs=announce, identity_path=identity, grpc_port=grpc_port
             )
         )
-        for run in dict.fromkeys(name.strip() for name in assist):
-            stack.enter_context(Assistant(running, run, secret))
+        assisted = [name.strip() for name in assist]
+        kept = [name.strip() for name in keep]
+        for run in dict.fromkeys([*assisted, *kept]):
+            folder = keep_dir if run in kept else None
+            helper = Helper(running, run, secret, assists=run in assisted, keep_dir=folder, keep_every=keep_every)
+            stack.enter_context(helper)
         visible = sorted(map(str, running.get_visible_maddrs()), key=addresses.is_loopback)
         click.echo("\n".join(visible))
         if running.client_mode:

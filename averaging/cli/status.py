@@ -1,5 +1,6 @@
 """`peermean status`: who is in a run, and how it goes."""
 
+import datetime
 import json
 import re
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from averaging.cli.common import Stop, join_option, key_option, lost_contact, mi
 from averaging.timeouts import REFRESH_SECONDS
 
 if TYPE_CHECKING:
-    from averaging.watching.summary import RunStatus
+    from averaging.watching.summary import KeptCopy, RunStatus
 
 SHOWN_FAILURES = 5
 UNKNOWN = "-"
@@ -80,6 +81,8 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
         yield Text.assemble((printable(run.name), "bold"), f": {summary}")
         if run.peers:
             yield _table(run)
+        if run.newest_copy:
+            yield Text(f"  {_kept(run.newest_copy)}")
         for failure in run.failures[:SHOWN_FAILURES]:
             yield Text.assemble((f"  failed {failure.seconds_ago:.0f} s ago: ", "red"), _short(failure.failure or ""))
 
@@ -94,6 +97,16 @@ def _table(run: "RunStatus") -> Table:
         when = f"{last.seconds:.2f} s, {last.seconds_ago:.0f} s ago" if last else UNKNOWN
         table.add_row(*map(Text, (_short(peer.id), peer.role, *numbers, when)))
     return table
+
+
+def _kept(copy: "KeptCopy") -> str:
+    if copy.seconds_ago is None:
+        text = "The keeper has no copy yet."
+    else:
+        text = (
+            f"The newest copy is of step {copy.step}, saved {datetime.timedelta(seconds=round(copy.seconds_ago))} ago."
+        )
+    return f"{text} The last try failed: {_short(copy.problem)}" if copy.problem else text
 
 
 def _absence(run: "RunStatus") -> str:

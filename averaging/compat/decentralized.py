@@ -16,7 +16,7 @@ from averaging.compat.stepper import DataLock, Stepper
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
-from averaging.engine.state.download import NoStateError, Validate
+from averaging.engine.state.download import NoStateError, Validate, Wish
 from averaging.engine.state.image import Image, State
 from averaging.limits import MAX_GROUP
 from averaging.protocol.events import Begin
@@ -118,7 +118,7 @@ class DecentralizedAverager:
             dht,
             self.prefix,
             options,
-            Sharing(self._capture_state, self._progress, allow_state_sharing),
+            Sharing(lambda _: self._capture_state(), self._progress, allow_state_sharing),
             group_sizes=(self._min_size, min(MAX_GROUP, self._target_size or MAX_GROUP)),
             current_step=lambda: self._progress()[0],
             on_applied=self._on_round_applied,
@@ -288,7 +288,9 @@ class DecentralizedAverager:
     ) -> UserFuture[Any]:
         """Start a download. `finish` turns the state, or None, into the future's value."""
         own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
-        download = self._session.download(validate, own_bytes, timeout=arguments.seconds(timeout, "timeout"))
+        download = self._session.download(
+            Wish(validate, self._session.state_limit(own_bytes), arguments.seconds(timeout, "timeout"))
+        )
         future: UserFuture[Any] = UserFuture()
         future.work = download
 

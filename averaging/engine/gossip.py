@@ -6,16 +6,16 @@ from averaging.protocol import wire
 from averaging.protocol.messages import Notice
 from averaging.protocol.positions import Status
 from peers import loop
-from peers.roles import Role
+from peers.roles import Departure, Role
 from peers.roster import Roster
 
 
 class StatusListener(Protocol):
     """Every call comes on the event loop."""
 
-    def on_member_up(self, peer: str) -> None: ...
+    def on_member_up(self, peer: str, is_keeper: bool) -> None: ...
 
-    def on_member_down(self, peer: str) -> None: ...
+    def on_member_down(self, peer: str, departure: Departure) -> None: ...
 
     def on_status(self, peer: str, status: Status) -> None: ...
 
@@ -33,17 +33,18 @@ class Gossip:
 
     def on_peer_up(self, peer: str) -> None:
         self._readers.add(peer)
-        if self._listener and self._roster.role_of(peer) is Role.MEMBER:
-            self._listener.on_member_up(peer)
+        is_keeper = peer in self._roster.links and self._roster.links[peer].profile.keeps
+        if self._listener and (is_keeper or self._roster.role_of(peer) is Role.MEMBER):
+            self._listener.on_member_up(peer, is_keeper)
         if self._own:
             # Through a relay, the two ends do not start afresh at the same moment.
             is_relayed = peer not in self._roster.links
             self._roster.send(peer, [wire.encode(Notice(self._own, wants_answer=is_relayed))])
 
-    def on_peer_down(self, peer: str) -> None:
+    def on_peer_down(self, peer: str, departure: Departure) -> None:
         self._readers.discard(peer)
         if self._listener:
-            self._listener.on_member_down(peer)
+            self._listener.on_member_down(peer, departure)
 
     def on_notice(self, peer: str, notice: Notice) -> None:
         if self._listener:

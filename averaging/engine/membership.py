@@ -2,13 +2,13 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from averaging.engine.gossip import Gossip, StatusListener
 from averaging.engine.rounds.driver import Driver, RoundSettings
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Donor, Sharing
-from averaging.engine.state.download import Download, NoStateError, Validate
+from averaging.engine.state.download import Download, NoStateError, Wish
 from averaging.engine.state.image import Image, State
 from averaging.protocol import events, grid, wire
 from averaging.protocol.assist_messages import AskSpec
@@ -16,9 +16,8 @@ from averaging.protocol.messages import AveragingMode, CommitMessage, Contributi
 from averaging.protocol.report_messages import AskReport
 from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.tensors.buffers import BufferPool
-from averaging.timeouts import DONOR_STALL_SECONDS
 from peers.errors import LinkError, NodeError
-from peers.roles import Role
+from peers.roles import Departure, Role
 from peers.roster import Roster
 from peers.text import printable
 
@@ -38,7 +37,7 @@ class Membership:
     ) -> None:
         """The defaults suit a peer that has no tensors of its own."""
         settings = settings or RoundSettings()
-        sharing = sharing or Sharing(lambda: Image.of(None, []), lambda: (0, 0), allowed=False)
+        sharing = sharing or Sharing(lambda _: Image.of(None, []), lambda: (0, 0), allowed=False)
         self.roster = roster
         self.driver = Driver(
             roster, pool or BufferPool(), settings, telemetry or Telemetry(lambda: (AveragingMode.AUX, None))
@@ -47,7 +46,6 @@ class Membership:
         self._donor = Donor(roster, sharing)
         self._download: Download | None = None
         self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
-        self._stall_seconds = settings.next_chunk_timeout or DONOR_STALL_SECONDS
         self._on_node_failure = on_node_failure
         self._in_rounds: set[str] = set()  # neither observers nor relayed peers
         self._gridded: object = None
@@ -58,28 +56,25 @@ class Membership:
         await self.roster.close()
         self.driver.handle(events.Cancel())
 
-    async def download(
-        self,
-        validate: Validate,
-        max_bytes: int,
-        timeout: float | None,
-        donors: Collection[str] | None,
-        stall_seconds: float | None = None,
-    ) -> State:
+    async def download(self, wish: Wish) -> State:
         """Raises NoStateError with each donor's reason."""
-        download = Download(self.roster, validate, max_bytes, stall_seconds or self._stall_seconds, timeout)
+        download = Download(self.roster, wish)
         try:
-            async with asyncio.timeout(timeout), self._download_turn:
-                if not self.roster.peers(Role.MEMBER):
+            async with asyncio.timeout(wish.timeout), self._download_turn:
+                if not self._donors():
                     await self.roster.refresh()
                 self._download = download
                 try:
-                    members = self.roster.peers(Role.MEMBER)
-                    return await download.run(peer for peer in members if donors is None or peer in donors)
+                    return await download.run(
+                        peer for peer in self._donors() if wish.donors is None or peer in wish.donors
+                    )
                 finally:
                     self._download = None
         except TimeoutError:
-            raise NoStateError(f"the timeout of {timeout:.3g} s ran out ({download.problems()})") from None
+            raise NoStateError(f"the timeout of {wish.timeout:.3g} s ran out ({download.problems()})") from None
+
+    def _donors(self) -> list[str]:
+        return [*self.roster.peers(Role.MEMBER), *self.roster.keepers()]
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
         sizes = self.driver.settings.group_sizes
@@ -95,16 +90,16 @@ class Membership:
         role = self.roster.role_of(peer)
         if role is not Role.OBSERVER:
             self.gossip.on_peer_up(peer)
-        if role is not Role.OBSERVER and peer in self.roster.links:
+        if role in (Role.MEMBER, Role.ASSISTANT) and peer in self.roster.links:
             self._in_rounds.add(peer)
             self.driver.handle(events.PeerUp(peer, role is Role.ASSISTANT))
 
-    def on_peer_down(self, peer: str, reason: str) -> None:
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
         if peer in self._in_rounds:
             self._in_rounds.remove(peer)
             self.driver.handle(events.PeerDown(peer, reason))
-        self.gossip.on_peer_down(peer)
-        self._donor.release(peer)
+        self.gossip.on_peer_down(peer, departure)
+        self._donor.on_peer_down(peer)
         if self._download:
             self._download.on_peer_down(peer, reason)
 

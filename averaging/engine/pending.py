@@ -14,7 +14,7 @@ from averaging.engine.apply_queue import ApplyQueue, CommittedRound
 from averaging.engine.futures import LoopFuture
 from averaging.engine.rounds.driver import Driver
 from averaging.errors import AveragingError, NoGroupError
-from averaging.protocol.events import Begin, Resize
+from averaging.protocol.events import Begin, Overtaken, Resize
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors.slots import Source, describe, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
@@ -57,6 +57,9 @@ class RoundStarter:
     def resize(self, min_size: int) -> None:
         self._driver.resized_to = min_size
         loop.event_loop().call_soon_threadsafe(self._driver.handle, Resize(min_size))
+
+    def end_search(self, donors: tuple[str, ...]) -> None:
+        loop.event_loop().call_soon_threadsafe(self._driver.handle, Overtaken(donors))
 
     async def _run(self, pending: PendingRound, request: Begin, snapshot: Snapshot, started: float) -> None:
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.driver import RoundSettings
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Sharing
-from averaging.engine.state.download import Validate
+from averaging.engine.state.download import Wish
 from averaging.engine.state.image import State
 from averaging.errors import AveragingError
 from averaging.limits import LEAST_STATE_LIMIT, STATE_ALLOWANCE
@@ -192,10 +192,19 @@ class Session:
             raise
         return pending
 
+    def keep_coded_means(self, is_wanted: bool) -> None:
+        """Have the next rounds keep their means as they travelled, for a recording."""
+        self.check_open().driver.keeps_coded_means = is_wanted
+
     def resize(self, min_size: int) -> None:
         """Change the fewest members of the one round that is pending."""
         assert self._starter is not None
         self._starter.resize(min_size)
+
+    def end_search(self, donors: tuple[str, ...]) -> None:
+        """If that round has no group yet, have it fail with a `DismissedError`."""
+        assert self._starter is not None
+        self._starter.end_search(donors)
 
     def accept(self, committed: CommittedRound) -> None:
         """Write the average into the tensors, and keep what compression still owes."""
@@ -241,24 +250,20 @@ class Session:
         if membership := self.membership:
             membership.gossip.post(status)
 
-    def download(
-        self,
-        validate: Validate,
-        own_bytes: int,
-        *,
-        timeout: float | None = None,
-        stall_seconds: float | None = None,
-        donors: Collection[str] | None = None,
-    ) -> LoopFuture[State]:
+    def state_limit(self, own_bytes: int) -> int:
+        """Return the most that a download may be."""
+        return self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)
+
+    def download(self, wish: Wish) -> LoopFuture[State]:
         """Fetch the best state on offer. The future raises `NoStateError` with each donor's reason."""
         membership = self.check_open()
-        limit = self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)
+        wish.stall_seconds = self._settings.next_chunk_timeout or wish.stall_seconds
         future: LoopFuture[State] = LoopFuture()
         self.track(future)
 
         async def fetch() -> None:
             try:
-                state = await membership.download(validate, limit, timeout, donors, stall_seconds)
+                state = await membership.download(wish)
             except Exception as error:
                 return future.fail(error)
             if future.claim():

@@ -45,11 +45,14 @@ class PeermeanCallback(Callback):
                     state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict
                 )
         self._planned_steps = trainer.estimated_stepping_batches
+        optimizer = trainer.optimizers[0]
         options = {"model": pl_module, "scheduler": scheduler, **self._options}
-        self.averager = attach(trainer.optimizers[0], strategy=strategy, **options)
         if self._saved:
-            self.averager.load_state_dict(self._saved)
-            self._saved = None
+            options |= {"resume": self._saved, "trained_steps": None}
+        elif trainer.global_step and "resume" not in options:  # from a checkpoint that was saved without us
+            options.setdefault("trained_steps", trainer.global_step)
+        self.averager = attach(optimizer, strategy=strategy, **options)
+        self._saved = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.averager:

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 from averaging.strategies import Strategy, SyncGradients
 from averaging.training.attachment import Attachment, attach
+from averaging.training.source import steps_taken
 
 
 class PeermeanCallback(TrainerCallback):
@@ -38,6 +39,8 @@ class PeermeanCallback(TrainerCallback):
             self._cleanup.callback(setattr, args, "max_grad_norm", args.max_grad_norm)
             args.max_grad_norm = 0.0
         options = {"model": model, "scheduler": parts["lr_scheduler"], **self._options}
+        if state.global_step and "resume" not in options:  # its own count includes steps that only accumulated
+            options.setdefault("trained_steps", steps_taken(parts["optimizer"]) or state.global_step)
         self.averager = self._cleanup.enter_context(attach(parts["optimizer"], strategy=strategy, **options))
         self._cleanup.callback(model.register_forward_hook(self._count, with_kwargs=True).remove)
 

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from averaging.protocol.positions import RoundRecord, Standing
+from averaging.protocol.positions import Position, RoundRecord, Standing
 
 T = TypeVar("T")
 
@@ -44,6 +44,13 @@ class ResizeRound:
 
 
 @dataclass(frozen=True)
+class EndSearch:
+    """If the round has no group yet, end it as if a leader had named these donors."""
+
+    donors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class CancelRound:
     """Its end is still reported, as a commit if this came too late."""
 
@@ -63,6 +70,7 @@ class DropRound:
 @dataclass(frozen=True)
 class StartDownload:
     donors: tuple[str, ...]
+    after: Position | None  # fetch the rounds since then, and not a snapshot
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class DropDownload:
 
 @dataclass(frozen=True)
 class InstallDownload:
-    """Load it and call `on_installed` under the same lock, or else report that it failed."""
+    """Load or replay it, and call `on_installed` under the same lock, or else report that it failed."""
 
     keeps_work: bool  # after drift, what no round has taken yet still belongs to this position
 
@@ -82,7 +90,7 @@ class Warn:
     text: str
 
 
-RoundAction = StartRound | ResizeRound | CancelRound | ApplyRound | DropRound
+RoundAction = StartRound | ResizeRound | EndSearch | CancelRound | ApplyRound | DropRound
 DownloadAction = StartDownload | DropDownload | InstallDownload
 Action = Wait | AskIfDue | Warn | RoundAction | DownloadAction
 Procedure = Generator[Action, bool, T]

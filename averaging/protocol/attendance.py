@@ -4,9 +4,10 @@ import statistics
 from dataclasses import dataclass
 
 from averaging.protocol import grid
-from averaging.protocol.fields import Depths
+from averaging.protocol.fields import NEVER, Depths
 from averaging.protocol.messages import TURNS, Announce
-from averaging.timeouts import HOLD_SECONDS, QUIET_SECONDS, TURN_MEMORY_SECONDS
+from averaging.protocol.positions import Status
+from averaging.timeouts import QUIET_SECONDS, TURN_MEMORY_SECONDS
 
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
@@ -23,8 +24,9 @@ class Attendee:
     announced_at: float = float("-inf")
     turn: int = 0
     depths: Depths = grid.UNDIVIDED
-    is_holding: bool = False
-    due_from: float = float("-inf")  # when its hold ends or ended
+    is_loading: bool = False
+    is_away: bool = False
+    due_from: float = float("-inf")  # when it finished loading
 
 
 class Attendance:
@@ -59,15 +61,16 @@ class Attendance:
         attendee.announced_at = now
         attendee.follows_another = False
         attendee.absences = 0
-        attendee.is_holding = False
         attendee.due_from = float("-inf")
 
-    def on_hold(self, peer: str, is_holding: bool, now: float) -> None:
+    def on_status(self, peer: str, status: Status, now: float) -> None:
+        """A peer that has loaded a state is a fresh straggler: it has yet to compute a batch on it."""
         attendee = self.peers[peer]
-        if is_holding != attendee.is_holding:
-            attendee.is_holding = is_holding
+        if (attendee.is_away, attendee.is_loading) != (status.is_away, status.is_loading):
             attendee.absences = 0
-            attendee.due_from = now + HOLD_SECONDS * is_holding
+            attendee.due_from = -NEVER if status.is_loading or status.is_away else now
+        attendee.is_away = status.is_away
+        attendee.is_loading = status.is_loading
 
     def on_withdraw(self, peer: str, ticket: bytes) -> None:
         attendee = self.peers.get(peer)
@@ -121,7 +124,11 @@ class Attendance:
     def patience_for(self, peer: str, schema_digest: bytes) -> float:
         """Return the fraction of the wait for stragglers that `peer` gets."""
         attendee = self.peers[peer]
-        if self.turns_ahead(attendee) > 0 or (attendee.announce and attendee.announce.schema_digest != schema_digest):
+        if (
+            attendee.is_away
+            or self.turns_ahead(attendee) > 0
+            or (attendee.announce and attendee.announce.schema_digest != schema_digest)
+        ):
             return 0.0
         return PATIENCE_DECAY**attendee.absences
 

@@ -72,6 +72,6 @@ class Findings:
             return "leaves this peer out for a while, for spoiling rounds"
         if attendee.is_assistant:
             return "only assists"
-        if attendee.is_holding:
+        if attendee.is_loading:
             return "is loading the swarm's state"
         return "is looking for a group too" if attendee.announce else "has not called step"

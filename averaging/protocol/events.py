@@ -34,6 +34,13 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class Overtaken:
+    """These peers are ahead. That ends a search, but not a round that has begun, which may be the one they applied."""
+
+    donors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Cancel:
     pass
 
@@ -94,7 +101,20 @@ class Tick:
     """The time that `next_deadline` gave has come."""
 
 
-Event = Begin | Resize | Cancel | PeerUp | PeerDown | Regridded | Received | Reduced | ReduceFailed | Stalled | Tick
+Event = (
+    Begin
+    | Resize
+    | Overtaken
+    | Cancel
+    | PeerUp
+    | PeerDown
+    | Regridded
+    | Received
+    | Reduced
+    | ReduceFailed
+    | Stalled
+    | Tick
+)
 
 
 @dataclass(frozen=True)

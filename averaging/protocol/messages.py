@@ -84,7 +84,7 @@ class Announce(Message, frozen=True, tag="announce"):
 
 
 class Notice(Message, frozen=True, tag="notice"):
-    """How I am doing. While I am loading the swarm's state, please keep the next round open for me."""
+    """How I am doing."""
 
     status: Status
     wants_answer: bool = False

@@ -86,6 +86,8 @@ class Participant:
                 self._step.request = self._step.findings.request = request
                 if self._search:
                     self._search.wants_new_ticket = True
+            case events.Overtaken(donors) if self._search:
+                self._fail(DismissedError(donors, has_drifted=False), now)
             case events.Cancel():
                 self._end_step(now, f"{self._me} cancelled its step")
             case events.Regridded(depths):
@@ -145,7 +147,7 @@ class Participant:
                 elif step:
                     self._describe_schema(step, peer)
             case messages.Notice():
-                self._attendance.on_hold(peer, message.status.is_loading, now)
+                self._attendance.on_status(peer, message.status, now)
             case messages.Withdraw():
                 self._attendance.on_withdraw(peer, message.ticket)
                 if search:

@@ -1,11 +1,12 @@
 """Where an attached peer stands in its run's history, and the rule for whose model goes on."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from averaging.limits import MAX_LAG, MAX_PARAMETER_GROUPS
 from averaging.protocol.fields import Amount, Count, Digest
@@ -13,16 +14,47 @@ from averaging.protocol.fields import Amount, Count, Digest
 MOST_SAMPLES = 1e308  # so that a sum stays an Amount
 
 
-class Position(Struct, frozen=True, order=True, array_like=True):
-    """A point in a run's history. Of two, the greater wins: the one that has learned from more samples."""
+class Position(Struct, frozen=True, array_like=True):
+    """A point in a run's history."""
 
-    samples: Amount
+    samples: Amount  # that the model has learned from, since its origin
     rounds: Count
     id: Digest  # of the last round that the whole swarm shared or, before the first, of the weights
+    origin: Digest = b""  # made by the first round of trained weights that the whole swarm shares
+    steps: Count = 0  # of the optimizer, up to the last round. A plain checkpoint has these too.
+    is_loaded: bool = False  # the user chose these weights, and no round has trained them yet
+    is_foreign: bool = False  # the same, and they were saved under another run's name
+
+    @property
+    def lineage(self) -> bytes:
+        """Without an origin, each set of weights is a history of its own."""
+        return self.origin or self.id
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.steps or self.samples)
+
+    def descends_from(self, other: "Position") -> bool:
+        return self.lineage == other.lineage or (not other.origin and self.origin[:8] == other.id[:8])
 
     def keeps_up_with(self, best: "Position") -> bool:
         """Peers that average in small groups keep one id, and are never at quite the same point."""
         return self == best or (self.id == best.id and best.rounds > 0 and best.rounds - self.rounds <= MAX_LAG)
+
+
+def best_of(positions: Iterable[Position]) -> Position:
+    """Within one origin, more samples win. Between origins, samples may be of any size, so steps come first."""
+    heads = {each.lineage: each for each in sorted(positions, key=_rank_within_origin)}
+    return max(heads.values(), key=_rank_between_origins)
+
+
+def _rank_within_origin(each: Position) -> tuple[object, ...]:
+    return each.samples, each.rounds, each.id, each.steps, each.is_loaded, not each.is_foreign
+
+
+def _rank_between_origins(each: Position) -> tuple[object, ...]:
+    is_this_run = each.is_trained and not each.is_foreign
+    return is_this_run, each.steps, each.samples, each.is_loaded, each.rounds, each.id, each.origin
 
 
 class Status(Struct, frozen=True, array_like=True):
@@ -31,12 +63,15 @@ class Status(Struct, frozen=True, array_like=True):
     position: Position
     samples: Amount = 0.0  # gathered for the next round
     period: Amount = 0.0  # seconds of training from one chance of a round to the next
-    is_loading: bool = False  # so it is no donor, and the next round waits for it
+    is_loading: bool = False  # so it is no donor
+    is_away: bool = False  # it will not be level soon, so no round waits for it
+    wants_log: bool = False  # of the rounds since its snapshot
     is_in_round: bool = False
     is_flushing: bool = False
     awaits_trainers: bool = False  # in its flush, perhaps some that we cannot see
     has_flushed: bool = False  # and has not trained since
     has_stepped: bool = False
+    is_copying: bool = False  # a keeper, now
 
 
 class Standing(Struct, frozen=True, array_like=True):
@@ -44,6 +79,7 @@ class Standing(Struct, frozen=True, array_like=True):
 
     position: Position
     samples: Amount = 0.0
+    steps: Count = 0  # behind its weights, once this round is applied
     seniority: Count = 0  # rounds since it last took another's state
     has_been_seated: bool = False  # with others
     needs_one_group: bool = False
@@ -66,14 +102,20 @@ class RoundRecord:
     @property
     def position(self) -> Position:
         """Where it leaves every member."""
-        start = max(standing.position for standing in self.standings.values())
+        start = best_of(standing.position for standing in self.standings.values())
         name = start.id if self.is_partial else self.digest[:16]
-        return Position(min(start.samples + self.samples, MOST_SAMPLES), start.rounds + 1, name)
+        makes_origin = not self.is_partial and (self.samples or start.is_trained)
+        origin = start.origin or (start.id[:8] + self.digest[:8] if makes_origin else b"")
+        steps = max(standing.position.steps for standing in self.standings.values())
+        if not self.samples:
+            return replace(start, rounds=start.rounds + 1, id=name, origin=origin, steps=steps)
+        steps = max(steps, *(standing.steps for standing in self.standings.values()))
+        return Position(min(start.samples + self.samples, MOST_SAMPLES), start.rounds + 1, name, origin, steps)
 
 
 def in_step(standings: Mapping[str, Standing], non_finite: Collection[str] = ()) -> list[str]:
     """Return the members whose model goes on. Where weights have drifted, that is the majority's."""
-    best = max(standing.position for standing in standings.values())
+    best = best_of(standing.position for standing in standings.values())
     level = {peer: each for peer, each in standings.items() if each.position.keeps_up_with(best)}
     checked = {peer: each for peer, each in level.items() if each.fingerprint and each.position == best}
     votes = collections.Counter(each.fingerprint for peer, each in checked.items() if peer not in non_finite)

@@ -23,6 +23,14 @@ class Note(Struct, frozen=True, array_like=True):
     failure: Annotated[str, Meta(max_length=MAX_NOTE_REASON)]
 
 
+class Copy(Struct, frozen=True, array_like=True):
+    """The newest state that a keeper has stored, if any."""
+
+    step: Count | None
+    age: Figure | None
+    problem: Annotated[str, Meta(max_length=MAX_NOTE_REASON)]  # why its last try brought no newer one
+
+
 class AskReport(Message, frozen=True, tag="ask-report"):
     pass
 
@@ -35,3 +43,4 @@ class Report(Message, frozen=True, tag="report"):
     rounds: Count
     failures: Count
     notes: Annotated[tuple[Note, ...], Meta(max_length=MAX_NOTES)]  # the latest rounds and the latest failures
+    copy: Copy | None = None  # from a keeper

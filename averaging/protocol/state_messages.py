@@ -5,12 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
-from averaging.protocol.fields import Count, Id, Name, Reason
+from averaging.limits import MAX_METADATA_BYTES, MAX_PIECES_AT_ONCE, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
+from averaging.protocol.fields import Count, Digest, Id, Name, Reason
 from averaging.protocol.messages import Message
 
 STATE_CHUNK_BYTES = 256 << 10
-HASH_BYTES = 32
+HASH_BYTES = 16
+MOST_PROGRESS = (1 << 62) - 1
 
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 40)], ...], Meta(max_length=16)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -21,7 +22,7 @@ class Manifest(Struct, frozen=True, array_like=True):
 
     metadata: Annotated[bytes, Meta(max_length=MAX_METADATA_BYTES)]
     tensors: Annotated[tuple[tuple[Name, Shape], ...], Meta(max_length=MAX_STATE_TENSORS)]  # dtypes and shapes
-    hashes: Annotated[bytes, Meta(max_length=MAX_STATE_CHUNKS * HASH_BYTES)]
+    hashes: Annotated[bytes, Meta(max_length=(MAX_STATE_CHUNKS + MAX_STATE_TENSORS) * HASH_BYTES)]
 
 
 class StateMessage(Message, frozen=True):
@@ -42,6 +43,9 @@ class Rank(StateMessage, frozen=True, tag="rank"):
 class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
     """Take a snapshot, and keep it until I let go."""
 
+    query: Annotated[bytes, Meta(max_length=256)] = b""
+    begun: Digest = b""  # the snapshot that I have a part of, in case you still hold it
+
 
 class SnapshotTaken(StateMessage, frozen=True, tag="snapshot-taken"):
     manifest: Manifest
@@ -49,10 +53,11 @@ class SnapshotTaken(StateMessage, frozen=True, tag="snapshot-taken"):
 
 class AskPiece(StateMessage, frozen=True, tag="ask-piece"):
     index: Count
+    count: Annotated[int, Meta(ge=1, le=MAX_PIECES_AT_ONCE)] = 1
 
 
 class Piece(StateMessage, frozen=True, tag="piece"):
-    """Followed by one chunk of the snapshot."""
+    """Followed by the pieces that were asked for, from this one on."""
 
     index: Count
 
@@ -63,6 +68,7 @@ class LetGo(StateMessage, frozen=True, tag="let-go"):
 
 class Refusal(StateMessage, frozen=True, tag="refusal"):
     reason: Reason
+    is_busy: bool = False  # ask again
 
 
 ToDonor = AskRank | AskSnapshot | AskPiece | LetGo

@@ -1,53 +1,97 @@
 """What the other members of a run have last said, and what follows from it."""
 
-from averaging.protocol.positions import Position, Status
-from averaging.timeouts import HOLD_SECONDS, MAX_STRAGGLER_SECONDS
+from typing import NamedTuple
+
+from averaging.limits import MAX_LINKED_PEERS
+from averaging.protocol.fields import NEVER
+from averaging.protocol.positions import Position, Status, best_of
+from averaging.timeouts import LEASE_SECONDS, MAX_STRAGGLER_SECONDS
 
 SLOWER = 1.5  # a peer that takes this many times as long is worth another batch of our own
+
+
+class Loss(NamedTuple):
+    """A member that vanished in the middle of the run."""
+
+    time: float
+    is_silent: bool  # otherwise its connection closed, as when a process dies
 
 
 class Statuses:
     def __init__(self) -> None:
         self.members: set[str] = set()
-        self.latest: dict[str, Status] = {}
+        self.latest: dict[str, Status] = {}  # of the members
+        self.keepers: dict[str, Status | None] = {}
         self.heard_at: dict[str, float] = {}
         self.unfit: set[str] = set()  # their state does not suit this peer, so we go on without them
+        self.lost: dict[str, Loss] = {}
+        self.vanished: set[str] = set()  # the peers that last went without a goodbye, keepers included
+        self._log_wanted_until = -NEVER
 
-    def on_up(self, peer: str) -> None:
-        self.members.add(peer)
+    def on_up(self, peer: str, is_keeper: bool = False) -> None:
+        self.lost.pop(peer, None)
+        self.vanished.discard(peer)
+        if is_keeper:
+            self.keepers[peer] = None
+        else:
+            self.members.add(peer)
 
-    def on_down(self, peer: str) -> None:
+    def on_down(self, peer: str, now: float, *, has_left: bool = False, is_silent: bool = False) -> None:
+        status = self.latest.pop(peer, None)
+        if status and status.wants_log and not has_left:
+            self._log_wanted_until = now + LEASE_SECONDS  # it may come back for the rest of its download
+        if status and not (has_left or status.has_flushed or status.is_away) and len(self.lost) < MAX_LINKED_PEERS:
+            self.lost[peer] = Loss(now, is_silent)
+        if not has_left:
+            self.vanished = {*list(self.vanished)[1 - MAX_LINKED_PEERS :], peer}
         self.members.discard(peer)
         self.unfit.discard(peer)
-        self.latest.pop(peer, None)
+        self.keepers.pop(peer, None)
         self.heard_at.pop(peer, None)
 
     def on_status(self, peer: str, status: Status, now: float) -> None:
         if peer in self.members:
             self.latest[peer] = status
             self.heard_at[peer] = now
+        elif peer in self.keepers:
+            self.keepers[peer] = status
         if status.is_loading:
             self.unfit.discard(peer)
 
-    def donors(self) -> dict[str, Status]:
-        """Return the peers that hold the best state on offer."""
-        offers = {peer: each for peer, each in self.latest.items() if not each.is_loading and peer not in self.unfit}
-        best = max((each.position for each in offers.values()), default=None)
+    @property
+    def have_all_spoken(self) -> bool:
+        return self.members <= self.latest.keys() and all(self.keepers.values())
+
+    @property
+    def present(self) -> set[str]:
+        """The members that a round may wait for."""
+        return self.members - {peer for peer, status in self.latest.items() if status.is_away}
+
+    def want_log(self, now: float) -> bool:
+        return now < self._log_wanted_until or any(status.wants_log for status in self.latest.values())
+
+    def offers(self) -> dict[str, Status]:
+        """Return the members and keepers that have a state to give."""
+        everyone = {**self.keepers, **self.latest}
+        return {
+            peer: each for peer, each in everyone.items() if each and not each.is_loading and peer not in self.unfit
+        }
+
+    def donors(self, *others: Position) -> dict[str, Status]:
+        """Return the peers that hold the best state on offer, unless one of `others` is better still."""
+        offers = self.offers()
+        best = best_of([*others, *(each.position for each in offers.values())]) if offers else None
         return {peer: each for peer, each in offers.items() if each.position == best}
 
     def ahead_of(self, position: Position) -> list[str]:
-        return [
-            peer
-            for peer, status in self.donors().items()
-            if status.position > position and not position.keeps_up_with(status.position)
-        ]
+        return [peer for peer, status in self.donors(position).items() if not position.keeps_up_with(status.position)]
 
     def wanting_a_round(self) -> set[str]:
         return {peer for peer, each in self.latest.items() if each.is_flushing or each.is_in_round} - self.unfit
 
     def yet_to_flush(self, now: float, patience: float) -> dict[str, float]:
         ends = {
-            peer: self.heard_at[peer] + (HOLD_SECONDS if status.is_loading else patience)
+            peer: self.heard_at[peer] + patience
             for peer, status in self.latest.items()
             if not status.has_flushed and peer not in self.unfit
         }
@@ -55,7 +99,7 @@ class Statuses:
 
     def straggler_wait(self, own_period: float, least: float) -> float:
         """Wait for a straggler twice as long as the slowest peer usually trains between rounds."""
-        slowest = max([own_period, *(status.period for status in self.latest.values())])
+        slowest = max([own_period, *(status.period for status in self.latest.values() if not status.is_away)])
         return max(least, min(MAX_STRAGGLER_SECONDS, 2 * slowest))
 
     def have_gathered(self, own: Status, target: float, heard_since: float) -> bool:
@@ -68,7 +112,6 @@ class Statuses:
         busy = [
             status
             for peer, status in self.latest.items()
-            if self.heard_at[peer] > heard_since and not (status.is_in_round or status.is_flushing)
+            if self.heard_at[peer] > heard_since and not (status.is_in_round or status.is_flushing or status.is_away)
         ]
-        is_held = any(status.is_loading for status in self.latest.values())
-        return not is_held and not any(status.period > SLOWER * own.period for status in busy)
+        return not any(status.period > SLOWER * own.period for status in busy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class Average:
     heals: bool  # our own values were not finite, so they are replaced outright
     alpha: float
     on_remember: Callable[[], None] | None
+    record: Callable[[], list[Any]]  # a copy for joiners, which must come before any merge too
     writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property

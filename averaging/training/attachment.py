@@ -14,9 +14,10 @@ from averaging.codecs.base import Codec
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import SessionOptions
 from averaging.environment import PEERS_VARIABLE
-from averaging.protocol.history import Rules
+from averaging.protocol.progress import Rules
 from averaging.strategies import Batch, Strategy
 from averaging.tensors.sources import as_tuple
+from averaging.training import resuming
 from averaging.training.hooks import Call, StepHooks, stepping_part, with_closure_evaluated
 from averaging.training.replica import Replica
 from averaging.training.trainer import Trainer
@@ -50,6 +51,9 @@ def attach(
     min_matchmaking_time: float = 5.0,
     bandwidth: float | None = None,
     max_state_bytes: int | None = None,
+    resume: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    trained_steps: int | None = None,
+    start_run: bool = True,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
@@ -72,6 +76,10 @@ def attach(
     :param min_matchmaking_time: the least wait for a straggler. It grows to twice the slowest peer's usual time.
     :param bandwidth: as for `DecentralizedAverager`.
     :param max_state_bytes: as for `DecentralizedAverager`.
+    :param resume: load this before meeting anyone, with its place in the run: a `state_dict()` or its file, a keeper's
+        file or folder, or a file of `peermean checkpoint`.
+    :param trained_steps: the weights come from elsewhere, and have this many steps behind them. `steps` starts there.
+    :param start_run: with False, wait up to `timeout` for a peer or keeper that has the run's state.
     """
     stepping = stepping_part(optimizer)
     if stepping is None:
@@ -93,18 +101,21 @@ def attach(
         target_group_size=target,
         straggler_wait=arguments.amount(min_matchmaking_time, "min_matchmaking_time"),
         timeout=arguments.seconds(timeout, "timeout"),
+        may_start_run=bool(start_run),
     )
+    if resume is not None and trained_steps is not None:
+        raise ValueError("Pass resume or trained_steps, not both. A saved state knows its steps.")
+    steps = None if trained_steps is None else arguments.count(trained_steps, "trained_steps", least=0)
+    saved = None if resume is None else resuming.opened(resume, run)
     options = SessionOptions(access_key, compression, aggregator, bandwidth, max_state_bytes)
     listener = arguments.listener(on_round)
     with contextlib.ExitStack() as cleanup:
         _attached.add(stepping)
         cleanup.callback(_attached.discard, stepping)
         node = cleanup.enter_context(_own_node(initial_peers)) if node is None else node
-        trainer = Trainer(replica, strategy, rules, node, run, options, listener)
+        trainer = Trainer(replica, strategy, rules, node, run, options, listener, steps)
         cleanup.callback(trainer.close)
-        if stepping is getattr(optimizer, "base_optimizer", None):
-            trainer.safepoints.trial_moves = replica.parameters
-        trainer.enter()
+        trainer.enter(saved)
         return Attachment(trainer, cleanup)
 
 
@@ -197,7 +208,7 @@ class Attachment:
         self.shutdown()
 
     def _before_step(self, call: Call) -> Call | None:
-        if self._trainer.history.is_flushing:
+        if self._trainer.is_stepping_by_itself:
             return None  # the step is our own
         call = with_closure_evaluated(call)
         batch, self._batch = self._batch or Batch(1.0), None
@@ -205,5 +216,5 @@ class Attachment:
         return call
 
     def _after_step(self) -> None:
-        if not self._trainer.history.is_flushing:
+        if not self._trainer.is_stepping_by_itself:
             self._trainer.after_step(is_local=self._is_local)

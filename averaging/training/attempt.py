@@ -3,12 +3,14 @@
 import concurrent.futures
 import os
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import torch
 
 from averaging.engine.apply_queue import CommittedRound
 from averaging.engine.pending import PendingRound
+from averaging.engine.rounds import recording
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session
 from averaging.errors import AveragingError
@@ -22,6 +24,7 @@ from averaging.training.worker import Worker
 
 End = RoundRecord | AveragingError | None  # None if it was cancelled
 
+MAX_TEMPLATES = 2  # any one will do, and they differ only in their step counts
 _NO_GATHER = trees.pack(None)
 
 
@@ -60,6 +63,14 @@ class Attempt:
     def cancel(self) -> None:
         if self._pending:
             self._pending.cancel()
+
+    def recording(self) -> tuple[list[Any], list[bytes]]:
+        """Return the committed means as a joiner gets them, and the members' state templates."""
+        if self._pending is None:
+            return recording.record_whole(self._tensors.held()), [self._tensors.template()]
+        average = self._pending.result().average
+        assert average is not None
+        return average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
 
     def accept(self) -> tuple[RoundResult, dict[str, torch.Tensor]]:
         """Write the averages in place, and return the means of the strategy's own tensors."""

@@ -14,6 +14,8 @@ from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.history import History
 from averaging.protocol.positions import Status
 from averaging.timeouts import WAKE_SECONDS
+from peers.loop import in_background
+from peers.roles import Departure
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -59,13 +61,15 @@ class Controller:
         if self._session.failure:
             raise AveragingError(f"This peer has left the run: {self._session.failure}")
 
-    def on_member_up(self, peer: str) -> None:
+    def on_member_up(self, peer: str, is_keeper: bool) -> None:
         with self.history() as history:
-            history.others.on_up(peer)
+            history.others.on_up(peer, is_keeper)
 
-    def on_member_down(self, peer: str) -> None:
+    def on_member_down(self, peer: str, departure: Departure) -> None:
         with self.history() as history:
-            history.others.on_down(peer)
+            history.others.on_down(
+                peer, history.now, has_left=departure is Departure.GOODBYE, is_silent=departure is Departure.SILENT
+            )
 
     def on_status(self, peer: str, status: Status) -> None:
         with self.history() as history:
@@ -83,5 +87,7 @@ class Controller:
                 self._changed.wait(min(action.until - self._history.now, WAKE_SECONDS))
 
     def _post_status(self) -> None:
-        if self._session.membership and (status := self._history.status_to_post(self._history.now)):
+        if not self._session.membership:
+            return
+        if status := self._history.status_to_post(self._history.now, is_sign_of_life=not in_background()):
             self._session.post(status)

@@ -30,7 +30,9 @@ def from_version_1(metadata: Part, unsent: Part) -> tuple[Part, Part]:
         counters = {"steps_since_round": max(0, values["every"] - shared.pop("countdown"))}
         own["batch"] = unsent["tally"]
     settings = {"name": name, "version": 1, "values": values}
-    return {**metadata, "settings": settings, "strategy": shared, "counters": counters}, own
+    samples, rounds, digest = metadata["position"]
+    position = [samples, rounds, digest, "", metadata["step"] if rounds else int(samples)]  # of no known origin
+    return {**metadata, "settings": settings, "strategy": shared, "counters": counters, "position": position}, own
 
 
 def _parsed(text: str) -> tuple[str, Part]:

@@ -1,11 +1,13 @@
 """A trainer's whole state: how a donor lists it, and how a joiner checks and installs it."""
 
+import copy
 import itertools
 from typing import Any
 
 import torch
 
 from averaging.engine.state.image import State
+from averaging.strategies.schedule import set_option
 from averaging.tensors.average import write
 from averaging.tensors.slots import FLOATS, repeats_elements
 from averaging.tensors.snapshot import is_finite
@@ -26,6 +28,19 @@ def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]
         "group_sizes": [len(group["params"]) for group in saved["param_groups"]],
     }
     return metadata, [tensor.detach() for tensor in source.shared_tensors().values()]
+
+
+def group_options(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return copy.deepcopy([{key: group[key] for key in group if key not in _LOCAL_OPTIONS} for group in groups])
+
+
+def set_group_options(optimizer: torch.optim.Optimizer, options: list[dict[str, Any]]) -> None:
+    if len(options) != len(optimizer.param_groups):
+        raise ValueError("its optimizer has other parameter groups")
+    for group, theirs in zip(optimizer.param_groups, options, strict=True):
+        for key in theirs.keys() - _LOCAL_OPTIONS:
+            set_option(group, key, theirs[key])
 
 
 def validate(source: OptimizerSource, state: State) -> None:
@@ -85,15 +100,39 @@ def install(source: OptimizerSource, state: State) -> None:
     ]
     before = optimizer.state, optimizer.param_groups
     try:
-        optimizer.load_state_dict({"state": metadata["state"], "param_groups": groups})
-        _restore_precision_and_format(source, metadata["state"])
+        saved, copies = _in_own_memory(source, metadata["state"])
+        optimizer.load_state_dict({"state": saved, "param_groups": groups})
+        _restore_precision_and_format(source, saved)
     except Exception as error:
         optimizer.state, optimizer.param_groups = before
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
     _keep_containers(optimizer, *before)
     source.has_trained = False
+    for parameter, key, value in copies:
+        write(optimizer.state[parameter][key], value)
     for own, theirs in zip(source.shared_tensors().values(), tensors, strict=True):
         write(own, theirs)
+
+
+def _in_own_memory(
+    source: OptimizerSource, saved: dict[Any, Any]
+) -> tuple[dict[Any, Any], list[tuple[torch.Tensor, str, torch.Tensor]]]:
+    """Put our own tensors in the place of like ones, so that the device never holds two states. List what to copy."""
+    saved = dict(saved)
+    copies = []
+    for index, parameter in enumerate(source.parameters()):
+        own = source.optimizer.state.get(parameter, {})
+        for key, value in saved[index].items() if isinstance(saved.get(index), dict) else ():
+            like = own.get(key)
+            if (
+                type(like) is torch.Tensor
+                and isinstance(value, torch.Tensor)
+                and like.ndim
+                and _kind(like) == _kind(value)
+            ):
+                saved[index] = {**saved[index], key: like}
+                copies.append((parameter, key, value))
+    return saved, copies
 
 
 def _check_moments(source: OptimizerSource, saved: dict[Any, Any]) -> None:
@@ -127,7 +166,7 @@ def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]
             loaded = source.optimizer.state[parameter].get(key)
             if not (isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)) or key == "step":
                 continue
-            if value.shape == parameter.shape and not parameter.is_contiguous():
+            if value.shape == parameter.shape and not parameter.is_contiguous() and value.is_contiguous():
                 source.optimizer.state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             elif loaded.dtype != value.dtype:
                 source.optimizer.state[parameter][key] = value.to(loaded.device)

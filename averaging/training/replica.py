@@ -54,11 +54,15 @@ class Replica(OptimizerSource):
         hashes = [self._hash(name, each, fresh=whole_model) for name, each in tensors.items()]
         return blake3.blake3(b"".join(hashes)).digest(16)
 
-    def fingerprint_of_remainder(self) -> bytes:
+    def remainder(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that a joiner receives and rounds do not average."""
         frozen = {name: each for name, each in self.named_parameters().items() if not each.requires_grad}
         averaged = self.averaged_extras()
-        tensors = {**frozen, **{name: each for name, each in self.shared_extras().items() if name not in averaged}}
-        return blake3.blake3(b"".join(self._hash(name, each, fresh=True) for name, each in tensors.items())).digest(16)
+        return {**frozen, **{name: each for name, each in self.shared_extras().items() if name not in averaged}}
+
+    def fingerprint_of_remainder(self) -> bytes:
+        hashes = [self._hash(name, each, fresh=True) for name, each in self.remainder().items()]
+        return blake3.blake3(b"".join(hashes)).digest(16)
 
     def _other_parameters(self) -> dict[str, torch.Tensor]:
         trained = set(self.parameters())

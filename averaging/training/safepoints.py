@@ -2,13 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from averaging.engine.state.donor import BusyError
 from averaging.engine.state.image import Image
 from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
+
+SAMPLED_TENSORS = 3
+SAMPLED_VALUES = 64
 
 
 class Safepoints:
@@ -17,15 +21,20 @@ class Safepoints:
     The trainer never makes the copy itself, because a user's `get_current_state` may want a lock that it holds.
     """
 
-    def __init__(self, lock: threading.RLock, watched: Callable[[], Iterable[torch.Tensor]]) -> None:
+    def __init__(
+        self,
+        lock: threading.RLock,
+        watched: Callable[[], Iterable[torch.Tensor]],
+        trained: Callable[[], Sequence[torch.Tensor]] = tuple,
+    ) -> None:
         self._lock = lock
         self._watched = watched
         self._parked = threading.Event()
         self._may_go = threading.Event()
         self._may_go.set()
-        # SAM moves these away and back between two steps, so they are copied only as a hook last saw them.
-        self.trial_moves: Callable[[], Iterable[torch.Tensor]] = tuple
-        self._settled: list[int] | None = None
+        # SAM moves the weights away and back between two steps, and so does a loop that evaluates an EMA copy.
+        self._trained = trained
+        self._settled: list[torch.Tensor] | None = None  # a sample of them, as a hook last saw it
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
         self._steps = 0
         self._touches = 0
@@ -42,15 +51,15 @@ class Safepoints:
         self._last_step = now
         self._steps = self._steps + 1
         self._in_step = False
-        self._settled = _versions(self.trial_moves())
+        self._settled = _sample(self._trained())
 
     def touch(self) -> None:
         """Note a change outside a step. The caller holds the lock."""
         self._touches += 1
-        self._settled = _versions(self.trial_moves())
+        self._settled = self._settled and _sample(self._trained())
 
     def park(self) -> None:
-        self._settled = _versions(self.trial_moves())
+        self._settled = _sample(self._trained())
         if not self._may_go.is_set():
             self._parked.set()
             self._may_go.wait(PARKING_SECONDS)
@@ -69,23 +78,28 @@ class Safepoints:
                 if image := self._copy_if_still(current_state):
                     return image
                 wait = POLL_SECONDS
-            raise TimeoutError(f"the trainer did not pause between two steps within {SAFEPOINT_SECONDS:.0f} s")
+            raise BusyError("it is in a step, or has other weights swapped in than those that it trains")
         finally:
             self._may_go.set()
 
     def _copy_if_still(self, current_state: Callable[[], Any]) -> Image | None:
         before = self._mark()
-        if self._in_step or self._settled not in (None, _versions(self.trial_moves())):
+        if self._in_step or not self._has_training_weights():
             return None
         try:
             metadata, tensors, *_ = current_state()
             with self._lock:
                 image = Image.of(metadata, tensors) if self._mark() == before else None
-                return image if self._mark() == before else None
+                return image if self._mark() == before and self._has_training_weights() else None
         except Exception:
             if self._mark() == before:
                 raise
             return None  # it tripped over a step that began meanwhile
+
+    def _has_training_weights(self) -> bool:
+        settled = self._settled
+        now = _sample(self._trained())
+        return not settled or (len(now) == len(settled) and all(map(_is_same, now, settled)))
 
     def _mark(self) -> list[int]:
         return [self._in_step, self._steps, self._touches, *_versions(self._watched())]
@@ -93,3 +107,15 @@ class Safepoints:
 
 def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _sample(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Values, because a swap through `.data` leaves no version behind. They stay on the device, so nothing waits."""
+    trained = [each for each in parameters if each.requires_grad and each.is_contiguous()]
+    chosen = trained[:: -max(1, len(trained) // SAMPLED_TENSORS)]
+    return [each.detach().view(-1)[:: max(1, each.numel() // SAMPLED_VALUES)].clone() for each in chosen]
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return not is_alike or torch.equal(one.cpu().view(torch.uint8), other.cpu().view(torch.uint8))

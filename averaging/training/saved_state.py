@@ -13,7 +13,7 @@ import numpy as np
 from averaging.engine.rounds.compression import Compression
 from averaging.engine.state.image import State
 from averaging.protocol.fields import Count
-from averaging.protocol.history import Progress
+from averaging.protocol.progress import Progress, progress_entries, progress_in
 from averaging.settings import describe, settings_of
 from averaging.strategies import Batch, Strategy
 from averaging.strategies.schedule import load_scheduler, scheduler_state
@@ -46,15 +46,12 @@ class Unsent:
     compression: Compression | None = None
 
 
-def export(worker: Worker, progress: Progress) -> State:
+def export(worker: Worker, progress: Progress, run: str) -> State:
     metadata, tensors = optimizer_state.export(worker.replica)
-    counters = msgspec.structs.asdict(progress)
-    position = counters.pop("position")
     return {
         **metadata,
-        "position": [position.samples, position.rounds, position.id.hex()],
-        "step": counters.pop("steps"),
-        "counters": counters,
+        **progress_entries(progress),
+        "run": run,
         "full_names": worker.replica.full_names(),
         "settings": msgspec.structs.asdict(Settings.of(worker.settings)),
         "strategy": worker.strategy.state_dict(),
@@ -62,18 +59,9 @@ def export(worker: Worker, progress: Progress) -> State:
     }, tensors
 
 
-def progress_in(metadata: Any) -> Progress:
-    try:
-        samples, rounds, name = metadata["position"]
-        position = [samples, rounds, bytes.fromhex(name)]
-        return msgspec.convert({**metadata["counters"], "position": position, "steps": metadata["step"]}, Progress)
-    except (LookupError, TypeError, ValueError, msgspec.ValidationError):
-        raise ValueError("its state is not that of an attached optimizer") from None
-
-
 def validate(worker: Worker, state: State) -> None:
     """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
-    with _as_value_error():
+    with as_value_error():
         progress_in(state[0])
         theirs = msgspec.convert(state[0]["settings"], Settings)
         own = Settings.of(worker.settings)
@@ -87,7 +75,7 @@ def validate(worker: Worker, state: State) -> None:
 def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
     """Load the state whole, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
     validate(worker, state)
-    with _as_value_error():
+    with as_value_error():
         _load_strategy(worker.fresh_strategy(), state, unsent)
         scheduler = worker.replica.scheduler
         before = scheduler_state(scheduler)
@@ -114,7 +102,7 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
 
 def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:
     """Read a checkpoint of any released version. Raises ValueError if it is malformed."""
-    with _as_value_error():
+    with as_value_error():
         if not isinstance(saved, Mapping) or not {"version", "metadata", "tensors", "unsent"} <= saved.keys():
             raise ValueError("it is not the state_dict() of an attached optimizer")
         if saved["version"] not in range(1, FORMAT_VERSION + 1):
@@ -132,7 +120,7 @@ def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -
 
 
 @contextlib.contextmanager
-def _as_value_error() -> Iterator[None]:
+def as_value_error() -> Iterator[None]:
     """A malformed state can trip a scheduler or a user's strategy in any way."""
     try:
         yield

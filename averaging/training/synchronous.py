@@ -68,19 +68,28 @@ class SynchronousWorker(Worker):
     def learning_rates(self) -> tuple[float, ...]:
         return tuple(abs(float(group.get("lr") or 0)) for group in self.replica.optimizer.param_groups)
 
-    def apply(self, outcome: Outcome, record: RoundRecord, me: str) -> None:
-        super().apply(outcome, record, me)
+    def apply(self, outcome: Outcome) -> None:
+        super().apply(outcome)
         self.is_stepping = bool(outcome.samples)
-        if self.is_stepping:
-            self._adopt_rates(record, me)
 
-    def _adopt_rates(self, record: RoundRecord, me: str) -> None:
+    def begin_idle_step(self) -> None:
+        self.begin_step(Batch(), is_local=False)
+
+    def end_idle_step(self) -> bool:
+        if self.is_stepping:
+            self.replica.optimizer.step()
+            self.replica.note_step()
+        has_stepped = self.end_step(is_local=False)
+        self.is_stepping = False  # a replay may be part of a step of the user's, which has yet to get its round
+        return has_stepped
+
+    def adopt_rates(self, record: RoundRecord, me: str) -> None:
         """For the length of this step, use the learning rates of the member that has been in the run the longest."""
         standings = record.standings
         senior = max(standings, key=lambda peer: (not standings[peer].is_flushing, standings[peer].seniority, peer))
         theirs = standings[senior].learning_rates
         own = self.learning_rates()
-        if theirs == own or len(theirs) != len(own):
+        if not self.is_stepping or theirs == own or len(theirs) != len(own):
             return
         if not (self._has_warned or standings[me].is_flushing):
             self._has_warned = True

@@ -1,29 +1,30 @@
 """One attached peer. It joins a history, a session and a worker, and does what the history asks of the other two."""
 
+import contextlib
 import dataclasses
-import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from averaging.engine.futures import LoopFuture
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
-from averaging.engine.state.image import Image, State
 from averaging.limits import MAX_GROUP
 from averaging.protocol import actions, flush
 from averaging.protocol.actions import Action, Procedure
+from averaging.protocol.catch_up import FOREIGN
 from averaging.protocol.fields import NEVER
-from averaging.protocol.history import DownloadFailure, History, Progress, Rules
-from averaging.protocol.positions import Position, RoundRecord
+from averaging.protocol.history import History
+from averaging.protocol.positions import RoundRecord
+from averaging.protocol.progress import Rules, progress_in
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
-from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
-from averaging.training import saved_state
+from averaging.training import resuming, saved_state
 from averaging.training.attempt import Attempt
 from averaging.training.controller import Controller
+from averaging.training.donation import Donation
 from averaging.training.host import AttachedHost
+from averaging.training.joining import Joining
 from averaging.training.replica import Replica
 from averaging.training.safepoints import Safepoints
 from averaging.training.saved_state import Unsent
@@ -32,9 +33,7 @@ from averaging.training.synchronous import SynchronousWorker
 from averaging.training.worker import Worker
 from peers import Node
 from peers.libp2p import HivemindDHT
-from peers.text import printable
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PACE_SMOOTHING = 0.3
@@ -52,22 +51,25 @@ class Trainer:
         run: str,
         options: SessionOptions,
         on_round: Callable[[RoundResult], None],
+        trained_steps: int | None,
     ) -> None:
         self.replica = replica
         self.last_round: RoundResult | None = None
-        self.history = History(rules, self._first_progress(), time.monotonic())
+        self.history = History(rules, resuming.first_progress(replica, trained_steps), time.monotonic())
+        self._run_name = run
+        self._trained_steps = trained_steps
         sizes = rules.min_peers, min(MAX_GROUP, rules.target_group_size or MAX_GROUP)
         self.session = Session(
             node,
             run,
             options,
             # Even a client shares, because its model may be the one that goes on.
-            Sharing(self._capture, lambda: (self.history.progress.position.rounds, 0), allowed=True),
+            Sharing(lambda query: self._donation.capture(query), lambda: (0, 0), allowed=True),
             group_sizes=None if strategy.needs_one_group else sizes,
             current_step=lambda: self.history.progress.steps,
             agreed=(("strategy", description_of(strategy)), ("optimizer", type(replica.optimizer).__name__)),
         )
-        self.safepoints = Safepoints(self.session.lock, lambda: replica.shared_tensors().values())
+        self.safepoints = Safepoints(self.session.lock, lambda: replica.shared_tensors().values(), replica.parameters)
         self._controller = Controller(self.history, self.session, self._perform)
         host = AttachedHost(replica, self.history, self._controller)
         self._worker = (SynchronousWorker if strategy.is_synchronous else Worker)(replica, strategy, host)
@@ -75,22 +77,32 @@ class Trainer:
             rules,
             strategy=strategy.name,
             needs_one_group=strategy.needs_one_group,
-            checks_drift=strategy.is_synchronous,
+            is_synchronous=strategy.is_synchronous,
             final_rounds=self._worker.strategy.final_rounds(),
         )
         self._on_round = on_round
         self._unreported: RoundResult | None = None
         self._attempt: Attempt | None = None
-        self._download: LoopFuture[State] | None = None
+        self._joining = Joining(self.session, self._controller, self._worker, self.safepoints, self._on_installed)
+        self._donation: Donation = Donation(
+            run, self._worker, self.safepoints, self.session.lock, self._controller.history, lambda: self._attempt
+        )
+        self._is_replaying = False
+        self._optimizer_steps_at_entry = 0
         self._weights_at_entry: bytes | None = None
         self._step_ended = 0.0
         self._pace = 0.0  # seconds of training for one step
 
-    def enter(self) -> None:
+    def enter(self, resume: resuming.Resume | None) -> None:
+        was_in_round = resume is not None and self._load(resume)
+        resumed = self.history.progress
         self.session.open(listener=self._controller)
         self._run(self.history.enter())
-        has_loaded = self.history.has_met_others
-        self._weights_at_entry = (self._first_progress() if has_loaded else self.history.progress).position.id
+        if was_in_round and self.history.progress is resumed:
+            self._restart_round()
+        is_as_given = resume is None and not self.history.has_met_others
+        self._weights_at_entry = resumed.position.id if is_as_given else self.replica.fingerprint(whole_model=True)
+        self._optimizer_steps_at_entry = steps_taken(self.replica.optimizer)
         self._step_ended = time.monotonic()
 
     def close(self) -> None:
@@ -120,7 +132,8 @@ class Trainer:
         self.safepoints.before_step()
 
     def after_step(self, *, is_local: bool) -> None:
-        self._end_step(is_local=is_local)
+        self.replica.note_step()
+        self._end_step(self._worker.end_step(is_local=is_local))
         if not is_local:
             if not self._worker.strategy.is_synchronous:
                 self._run(self.history.local_step(*self._worker.strategy.delays()))
@@ -129,6 +142,7 @@ class Trainer:
     def flush(self, timeout: float | None) -> None:
         deadline = NEVER if timeout is None else time.monotonic() + timeout
         self._notice_new_weights()
+        self.safepoints.park()
         self._run(flush.flush(self.history, deadline))
         self._step_ended = time.monotonic()
 
@@ -140,36 +154,71 @@ class Trainer:
         unsent = Unsent(
             self._worker.unapplied, strategy.unsent_state(), self.history.has_round, self.session.compression
         )
-        return saved_state.to_checkpoint(saved_state.export(self._worker, self.history.to_share()), unsent)
+        return saved_state.to_checkpoint(
+            saved_state.export(self._worker, self.history.progress, self._run_name), unsent
+        )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if self._load(saved):
+            self._restart_round()
+
+    @property
+    def is_stepping_by_itself(self) -> bool:
+        """Whether a call of `optimizer.step()` is ours, and not the user's."""
+        return self.history.is_flushing or self._is_replaying
+
+    def _load(self, saved: resuming.Resume) -> bool:
+        """Return whether the state was saved in the middle of a round."""
         try:
-            state, unsent = saved_state.from_checkpoint(saved, self.session.compression)
-            self._install(state, unsent)
+            state, unsent = resuming.read(saved, self._worker, self._run_name, self.session.compression)
+            with self._controller.history() as history:
+                steps = history.catch_up.trained_steps_elsewhere()
+            if steps is not None and progress_in(state[0]).position.is_foreign:
+                raise ValueError(FOREIGN.format(steps))
+            with self._replaying():
+                self._joining.install(state, unsent)
         except ValueError as error:
             raise ValueError(f"This state cannot be loaded, and nothing changed: {error}") from error
-        if unsent.is_in_round and not (self._worker.strategy.is_synchronous or self.session.failure):
-            self._run(self.history.start_round(steps_ago=self.history.progress.steps_since_round))
+        return unsent.is_in_round
 
-    def _first_progress(self) -> Progress:
-        """An optimizer that was restored from a checkpoint outranks an untrained one."""
-        samples = float(steps_taken(self.replica.optimizer))
-        return Progress(Position(samples, 0, self.replica.fingerprint(whole_model=True)))
+    def _restart_round(self) -> None:
+        if not (self._worker.strategy.is_synchronous or self.session.failure):
+            self._run(self.history.start_round(steps_ago=self.history.progress.steps_since_round))
 
     def _notice_new_weights(self) -> bool:
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
         self._controller.check_alive()
         at_entry, self._weights_at_entry = self._weights_at_entry, None
-        if at_entry is None or (progress := self._first_progress()).position.id == at_entry:
+        if at_entry is None or self.replica.fingerprint(whole_model=True) == at_entry:
             return False
-        with self.session.lock, self._controller.history() as history:
+        # An optimizer's state that came from a donor says nothing about these weights.
+        is_restored = steps_taken(self.replica.optimizer) != self._optimizer_steps_at_entry
+        is_own = is_restored or not self.history.has_met_others
+        progress = resuming.first_progress(
+            self.replica, self._trained_steps if is_own else self._trained_steps or 0, is_loaded=True
+        )
+        with self.session.replacing_state():
             self._worker.strategy = self._worker.fresh_strategy()
-            history.on_installed(progress)
-        return self._run(self.history.catch_up())
+            self._on_installed()
+            with self._controller.history() as history:
+                history.on_installed(progress)
+        return self._run(self.history.catch_up.run())
 
-    def _end_step(self, *, is_local: bool) -> None:
-        self.replica.note_step()
-        if self._worker.end_step(is_local=is_local):
+    def _on_installed(self) -> None:
+        self._attempt = None
+        self._weights_at_entry = None
+        self._donation.log.clear()
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[None]:
+        self._is_replaying = True
+        try:
+            yield
+        finally:
+            self._is_replaying = False
+
+    def _end_step(self, has_stepped: bool) -> None:
+        if has_stepped:
             with self._controller.history() as history:
                 history.on_step()
         self.safepoints.after_step()
@@ -190,7 +239,9 @@ class Trainer:
             self._perform(actions.CancelRound())
             raise
         finally:
-            self._perform(actions.DropDownload())
+            self._joining.drop()
+            if not self.history.catch_up.is_away:
+                self._joining.forget()
 
     def _perform(self, action: Action) -> bool | None:
         match action:
@@ -206,23 +257,25 @@ class Trainer:
                 self._apply_round(record)
             case actions.DropRound():
                 self._drop_round()
-            case actions.StartDownload(donors):
-                self._start_download(donors)
+            case actions.EndSearch(donors):
+                self.session.end_search(donors)
+            case actions.StartDownload():
+                self._joining.start(action, self.history.rules.timeout)
             case actions.InstallDownload(keeps_work):
-                self._install_download(keeps_work)
-            case actions.DropDownload() if self._download:
-                self._download.cancel()
-                self._download = None
+                with self._replaying():
+                    self._joining.install_download(keeps_work)
+            case actions.DropDownload():
+                self._joining.drop()
         return None
 
-    @property
-    def _steps_for_the_user(self) -> bool:
-        """In a flush, a synchronous strategy's rounds have no `optimizer.step()` around them but ours."""
-        return self.history.is_flushing and self._worker.strategy.is_synchronous
+    def _wants_log(self) -> bool:
+        with self._controller.history() as history:
+            return history.others.want_log(history.now)
 
     def _start_round(self, action: actions.StartRound) -> None:
-        if self._steps_for_the_user:
-            self._worker.begin_step(Batch(), is_local=False)
+        self.session.keep_coded_means(self._wants_log())
+        if self.history.is_flushing:
+            self._worker.begin_idle_step()
         try:
             attempt = self._attempt = Attempt(self.session, self._worker, action)
         except BaseException:
@@ -237,82 +290,37 @@ class Trainer:
         attempt.when_ended(report)
 
     def _apply_round(self, record: RoundRecord) -> None:
-        attempt, self._attempt = self._attempt, None
-        assert attempt is not None
         me = self.session.node.peer_id
+        is_synchronous = self._worker.strategy.is_synchronous
         with self.session.lock:  # or a joiner could copy half of the change
+            attempt, self._attempt = self._attempt, None
+            assert attempt is not None
             try:
+                entry = self._donation.entry_for(attempt, record) if self._wants_log() else None
                 result, means = attempt.accept()
             except BaseException:
                 self._drop_round()
                 raise
-            if self._worker.strategy.is_synchronous:
+            if is_synchronous:
                 self.safepoints.before_step()
-            self._worker.apply(Outcome(means, record.samples, me in result.excluded), record, str(me))
+            self._worker.apply(Outcome(means, record.samples, me in result.excluded))
+            self._worker.adopt_rates(record, str(me))
+            if entry:
+                self._donation.keep(entry)
+            else:
+                self._donation.log.clear()
             with self._controller.history() as history:
                 history.on_applied(record)
             self.safepoints.touch()
         if record.samples or self.last_round is None or not self.history.is_flushing:
             self._unreported = result
-        if self._steps_for_the_user:
-            if record.samples:
-                self.replica.optimizer.step()
-            self._end_step(is_local=False)
-        elif not self._worker.strategy.is_synchronous:
+        if not is_synchronous:
             self._report_round()
+        elif self.history.is_flushing:
+            self._end_step(self._worker.end_idle_step())
 
     def _drop_round(self) -> None:
         self._attempt = None
         self._worker.abort()
-        if self._steps_for_the_user:
+        if self.history.is_flushing:
             self._worker.cancel_step()
-
-    def _start_download(self, donors: tuple[str, ...]) -> None:
-        objections: list[str] = []
-
-        def validate(state: State) -> None:
-            try:
-                saved_state.validate(self._worker, state)
-            except ValueError as error:
-                objections.append(printable(error))
-                raise
-
-        def report(download: LoopFuture[State]) -> None:
-            if download.cancelled():
-                return
-            end: Position | DownloadFailure
-            if error := download.exception():
-                end = DownloadFailure(objections[0], is_unfit=True) if objections else DownloadFailure(str(error))
-            else:
-                end = saved_state.progress_in(download.result()[0]).position
-            with self._controller.history() as history:
-                if download is self._download:
-                    history.on_download_ended(end)
-
-        timeout = self.history.rules.timeout
-        stall = None if timeout is None else min(DONOR_STALL_SECONDS, max(LEAST_STALL_SECONDS, timeout))
-        own_bytes = sum(tensor.nbytes for tensor in self.replica.shared_tensors().values())
-        self._download = self.session.download(validate, own_bytes, stall_seconds=stall, donors=donors)
-        self._download.add_done_callback(report)  # type: ignore[arg-type]
-
-    def _install_download(self, keeps_work: bool) -> None:
-        assert self._download is not None
-        try:
-            self._install(self._download.result(), None if keeps_work else Unsent(Batch(), None))
-            logger.info("Loaded the swarm's state at step %d", self.history.progress.steps)
-        except ValueError as error:
-            with self._controller.history() as history:
-                history.on_download_ended(DownloadFailure(printable(error), is_unfit=True))
-
-    def _install(self, state: State, unsent: Unsent | None) -> None:
-        with self.session.replacing_state(unsent.compression if unsent else self.session.compression):
-            saved_state.install(self._worker, state, unsent)
-            self._attempt = None
-            self._weights_at_entry = None
-            with self._controller.history() as history:
-                history.on_installed(saved_state.progress_in(state[0]))
-            self.safepoints.touch()
-
-    def _capture(self) -> Image:
-        """Runs on a background thread, for a joiner."""
-        return self.safepoints.capture(lambda: saved_state.export(self._worker, self.history.to_share()))

@@ -8,6 +8,7 @@ import torch
 from averaging.limits import MAX_NAME
 from averaging.protocol.positions import RoundRecord
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
+from averaging.tensors.average import write
 from averaging.tensors.slots import Kind, Slot, slot_for
 from averaging.training.replica import Replica
 from averaging.training.source import Selection
@@ -50,6 +51,20 @@ class RoundTensors:
             if slot.tensor is not None:
                 self.means[name] = slot.tensor.detach().clone()
             slot.tensor = None
+
+    def held(self) -> dict[str, torch.Tensor]:
+        """Return the means of a round that this peer has held alone, by slot."""
+        own = {self._slots[name].name: mean for name, mean in self.means.items()}
+        return own | {
+            slot.name: slot.tensor for slot in self._replica.slots() if slot.active and slot.tensor is not None
+        }
+
+    def replace_with(self, means: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
+        """Take the means of a round that this peer was not in."""
+        live = {slot.name: slot.tensor for slot in self._replica.slots() if slot.tensor is not None}
+        for name in live.keys() & means.keys():
+            write(live[name], means[name])
+        self.adopt({name: mean for name, mean in means.items() if name not in live}, templates)
 
 
 class Worker:
@@ -98,6 +113,13 @@ class Worker:
         self.strategy.after_step()
         return not is_local
 
+    def begin_idle_step(self) -> None:
+        """A round is about to be held or replayed with no `optimizer.step()` of the user's around it."""
+
+    def end_idle_step(self) -> bool:
+        """Return whether that took a step."""
+        return False
+
     # A round
 
     def contribute(self) -> tuple[RoundTensors, Batch]:
@@ -112,7 +134,10 @@ class Worker:
         """Return those that the members of a round must share."""
         return ()
 
-    def apply(self, outcome: Outcome, record: RoundRecord, me: str) -> None:
+    def adopt_rates(self, record: RoundRecord, me: str) -> None:
+        """Step with the learning rates that the members share."""
+
+    def apply(self, outcome: Outcome) -> None:
         self._sent = Batch()
         with torch.no_grad():
             self.strategy.apply(outcome)

@@ -31,7 +31,7 @@ class Observer(Membership):
 
     @property
     def watched(self) -> list[str]:
-        return [*self.roster.peers(Role.MEMBER), *self.roster.peers(Role.ASSISTANT)]
+        return [peer for role in (Role.MEMBER, Role.ASSISTANT, Role.KEEPER) for peer in self.roster.peers(role)]
 
     @property
     def obstacle(self) -> str:

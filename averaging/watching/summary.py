@@ -22,6 +22,12 @@ class Round(msgspec.Struct):
     failure: str | None
 
 
+class KeptCopy(msgspec.Struct):
+    step: int | None  # None while there is none
+    seconds_ago: float | None
+    problem: str | None
+
+
 class PeerStatus(msgspec.Struct):
     id: str
     role: str
@@ -43,6 +49,7 @@ class RunStatus(msgspec.Struct):
     rounds: list[Round]  # the latest first
     failures: list[Round]
     obstacle: str | None  # why no peer can be seen
+    newest_copy: KeptCopy | None = None  # None if the run has no keeper
 
 
 def summarise(name: str, reports: Mapping[str, Report | None], assistants: Collection[str], obstacle: str) -> RunStatus:
@@ -55,6 +62,8 @@ def summarise(name: str, reports: Mapping[str, Report | None], assistants: Colle
     # Groups differ, and one peer may lie, so the loss is the median of the fresher half.
     losses = [each.loss for each in latest[: (len(latest) + 1) // 2] if each.loss is not None]
     rates = [each.samples_per_second for each in peers if each.samples_per_second is not None]
+    copies = [report.copy for report in given if report.copy]
+    newest = max(copies, key=lambda copy: -1 if copy.step is None else copy.step, default=None)
     return RunStatus(
         name,
         peers,
@@ -64,6 +73,7 @@ def summarise(name: str, reports: Mapping[str, Report | None], assistants: Colle
         [each for each in history if not each.failure],
         [each for each in history if each.failure][:MAX_FAILURES],
         obstacle or None,
+        KeptCopy(newest.step, newest.age, printable(newest.problem) or None) if newest else None,
     )
 
 
@@ -73,7 +83,7 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
     last = min((note for note in report.notes if not note.failure), key=lambda note: note.age, default=None)
     return PeerStatus(
         peer,
-        "assistant" if is_assistant else ROLES[report.mode],
+        "assistant" if is_assistant else "keeper" if report.copy else ROLES[report.mode],
         report.step,
         None if report.step is None or latest_step is None else latest_step - report.step,
         report.samples_per_second,

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from averaging.watching import weights
+from averaging.watching import backup
 from averaging.watching.dashboard import Dashboard
 from peers import Node, access
 from tests.compatibility import recipes
@@ -62,8 +62,15 @@ def test_a_lightning_checkpoint_resumes_to_the_same_model(release, expected, sha
 
 def test_a_file_of_peermean_checkpoint_holds_the_weights_and_their_step(release, expected):
     path = release / "weights.safetensors"
-    found = {"steps": weights.saved_step(path, recipes.RUN), **safetensors.torch.load_file(path)}
+    found = {"steps": backup.saved_step(path, recipes.RUN), **safetensors.torch.load_file(path)}
     torch.testing.assert_close(found, expected["sync"]["saved"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("file", ["sync.pt", "weights.safetensors"])
+def test_resume_takes_both_kinds_of_file(release, expected, shared_swarm, file):
+    trainer = recipes.Trainer(shared_swarm.nodes[0], recipes.STRATEGIES["sync"], seed=9, resume=release / file)
+    with trainer.averager:
+        torch.testing.assert_close(trainer.values(), expected["sync"]["saved"], rtol=0, atol=0)
 
 
 def test_an_access_key_gives_the_same_proof(release, expected):

@@ -15,6 +15,7 @@ import torch
 
 from averaging import DecentralizedAverager
 from averaging.testing import LocalSwarm
+from tests.faults import revival
 from tests.faults.tools import PATTERN, finish_checked_step, start_checked_step
 
 MAX_ROUNDS = 10_000_000
@@ -101,7 +102,13 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--rounds", type=int, default=1000)
     parser.add_argument("--every", type=float, default=3, help="the fewest seconds between two kills")
+    parser.add_argument("--generations", type=int, default=4, help="of trainers in a kept run, which are all killed")
+    parser.add_argument("--only", choices=["rounds", "revivals"])
     options = parser.parse_args()
+    if options.only != "rounds":
+        revival.report(options.generations)
+    if options.only == "revivals":
+        return False
     with tempfile.TemporaryDirectory() as folder, LocalSwarm(4) as swarm:
         soak = Soak(swarm, Path(folder), options.every)
         calm, calm_seconds = soak.run(options.rounds // 2, kills=False)

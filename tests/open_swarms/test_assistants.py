@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from averaging import AveragingMode, DiLoCo, LocalSGD, SyncGradients
-from averaging.engine.assistant import Assistant
+from averaging.engine.helper import Helper
 from averaging.engine.rounds.specs import slots_from
 from averaging.protocol.assist_messages import TensorSpec
 from averaging.testing import LocalSwarm
@@ -25,7 +25,7 @@ def clients():
 
 @pytest.fixture
 def run(clients):
-    with Run(clients.nodes) as current, Assistant(clients.bootstrap, current.prefix):
+    with Run(clients.nodes) as current, Helper(clients.bootstrap, current.prefix):
         yield current
 
 
@@ -73,7 +73,7 @@ def test_attached_clients_adopt_one_model_and_end_on_one(run, strategy):
 
 @pytest.mark.parametrize("phase", ["plan", "reduce"])
 def test_a_second_assistant_takes_over_when_the_first_is_killed(clients, run, phase):
-    with Assistant(node := clients.add_node(client_mode=False), run.prefix):
+    with Helper(node := clients.add_node(client_mode=False), run.prefix):
         averagers = run.group([[PATTERN.clone()] for _ in range(3)])
         wait_for_company(averagers)
         struck = clients.kill(node, at=phase, after=1)

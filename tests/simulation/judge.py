@@ -15,6 +15,13 @@ class ViolationError(AssertionError):
         self.seed, self.reason = seed, reason
 
 
+def went_back(before, after):
+    """Samples never fall within an origin, and steps never fall from one origin to another."""
+    if before.origin and before.origin == after.origin:
+        return after.samples < before.samples
+    return after.steps < before.steps and before.id != after.id
+
+
 class Judge:
     def __init__(self, seed, clock):
         self._seed, self._clock, self._log = seed, clock, []
@@ -47,9 +54,9 @@ class Judge:
         return len({model for model, _ in self._models[round_id].values()}) > 1
 
     def on_progress(self, peer, progress):
-        before, self._progress[peer] = self._progress.get(peer, 0), progress.position.samples
-        if progress.position.samples < before:
-            self.require(False, f"went back: {peer} had learned from {before} samples, and now has {progress}")
+        before, self._progress[peer] = self._progress.get(peer, progress.position), progress.position
+        if before is not progress.position and went_back(before, progress.position):
+            self.require(False, f"went back: {peer} was at {before}, and now is at {progress.position}")
 
     def on_reduced(self, peer, round_id, digest):
         self._digests[round_id][peer] = digest

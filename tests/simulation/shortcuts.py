@@ -2,7 +2,8 @@
 
 from unittest import mock
 
-from averaging.protocol import grouping, participant
+from averaging.protocol import grouping, history, participant
+from averaging.protocol.catch_up import CatchUp
 from averaging.protocol.commit import Commit
 from averaging.protocol.history import History
 from tests.simulation import trainer
@@ -35,7 +36,7 @@ class AnyHalfIsAQuorum(Commit):
         return 2 * len(voters) >= len(self.plan.voters)
 
 
-class InstallWhateverCame(History):
+class InstallWhateverCame(CatchUp):
     def _is_progress(self, position):
         return True
 
@@ -55,7 +56,7 @@ SHORTCUTS = {
         for rule in (ApplyOnceAllAreReady, AbortOnTimeoutAfterReady, AcceptBallotZeroAfterPromise, AnyHalfIsAQuorum)
     },
     "SeatEveryone": (grouping, "_out_of_step", seat_everyone, Run, "seated apart"),
-    "InstallWhateverCame": (trainer, "History", InstallWhateverCame, Run, "went back"),
+    "InstallWhateverCame": (history, "CatchUp", InstallWhateverCame, Run, "went back"),
     "FlushWithoutStragglers": (trainer, "History", FlushWithoutStragglers, Run, "not level"),
 }
 

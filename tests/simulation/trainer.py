@@ -8,9 +8,11 @@ import msgspec
 
 from averaging.errors import AveragingError
 from averaging.protocol import actions, events, flush
-from averaging.protocol.history import DownloadFailure, History, Progress
+from averaging.protocol.catch_up import DownloadFailure, Fetched
+from averaging.protocol.history import History
 from averaging.protocol.messages import Notice, Offer
-from averaging.protocol.positions import Position, RoundRecord
+from averaging.protocol.positions import Position, RoundRecord, best_of
+from averaging.protocol.progress import Progress
 from tests.simulation.peer import SimulatedPeer
 
 
@@ -34,23 +36,26 @@ class Wake:
 @dataclass(frozen=True)
 class AskState:
     download: int
+    after: Position | None
 
 
 @dataclass(frozen=True)
 class StateSent:
     download: int
-    progress: Progress | None  # None if the donor failed
-    model: Model
+    end: Fetched | DownloadFailure
+    progress: Progress | None = None
+    model: Model | None = None
 
 
 class SimulatedTrainer(SimulatedPeer):
     def __init__(self, world, name, mode):
         super().__init__(world, name, mode)
         self.model = Model(name)
-        start = Position(0.0, 0, self.model.fingerprint)
-        self.history = History(world.rules, Progress(start), self._clock.now)
+        start = Position(0.0, 0, self.model.fingerprint.ljust(16), steps=world.prior_steps())
+        self._log, self._batch_size = [], world.rng.choice([1.0, 1.0, 50.0])
+        self.history = History(world.rules, Progress(start, prior_steps=start.steps), self._clock.now)
         self.drift = ""  # which strikes at its next step
-        self.has_finished = False
+        self.has_entered = self.has_finished = False
         self._script, self._status = self._train(), None
         self._wake_at = math.inf
         self._unsent = self._sent = 0.0
@@ -66,6 +71,7 @@ class SimulatedTrainer(SimulatedPeer):
             yield from history.enter()
         except AveragingError:
             return world.kill(self)
+        self.has_entered = True
         while not world.is_ending:
             yield from self._compute(world.think_time())
             with contextlib.suppress(AveragingError):  # the user goes on
@@ -89,10 +95,10 @@ class SimulatedTrainer(SimulatedPeer):
         history.on_batch(1.0)
         self.model, self.drift = replace(self.model, noise=self.drift or self.model.noise), ""
         if delays is None:
-            self._unsent = 1.0
+            self._unsent = self._batch_size
             yield from history.synchronous_step()
         else:
-            self._unsent += 1
+            self._unsent += self._batch_size
             self.model = replace(self.model, noise=f"{self.name}{history.progress.steps}")
             history.on_step()
             yield from history.local_step(*delays)
@@ -100,29 +106,46 @@ class SimulatedTrainer(SimulatedPeer):
     def _take(self, link, item):
         others = self.history.others
         match item:
-            case AskState(download) if link not in self.closed:
-                progress = None if self._world.download_fails() else self.history.to_share()
-                answer = StateSent(download, progress, self.model)
-                self._clock.after(self._world.download_time(), lambda: link.send(self, answer, bulk=True))
-            case StateSent(download, progress) if download == self._download and link not in self.closed:
+            case AskState(download, after) if link not in self.closed:
+                answer = StateSent(download, *self._serve(after))
+                seconds = self._world.download_time() * (1 if after is None else 0.2)
+                self._clock.after(seconds, lambda: link.send(self, answer, bulk=True))
+            case StateSent(download, end) if download == self._download and link not in self.closed:
                 self._judge.note(self.name, item)
                 self._downloaded, self._donor = item, None
-                self.history.on_download_ended(progress.position if progress else DownloadFailure("the donor failed"))
+                self.history.catch_up.on_download_ended(end)
             case Wake() | AskState() | StateSent():
+                pass
+            case events.PeerUp(peer) if self._world.is_keeper(peer):
+                self.links[peer] = link
+            case events.PeerDown(peer) if self._world.is_keeper(peer):
+                del self.links[peer]
+                self.closed.add(link)
+                self._clock.after(0.25, self._world.network.connect, *link.ends)
+            case events.Received(peer) if self._world.is_keeper(peer):
                 pass
             case _:
                 super()._take(link, item)
         match item:
             case events.PeerUp(peer):
-                others.on_up(peer)
+                others.on_up(peer, self._world.is_keeper(peer))
                 self._gossip([peer] if self._status else [])
             case events.PeerDown(peer):
-                others.on_down(peer)
+                others.on_down(peer, self._clock.now)
                 if peer == self._donor:
-                    self.history.on_download_ended(DownloadFailure("the donor left"))
+                    self.history.catch_up.on_download_ended(DownloadFailure("the donor left"))
             case events.Received(peer, Notice(status)) if link not in self.closed:
                 others.on_status(peer, status, self._clock.now)
         self._resume()
+
+    def _serve(self, after):
+        if self._world.download_fails():
+            return [DownloadFailure("the donor failed")]
+        progress, record = self.history.to_share(), self.history.committed
+        known = [*self._log, self.history.progress.position, progress.position]
+        if after is not None and after not in known:
+            return [Fetched(None)]
+        return Fetched(progress.position, 1), progress, self._model_after(record) if record else self.model
 
     def _resume(self):
         history, answer = self.history, None
@@ -159,21 +182,27 @@ class SimulatedTrainer(SimulatedPeer):
                 self._start_round(action)
             case actions.ResizeRound(min_size):
                 super()._take(None, events.Resize(min_size))
+            case actions.EndSearch(donors):
+                super()._take(None, events.Overtaken(donors))
             case actions.CancelRound():
                 super()._take(None, events.Cancel())
             case actions.ApplyRound(record):
                 self._apply(record)
             case actions.DropRound():
                 self._unsent, self._sent = self._unsent + self._sent, 0.0
-            case actions.StartDownload(donors):
+            case actions.StartDownload(donors, after):
                 self._download += 1
-                self._donor = self._world.rng.choice(donors)
-                self.links[self._donor].send(self, AskState(self._download))
+                self._donor, self._is_replay = self._world.rng.choice(donors), after is not None
+                self.links[self._donor].send(self, AskState(self._download, after))
             case actions.DropDownload():
                 self._download += 1
                 self._donor = None
             case actions.InstallDownload(keeps_work):
-                self.model = self._downloaded.model
+                keeps_drift = self._is_replay and self._world.delays is None
+                self.model = (
+                    replace(self._downloaded.model, noise=self.model.noise) if keeps_drift else self._downloaded.model
+                )
+                self._log = []
                 self._unsent *= keeps_work
                 self.history.on_installed(self._downloaded.progress)
 
@@ -190,13 +219,19 @@ class SimulatedTrainer(SimulatedPeer):
         sizes = action.min_size, action.target_size
         super()._take(None, events.Begin(offer, (), b"same", *sizes, action.straggler_wait, action.timeout))
 
-    def _apply(self, record):
+    def _model_after(self, record):
         """A mean of gradients leaves drift as it is. A mean of weights keeps only the training since the snapshot."""
         name, noise = record.digest.hex(), self.model.noise
         if self._world.delays is not None and noise == self._sent_noise:
             noise = name if record.is_partial else ""
         if record.samples or (self._world.delays and self._judge.had_other_models(record.digest)):
-            self.model = Model(self.model.lineage if record.is_partial else name, noise)
+            return Model(self.model.lineage if record.is_partial else name, noise)
+        return self.model
+
+    def _apply(self, record):
+        is_logging = self.history.others.want_log(self._clock.now)
+        self._log = [*self._log, self.history.progress.position][-self._world.log_rounds :] if is_logging else []
+        self.model = self._model_after(record)
         self._sent = 0.0
         self.history.on_applied(record)
         if self._world.delays is None and record.samples:
@@ -217,3 +252,22 @@ class SimulatedTrainer(SimulatedPeer):
     def _end_step(self):
         self._is_stepping, self._plan, self._deadline = False, None, math.inf
         self.history.on_round_ended(vars(self).pop("_end", None))
+
+
+class SimulatedKeeper(SimulatedTrainer):
+    """It gossips and serves as a trainer does, and copies the best state now and then."""
+
+    def __init__(self, world, name, mode):
+        super().__init__(world, name, mode)
+        self.history.progress, self.has_finished = Progress(Position(0.0, 0, b"")), True
+
+    def _train(self):
+        history = self.history
+        while True:
+            yield from self._compute(self._world.think_time() * 3)
+            for donor in history.others.ahead_of(history.progress.position)[:1]:
+                _, *copy = self._world.named(donor)._serve(None)
+                if copy and best_of([history.progress.position, copy[0].position]).is_trained:
+                    best = best_of([history.progress.position, copy[0].position])
+                    history.progress, self.model = copy if best == copy[0].position else (history.progress, self.model)
+                    history.catch_up.is_loading = False

@@ -36,15 +36,15 @@ class World:
         self.peers, self.faults = [], collections.Counter()
         self.target_size, self.is_stormy = None, False
         self.faults_end = self._lag_chance = 0.0
-        self._names = iter(string.ascii_uppercase)
+        self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
         self._chances, self._kinds, self._faults_left = {}, FAULTS, 0
 
     @property
     def live(self):
         return [peer for peer in self.peers if peer.is_alive]
 
-    def add(self, mode=NODE):
-        peer = self.peer_class(self, next(self._names), mode)
+    def add(self, mode=NODE, kind=None):
+        peer = (kind or self.peer_class)(self, next(self._names), mode)
         for other in self.live:
             self.clock.after(self.network.delay(), self.network.connect, other, peer)
         self.peers.append(peer)

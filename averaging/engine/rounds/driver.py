@@ -74,6 +74,7 @@ class Driver:
         self._roster = roster
         self._pool = pool
         self.settings = settings
+        self.keeps_coded_means = False
         self.resized_to: int | None = None  # for a step that is still on its way here
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
@@ -149,7 +150,16 @@ class Driver:
         templates = [seat.offer.template for seat, weight in zip(plan.seats, exchange.weights, strict=True) if weight]
         heals = bool(plan.seats[plan.peers.index(self._roster.me)].offer.excluded)
         remember = functools.partial(exchange.workspace.commit, digest)
-        return Average(snapshot, buffer, exchange.layout.offsets, templates, heals, self.settings.alpha, remember)
+        return Average(
+            snapshot,
+            buffer,
+            exchange.layout.offsets,
+            templates,
+            heals,
+            self.settings.alpha,
+            remember,
+            exchange.workspace.record,
+        )
 
     def _completed(self, offer: Offer, weight: float, snapshot: Snapshot) -> Offer:
         """Add what depends on the rounds before, which may have ended after this step was queued."""
@@ -220,6 +230,7 @@ class Driver:
         exchange = step.exchange = Exchange(
             self._roster.me, plan, step.snapshot, self._pool, self.settings.compression, self.settings.clips, self._send
         )
+        exchange.keeps_coded_means = self.keeps_coded_means
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():

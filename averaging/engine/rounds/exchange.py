@@ -74,6 +74,7 @@ class Exchange:
         send: SendChunk,
     ) -> None:
         self.plan = plan
+        self.keeps_coded_means = False
         self._snapshot = snapshot
         self._pool = pool
         self._compression = compression
@@ -158,6 +159,7 @@ class Exchange:
         self._window = max(2, WINDOW_BYTES // (len(offers) * layout.chunk_bytes))
         self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
         self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._compression)
+        self.workspace.coded = {} if self.keeps_coded_means else None
         if not self._is_trainer:
             return
         frozen = [

@@ -11,16 +11,20 @@ import msgspec
 from averaging.engine.rounds.result import RoundResult
 from averaging.limits import MAX_NOTE_REASON, MAX_NOTES
 from averaging.protocol.messages import AveragingMode
-from averaging.protocol.report_messages import Note, Report
+from averaging.protocol.report_messages import Copy, Note, Report
 from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS
 
 LARGEST = 1e18
 
 
 class Telemetry:
-    def __init__(self, standing: Callable[[], tuple[AveragingMode, int | None]]) -> None:
-        """`standing` returns the peer's mode and its step."""
-        self._standing = standing
+    def __init__(
+        self,
+        mode_and_step: Callable[[], tuple[AveragingMode, int | None]],
+        copy: Callable[[], Copy | None] = lambda: None,
+    ) -> None:
+        self._mode_and_step = mode_and_step
+        self._copy = copy
         self._rounds = self._failures = 0
         self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
         self._bad: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
@@ -48,11 +52,13 @@ class Telemetry:
 
     def report(self, bandwidth: float | None) -> Report:
         now = time.monotonic()
-        (mode, step) = self._standing()
+        (mode, step) = self._mode_and_step()
         notes = tuple(
             msgspec.structs.replace(note, age=now - when) for when, note in [*self._good.copy(), *self._bad.copy()]
         )
-        return Report(mode, step, self._samples_per_second(now), bandwidth, self._rounds, self._failures, notes)
+        return Report(
+            mode, step, self._samples_per_second(now), bandwidth, self._rounds, self._failures, notes, self._copy()
+        )
 
     def _samples_per_second(self, now: float) -> float | None:
         totals = list(self._totals.copy())

@@ -1,12 +1,14 @@
 """One attempt's arithmetic, chunk by chunk: what to send, how to reduce it, and where the means land."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import blake3
 import numpy as np
 import torch
 
 from averaging.codecs.base import Codec, decoded, encoded, wide
+from averaging.engine.rounds import recording
 from averaging.engine.rounds.clipping import clipped_mean
 from averaging.engine.rounds.compression import Compression, fitting
 from averaging.engine.rounds.layout import Chunk, Layout
@@ -25,6 +27,7 @@ class Workspace:
     ) -> None:
         self.layout = layout
         self.hashes: dict[int, bytes] = {}
+        self.coded: dict[int, torch.Tensor] | None = None  # the means as they travelled, if they are wanted
         self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
         self._rank = rank
         self._snapshot = snapshot
@@ -41,6 +44,11 @@ class Workspace:
     def commit(self, digest: bytes) -> None:
         if self._compression and self.result:
             self._compression.commit(digest, self._snapshot.slots, self.layout, self.result, self._residuals)
+
+    def record(self) -> list[Any]:
+        assert self.result is not None
+        codec = self._compression.codec if self._compression else None
+        return recording.record(self._snapshot.slots, self.layout, self.result, self.coded or {}, codec)
 
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
@@ -86,8 +94,9 @@ class Workspace:
                 return False
             if chunk.is_change:
                 values += self._gather(self._references, chunk)
-            limit = torch.finfo(chunk.dtype).max
-            out.copy_(values.clamp_(-limit, limit)).add_(0.0)  # and no -0.0, as in the plain reduction
+            recording.rounded(values, out)
+            if self.coded is not None and not chunk.is_change:
+                self.coded[index] = _joined([mean])
             if chunk.has_feedback and self._rank not in chunk.scales:
                 self._residual_of(chunk).copy_(self._gather(self._owed, chunk))
         self.hashes[index] = blake3.blake3(place).digest()

@@ -8,61 +8,79 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from averaging.background import compute
+import torch
+
+from averaging.background import compute, finished_before_exit, in_thread
 from averaging.engine.state.image import Image, State
-from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS
+from averaging.engine.state.report import DownloadReport
+from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS, MAX_PIECES_AT_ONCE
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
-from averaging.timeouts import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS, RANK_SECONDS
+from averaging.timeouts import DONOR_STALL_SECONDS, RANK_SECONDS
 from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
-PIECES_IN_FLIGHT = 16  # from each donor
-RELAYED_PIECES_IN_FLIGHT = 4  # because they wait in the relay's memory
+SPANS_IN_FLIGHT = 16  # from each donor
+RELAYED_SPANS_IN_FLIGHT = 4  # because they wait in the relay's memory
 
 Validate = Callable[[State], None]  # raises ValueError if the state does not suit this peer
 
 
 class NoStateError(Exception):
-    pass
+    def __init__(self, reasons: str, is_busy: bool = False) -> None:
+        super().__init__(reasons)
+        self.is_busy = is_busy  # a donor will be able to serve later
+
+
+@dataclass
+class Wish:
+    """What to download. It keeps what has come, so a second download with the same wish goes on from there."""
+
+    validate: Validate
+    max_bytes: float = math.inf
+    timeout: float | None = None
+    stall_seconds: float = DONOR_STALL_SECONDS
+    donors: Collection[str] | None = None
+    query: bytes = b""  # for the donor's `Sharing.capture`. Without one, it is the whole state.
+    own_tensors: Callable[[], Iterable[torch.Tensor]] = tuple  # what these hold is not downloaded
+    allocate: Callable[[messages.Manifest, float], Image] = Image
+    image: Image | None = None
+    fetched_bytes: int = 0
 
 
 @dataclass
 class _Donor:
     heard: float
     has_snapshot: bool = False
-    asked: set[int] = field(default_factory=set)
+    asked: set[int] = field(default_factory=set)  # spans, by their first piece
     arrived: dict[int, memoryview] = field(default_factory=dict)
     manifest: messages.Manifest | None = None  # until it has been looked at
 
 
 class Download:
-    def __init__(
-        self, roster: Roster, validate: Validate, max_bytes: int, stall_seconds: float, timeout: float | None
-    ) -> None:
+    def __init__(self, roster: Roster, wish: Wish) -> None:
         self.id = os.urandom(16)
         self._roster = roster
-        self._validate = validate
-        self._max_bytes = max_bytes
-        self._stall_seconds = stall_seconds
-        self._hasty_seconds = min(
-            stall_seconds, math.inf if timeout is None else timeout / 2
-        )  # to leave time for another
+        self._wish = wish
+        half_of_timeout = math.inf if wish.timeout is None else wish.timeout / 2  # to leave time for another donor
+        self._hasty_seconds = min(wish.stall_seconds, half_of_timeout)
         self._problems: dict[str, str] = {}
+        self._is_anyone_busy = False
         self._unranked: set[str] = set()
         self._ranks: dict[str, tuple[float, tuple[int, int]]] = {}
         self._donors: dict[str, _Donor] = {}
         self._image: Image | None = None
-        self._missing: set[int] = set()
+        self._missing: dict[int, range] = {}
         self._unasked: collections.deque[int] = collections.deque()
+        self._done_bytes = 0
         self._news = asyncio.Event()
-        self._next_report = time.monotonic() + FIRST_PROGRESS_SECONDS
+        self._report = DownloadReport()
 
     def on_message(self, peer: str, message: messages.ToJoiner, data: memoryview) -> None:
         donor = self._donors.get(peer)
@@ -77,6 +95,7 @@ class Download:
                 donor.arrived[message.index] = data
                 donor.heard = time.monotonic()
             case messages.Refusal():
+                self._is_anyone_busy |= message.is_busy
                 self.on_peer_down(peer, message.reason)
         self._news.set()
 
@@ -98,14 +117,12 @@ class Download:
             for _ in range(MAX_DONOR_CHANGES):
                 if not self._ranks:
                     break
-                best = max(self._ranks.values())
-                for peer in [peer for peer, rank in self._ranks.items() if rank == best][:MAX_DONORS]:
-                    self._donors[peer] = _Donor(time.monotonic())
-                    self._send(peer, messages.AskSnapshot(self.id))
+                self._ask_for_snapshots()
                 if state := await self._fetch():
                     return state
-            raise NoStateError(self.problems())
+            raise NoStateError(self.problems(), self._is_anyone_busy)
         finally:
+            self._report.close()
             for peer in list(self._donors):
                 self._dismiss(peer)
 
@@ -113,13 +130,20 @@ class Download:
         self._unranked = set(candidates)
         for peer in self._unranked:
             self._send(peer, messages.AskRank(self.id))
-        deadline = time.monotonic() + self._stall_seconds
+        deadline = time.monotonic() + self._wish.stall_seconds
         while self._unranked and (left := deadline - time.monotonic()) > 0:
             await self._wait(left)
             if self._ranks:
                 deadline = min(deadline, time.monotonic() + min(RANK_SECONDS, self._hasty_seconds))
         for peer in list(self._unranked):
             self.on_peer_down(peer, "it did not answer")
+
+    def _ask_for_snapshots(self) -> None:
+        best = max(self._ranks.values())
+        begun = self._wish.image.digest if self._wish.image else b""
+        for peer in [peer for peer, rank in self._ranks.items() if rank == best][:MAX_DONORS]:
+            self._donors[peer] = _Donor(time.monotonic())
+            self._send(peer, messages.AskSnapshot(self.id, self._wish.query, begun))
 
     async def _fetch(self) -> State | None:
         """Work with the present donors until the state is whole or none is left."""
@@ -129,7 +153,8 @@ class Download:
             holders = [peer for peer, donor in self._donors.items() if donor.has_snapshot]
             if self._image and holders and not self._missing:
                 return await self._finish(self._image, holders)
-            self._report(len(holders))
+            if self._image and self._missing:
+                self._report.update(self._done_bytes, self._image.nbytes, len(holders))
             if self._donors:
                 await self._wait(min(1.0, self._hasty_seconds / 4))
         return None
@@ -137,72 +162,75 @@ class Download:
     async def _attend(self, peer: str, donor: _Donor) -> None:
         try:
             if donor.manifest and peer in self._donors:
-                self._on_manifest(peer, donor, donor.manifest)
+                await self._on_manifest(peer, donor, donor.manifest)
             if self._image and donor.arrived and peer in self._donors:
                 await self._store(self._image, donor)
-            patience = self._hasty_seconds if self._ranks.keys() - self._donors.keys() else self._stall_seconds
-            if time.monotonic() - donor.heard > patience:
+            patience = self._hasty_seconds if self._ranks.keys() - self._donors.keys() else self._wish.stall_seconds
+            if time.monotonic() - donor.heard > patience and not (donor.manifest or donor.arrived):
                 raise ValueError(f"it sent nothing for {patience:.3g} s")
         except ValueError as error:
             self.on_peer_down(peer, str(error))
         if donor.has_snapshot and peer in self._donors:
             self._ask_for_more(peer, donor)
 
-    def _on_manifest(self, peer: str, donor: _Donor, manifest: messages.Manifest) -> None:
+    async def _on_manifest(self, peer: str, donor: _Donor, manifest: messages.Manifest) -> None:
         donor.manifest = None
         if self._image is None or manifest != self._image.manifest:
             if any(other.has_snapshot for other in self._donors.values()):
                 self._dismiss(peer)  # it keeps its rank, in case the others fail
                 return
-            image = Image(manifest, self._max_bytes)
-            self._validate(image.preview())
-            self._image = image
-            self._missing = set(range(image.pieces))
-            self._unasked = collections.deque(range(image.pieces))
+            prepare = finished_before_exit()(functools.partial(_prepared, self._wish, manifest))
+            # Hashing our own tensors takes long, and would hold up the worker that every round needs.
+            image = self._image = self._wish.image = await in_thread(prepare, "download")
+            self._missing = _spans(image)
+            self._unasked = collections.deque(self._missing)
+            self._done_bytes = image.nbytes - sum(image.pieces[index].nbytes for index in image.missing)
+            donor.heard = time.monotonic()
         donor.has_snapshot = True
 
     async def _store(self, image: Image, donor: _Donor) -> None:
-        pieces = dict(donor.arrived)
-        wanted = {index: data for index, data in pieces.items() if index in self._missing}
-        if not await compute(lambda: all(image.fill(index, data) for index, data in wanted.items())):
+        arrived = dict(donor.arrived)
+        wanted = {self._missing[first]: data for first, data in arrived.items() if first in self._missing}
+        if not await compute(lambda: all(_fill(image, span, data) for span, data in wanted.items())):
             raise ValueError("it sent data that does not match its digest")
-        for index in pieces:
-            self._missing.discard(index)
-            donor.asked.remove(index)
-            del donor.arrived[index]
+        self._done_bytes += sum(map(len, wanted.values()))
+        self._wish.fetched_bytes += sum(map(len, arrived.values()))
+        for first in arrived:
+            self._missing.pop(first, None)
+            donor.asked.remove(first)
+            del donor.arrived[first]
 
     def _ask_for_more(self, peer: str, donor: _Donor) -> None:
-        room = (PIECES_IN_FLIGHT if peer in self._roster.links else RELAYED_PIECES_IN_FLIGHT) - len(donor.asked)
+        room = (SPANS_IN_FLIGHT if peer in self._roster.links else RELAYED_SPANS_IN_FLIGHT) - len(donor.asked)
         wanted = [self._unasked.popleft() for _ in range(min(room, len(self._unasked)))]
-        if not wanted and not donor.asked:
-            wanted = sorted(self._missing)[-room:]  # an idle donor races the others, so a stalled one costs nothing
-        for index in wanted:
-            donor.asked.add(index)
-            self._send(peer, messages.AskPiece(self.id, index))
+        if not wanted and not donor.asked and self._is_worth_a_race():
+            wanted = sorted(self._missing)[-room:]
+        for first in wanted:
+            if span := self._missing.get(first):
+                donor.asked.add(first)
+                self._send(peer, messages.AskPiece(self.id, first, len(span)))
+        if not donor.asked:
+            donor.heard = time.monotonic()
+
+    def _is_worth_a_race(self) -> bool:
+        """An idle donor races one that has stalled. To race a healthy one would only share our own link."""
+        waits = [time.monotonic() - donor.heard for donor in self._donors.values() if donor.asked]
+        return max(waits, default=math.inf) > RANK_SECONDS
 
     async def _finish(self, image: Image, holders: list[str]) -> State | None:
         try:
             state = await compute(image.state)
-            await compute(functools.partial(self._validate, state))
+            await compute(functools.partial(self._wish.validate, state))
         except ValueError as error:
             for peer in holders:
                 self.on_peer_down(peer, str(error))
             return None
-        logger.info("Downloaded %.1f MB of state from %s", image.nbytes / 1e6, ", ".join(holders))
+        logger.info("Downloaded %.1f MB of state from %s", self._wish.fetched_bytes / 1e6, ", ".join(holders))
         return state
-
-    def _report(self, donors: int) -> None:
-        if self._image and self._missing and time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + PROGRESS_SECONDS
-            done = 100 - 100 * len(self._missing) / self._image.pieces
-            # A warning, because Python shows nothing milder unless logging is set up.
-            logger.warning(
-                "Downloading state: %d%% of %.1f MB, from %d donor(s)", done, self._image.nbytes / 1e6, donors
-            )
 
     def _dismiss(self, peer: str) -> None:
         if donor := self._donors.pop(peer, None):
-            self._unasked.extend(donor.asked & self._missing)
+            self._unasked.extend(donor.asked & self._missing.keys())
             self._send(peer, messages.LetGo(self.id))
 
     async def _wait(self, seconds: float) -> None:
@@ -213,3 +241,33 @@ class Download:
 
     def _send(self, peer: str, message: messages.ToDonor) -> None:
         self._roster.send(peer, [wire.encode(message)])
+
+
+def _prepared(wish: Wish, manifest: messages.Manifest) -> Image:
+    if wish.image and wish.image.manifest == manifest:
+        return wish.image
+    wish.validate(Image(manifest, wish.max_bytes).preview())
+    image = wish.allocate(manifest, wish.max_bytes)
+    image.reuse([wish.image] if wish.image else [], wish.own_tensors())
+    return image
+
+
+def _spans(image: Image) -> dict[int, range]:
+    """Small pieces that follow each other travel in one message."""
+    spans: list[range] = []
+    nbytes = 0
+    for index in sorted(image.missing):
+        nbytes += image.pieces[index].nbytes
+        has_room = spans and len(spans[-1]) < MAX_PIECES_AT_ONCE and nbytes <= messages.STATE_CHUNK_BYTES
+        if has_room and spans[-1].stop == index:
+            spans[-1] = range(spans[-1].start, index + 1)
+        else:
+            spans.append(range(index, index + 1))
+            nbytes = image.pieces[index].nbytes
+    return {span.start: span for span in spans}
+
+
+def _fill(image: Image, span: range, data: memoryview) -> bool:
+    base = image.pieces[span.start].offset
+    pieces = {index: image.pieces[index] for index in span}
+    return all(image.fill(index, data[each.offset - base :][: each.nbytes]) for index, each in pieces.items())

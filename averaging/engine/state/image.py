@@ -1,85 +1,151 @@
-"""A state as one run of bytes, with a hash for each chunk."""
+"""A state as pieces of bytes, each with a hash. A piece never spans two tensors, so equal tensors have equal hashes."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import blake3
+import msgspec
 import torch
 
 from averaging.background import finished_before_exit
 from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
-from averaging.tensors.buffers import Buffer, aligned
+from averaging.tensors.buffers import copy_bytes
 
 State = tuple[Any, list[torch.Tensor]]
 
-_ALIGNMENT = 16  # complex128
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
 
 
+class Piece(NamedTuple):
+    tensor: int
+    start: int  # within the tensor
+    nbytes: int
+    offset: int  # within the whole state
+
+
 class Image:
+    """This one is in memory. A tensor gets its room when its first piece comes."""
+
     def __init__(self, manifest: Manifest, max_bytes: float = math.inf) -> None:
-        """Make room for the state that `manifest` describes. Raises ValueError if it is unsound or too large."""
+        """Raises ValueError if `manifest` is unsound, or describes too much."""
         self.manifest = manifest
-        self._places: list[tuple[int, torch.dtype, tuple[int, ...]]] = []
-        self.nbytes = 0
+        self.kinds: list[tuple[torch.dtype, tuple[int, ...]]] = []
         for dtype, shape in manifest.tensors:
             if dtype not in _DTYPES or math.prod(filter(None, shape)) >= 1 << 48:
                 raise ValueError(f"a tensor of dtype {dtype} and shape {shape} cannot be shared")
-            self._places.append((self.nbytes, _DTYPES[dtype], shape))
-            self.nbytes = aligned(self.nbytes + math.prod(shape) * _DTYPES[dtype].itemsize, _ALIGNMENT)
-        self.pieces = aligned(self.nbytes, STATE_CHUNK_BYTES) // STATE_CHUNK_BYTES
+            self.kinds.append((_DTYPES[dtype], shape))
+        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.kinds]
+        self.nbytes = sum(sizes)
         if self.nbytes > (most := min(max_bytes, MAX_STATE_CHUNKS * STATE_CHUNK_BYTES)):
             raise ValueError(f"the state has {self.nbytes} bytes, and the limit (max_state_bytes) is {most}")
-        self._buffer = Buffer(self.nbytes)
+        self.pieces: list[Piece] = []
+        offset = 0
+        for index, size in enumerate(sizes):
+            for start in range(0, size, STATE_CHUNK_BYTES):
+                self.pieces.append(Piece(index, start, min(STATE_CHUNK_BYTES, size - start), offset + start))
+            offset += size
+        self.missing = set(range(len(self.pieces)))
+        self._tensors: dict[int, tuple[torch.Tensor, memoryview]] = {}
 
-    @classmethod
+    @staticmethod
     @finished_before_exit()
     @torch.no_grad()
-    def of(cls, metadata: object, tensors: Sequence[torch.Tensor]) -> Self:
+    def of(metadata: object, tensors: Sequence[torch.Tensor]) -> "Image":
         """Copy a state. Call `seal` next, which needs no lock."""
         everything = list(tensors)
         packed = trees.pack([metadata, len(everything)], everything)
         if len(packed) > MAX_METADATA_BYTES or len(everything) > MAX_STATE_TENSORS:
             raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
         kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
-        image = cls(Manifest(packed, kinds, b""))
         for device in {tensor.device for tensor in everything if tensor.is_cuda}:
             torch.cuda.synchronize(device)  # the trainer may be on a stream of its own
-        for tensor, place in zip(everything, image._places, strict=True):
-            copy = image._buffer.tensor(*place).copy_(tensor.to_dense())
-            end = place[0] + copy.nbytes
-            image._buffer.bytes[end : aligned(end, _ALIGNMENT)] = bytes(-end % _ALIGNMENT)  # or old memory would leak
-        return image
+        return Image(Manifest(packed, kinds, b"")).holding(everything)
+
+    def holding(self, tensors: Sequence[torch.Tensor]) -> Self:
+        for index, tensor in enumerate(tensors):
+            self._tensor(index)[0].copy_(tensor.to_dense())
+        self.missing.clear()
+        return self
 
     def seal(self) -> None:
-        hashes = b"".join(blake3.blake3(self.piece(index)).digest() for index in range(self.pieces))
+        hashes = b"".join(_hash(self.piece(index)) for index in range(len(self.pieces)))
         self.manifest = Manifest(self.manifest.metadata, self.manifest.tensors, hashes)
 
+    @property
+    def digest(self) -> bytes:
+        return blake3.blake3(msgspec.msgpack.encode(self.manifest)).digest(16)
+
     def piece(self, index: int) -> memoryview:
-        return self._buffer.bytes[index * STATE_CHUNK_BYTES : min(self.nbytes, (index + 1) * STATE_CHUNK_BYTES)]
+        piece = self.pieces[index]
+        return self._tensor(piece.tensor)[1][piece.start : piece.start + piece.nbytes]
+
+    def hash_of(self, index: int) -> bytes:
+        return self.manifest.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
+
+    def is_promised(self, index: int, data: memoryview) -> bool:
+        return len(data) == self.pieces[index].nbytes and _hash(data) == self.hash_of(index)
 
     def fill(self, index: int, data: memoryview) -> bool:
         """Store one piece, and return whether it is the one that the manifest promised."""
-        promised = self.manifest.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
-        if len(data) != len(self.piece(index)) or blake3.blake3(bytes(data)).digest() != promised:
+        if not self.is_promised(index, data):
             return False
-        self.piece(index)[:] = data
+        self._write(index, data)
+        self.missing.discard(index)
         return True
+
+    def reuse(self, earlier: Iterable["Image"], tensors: Iterable[torch.Tensor]) -> None:
+        """Fill in the pieces that an earlier download or one of our own tensors has too."""
+        wanted: dict[bytes, list[int]] = {}
+        for index in self.missing:
+            wanted.setdefault(self.hash_of(index), []).append(index)
+        for image in earlier:
+            for theirs in set(range(len(image.pieces))) - image.missing:
+                for index in wanted.pop(image.hash_of(theirs), ()):
+                    self.fill(index, image.piece(theirs))
+        kinds = {self.kinds[self.pieces[index].tensor] for index in self.missing}
+        for tensor in tensors:
+            for data in _pieces_of(tensor) if (tensor.dtype, tuple(tensor.shape)) in kinds else ():
+                for index in wanted.pop(_hash(data), ()):
+                    self.fill(index, data)
 
     def preview(self) -> State:
         """Return the state with tensors on the meta device, to check it before it is downloaded."""
-        return self._state([torch.empty(shape, dtype=dtype, device="meta") for _, dtype, shape in self._places])
+        return self._state([torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in self.kinds])
 
     def state(self) -> State:
-        # Copies, because torch.save refuses views of one storage that differ in dtype.
-        return self._state([self._buffer.tensor(*place).clone() for place in self._places])
+        return self._state([self._tensor(index)[0] for index in range(len(self.kinds))])
+
+    def _write(self, index: int, data: memoryview) -> None:
+        copy_bytes(self.piece(index), data)
+
+    def _tensor(self, index: int) -> tuple[torch.Tensor, memoryview]:
+        if index not in self._tensors:
+            dtype, shape = self.kinds[index]
+            with torch.inference_mode(False):  # it outlives the caller's mode and default device
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                self._tensors[index] = tensor, _bytes_of(tensor)
+        return self._tensors[index]
 
     def _state(self, everything: list[torch.Tensor]) -> State:
         match trees.unpack(self.manifest.metadata, everything):
             case [metadata, int(count)]:
                 return metadata, everything[:count]
         raise ValueError("the state's metadata is malformed")
+
+
+def _hash(data: memoryview) -> bytes:
+    return blake3.blake3(data.cast("B")).digest(HASH_BYTES)
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def _pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    if tensor.layout == torch.strided and not tensor.is_meta:
+        data = _bytes_of(tensor.detach().cpu().contiguous())
+        yield from (data[start : start + STATE_CHUNK_BYTES] for start in range(0, len(data), STATE_CHUNK_BYTES))

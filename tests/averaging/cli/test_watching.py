@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 from averaging import SyncGradients
-from averaging.engine.assistant import Assistant
-from averaging.watching import weights
+from averaging.engine.helper import Helper
+from averaging.watching import backup
 from averaging.watching.watcher import Watcher
 from peers import Node, access, handshake, reach
 from tests.averaging.cli.tools import invoke, start
@@ -44,7 +44,7 @@ class Training(Run):
 
 
 def test_status_lists_runs_peers_and_failures_and_keeps_their_text_inert(swarm):
-    with Training(swarm, HOSTILE) as training, Assistant(swarm.bootstrap, HOSTILE), Run([swarm.add_node()]) as other:
+    with Training(swarm, HOSTILE) as training, Helper(swarm.bootstrap, HOSTILE), Run([swarm.add_node()]) as other:
         training.train(3, pause=0.3)
         assert other.averager([]).step(wait=False, timeout=0.1).exception(PATIENCE)
         (address,) = swarm.initial_peers
@@ -152,7 +152,7 @@ def test_a_checkpoint_loads_into_the_model_and_a_failed_one_changes_nothing(swar
     failed = invoke(*command)
     assert failed.exit_code == 1 and "Nothing was saved" in failed.stderr and list(tmp_path.iterdir()) == [path]
     model.load_state_dict(safetensors.torch.load_file(path))
-    assert all_same([model.parameters(), training.models[0].parameters()]) and weights.saved_step(path, "saved") == 2
+    assert all_same([model.parameters(), training.models[0].parameters()]) and backup.saved_step(path, "saved") == 2
 
 
 def test_every_keeps_the_run_safe_when_all_leave_and_others_start_it_afresh(swarm, tmp_path):
@@ -161,12 +161,13 @@ def test_every_keeps_the_run_safe_when_all_leave_and_others_start_it_afresh(swar
     try:
         with Training(swarm, "kept") as training:
             training.train(3)
-            eventually(lambda: weights.saved_step(path, "kept") == 3, 120)
+            eventually(lambda: backup.saved_step(path, "kept") == 3, 120)
         with Training(swarm, "kept") as training:
             eventually(lambda: "holds step 3" in keeper.stderr.readline())
-            assert weights.saved_step(path, "kept") == 3
+            assert backup.saved_step(path, "kept") == 3
             training.train(4)
-            eventually(lambda: weights.saved_step(path, "kept") == 4)
+            eventually(lambda: backup.saved_step(path, "kept") == 4)
+            assert 3 in [backup.saved_step(each, "kept") for each in tmp_path.glob("model.*.step-*")]
     finally:
         keeper.send_signal(signal.SIGTERM)
     assert "Traceback" not in keeper.communicate(timeout=60)[1] and keeper.returncode == 0

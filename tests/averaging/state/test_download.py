@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from averaging import AveragingError, DecentralizedAverager, TrainingAverager
-from averaging.engine.state import download
+from averaging.engine.state import download, report
 from averaging.engine.state.image import Image
 from tests.helpers import (
     PATIENCE,
@@ -220,7 +220,7 @@ class Tap:
 
 @pytest.mark.parametrize("quota", [math.inf, 3])
 def test_donors_with_the_same_snapshot_share_the_work_and_cover_for_one_that_stalls(run, monkeypatch, caplog, quota):
-    monkeypatch.setattr(download, "FIRST_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(report, "FIRST_PROGRESS_SECONDS", 0)
     state = [random(4_000_000, seed=0)]
     averagers = [run.averager(copies(state)), run.averager(copies(state)), run.averager([], next_chunk_timeout=3600)]
     wait_for_links(averagers)

@@ -9,24 +9,20 @@ from torch import nn
 import averaging
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
 from averaging.engine.state.donor import Donor
-from averaging.engine.state.image import Image
-from averaging.training import trainer
-from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, team, through_a_file
+from averaging.training import joining
+from tests.averaging.strategies.trainee import (
+    STRATEGIES,
+    Trainee,
+    assert_one_model,
+    decaying,
+    each_strategy,
+    finish,
+    team,
+    through_a_file,
+)
 from tests.helpers import all_same, copies, eventually, session_of, small_model, together, wait_for_links
 
-STRATEGIES = [
-    SyncGradients(),
-    SyncGradients(target_batch_size=12),
-    LocalSGD(2),
-    DiLoCo(2),
-    DiLoCo(4, fragments=2, delay=1),
-]
-each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=["sync", "target", "local", "diloco", "streaming"])
 QUICK = {"min_matchmaking_time": 0.5}
-
-
-def finish(trainees, steps):
-    together(lambda each: (each.train(steps), each.handle.flush()), trainees)
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2)], ids=repr)
@@ -91,32 +87,6 @@ def test_a_late_peer_takes_everything_before_it_contributes(run, strategy):
 
 
 @each_strategy
-def test_a_slow_downloader_catches_up_with_a_swarm_that_keeps_training(run, strategy, monkeypatch):
-    fill, downloads, rounds = Image.fill, [], []
-    monkeypatch.setattr(Image, "fill", lambda *arguments: downloads.append(time.sleep(1.5)) or fill(*arguments))
-    trainees = team(run, strategy, 2, options={"on_round": rounds.append})
-    trainees.append(Trainee(2, seed=5))
-    seated_at = []
-
-    def train(each):
-        if each.rank == 2:
-            eventually(lambda: trainees[0].handle.last_round)
-            each.attach(run, strategy, min_peers=2, **QUICK)
-        for step in range(100_000):
-            if seated_at and trainees[0].handle.steps > seated_at[0] + 10:
-                return each.handle.flush()
-            each.train([step])
-            time.sleep(0.005)
-            if each.rank == 2 and each.handle.last_round and each.handle.last_round.weights[each.handle.peer_id]:
-                seated_at.append(trainees[0].handle.steps)
-
-    together(train, trainees)
-    assert_one_model(trainees)
-    assert len(downloads) <= 3, "a download that is always out of date would keep the others from their rounds"
-    assert sum(len(result) == 3 and result.weights[trainees[0].handle.peer_id] > 0 for result in rounds) >= 2
-
-
-@each_strategy
 def test_a_peer_that_fell_behind_loads_the_state_and_its_stale_work_does_not_count(run, strategy):
     *active, sleeper = team(run, strategy, 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
     finish(active, range(8))
@@ -128,7 +98,7 @@ def test_a_peer_that_fell_behind_loads_the_state_and_its_stale_work_does_not_cou
 
 @each_strategy
 def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_later(run, strategy, caplog, monkeypatch):
-    monkeypatch.setattr(trainer, "LEAST_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(joining, "LEAST_STALL_SECONDS", 0.1)
     donor, laggard = team(run, strategy, 2, options={"min_peers": 1, "min_matchmaking_time": 0.05, "timeout": 1})
     eventually(lambda: donor.train([0]) or donor.handle.last_round)
     history = laggard.handle._trainer.history

@@ -1,8 +1,23 @@
 import io
 
+import pytest
 import torch
 
-from tests.helpers import all_same, random, small_model, wait_for_links
+from averaging import DiLoCo, LocalSGD, SyncGradients
+from tests.helpers import all_same, random, small_model, together, wait_for_links
+
+STRATEGIES = [
+    SyncGradients(),
+    SyncGradients(target_batch_size=12),
+    LocalSGD(2),
+    DiLoCo(2),
+    DiLoCo(4, fragments=2, delay=1),
+]
+each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=["sync", "target", "local", "diloco", "streaming"])
+
+
+def finish(trainees, steps):
+    together(lambda each: (each.train(steps), each.handle.flush()), trainees)
 
 
 def adam(parameters):

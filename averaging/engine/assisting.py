@@ -5,14 +5,15 @@ import contextlib
 import logging
 import random
 import time
-from typing import Self
 
-from averaging import arguments
 from averaging.codecs.builtin import CODECS
+from averaging.engine.gossip import StatusListener
 from averaging.engine.membership import Membership
 from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.driver import RoundSettings
 from averaging.engine.rounds.specs import slots_from
+from averaging.engine.rounds.telemetry import Telemetry
+from averaging.engine.state.donor import Sharing
 from averaging.errors import AveragingError
 from averaging.protocol import wire
 from averaging.protocol.assist_messages import AskSpec, RoundSpec
@@ -23,49 +24,17 @@ from averaging.tensors.slots import digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
 from peers import loop
-from peers.access import AccessKey, key_for
-from peers.errors import NodeError
-from peers.node import Node, running_host
-from peers.roles import Profile, Role
 from peers.roster import Roster
 from peers.text import printable
-from peers.timeouts import STOP_SECONDS
 
 logger = logging.getLogger(__name__)
 
 
-class Assistant:
-    def __init__(self, node: Node, run: str, access_key: AccessKey = None) -> None:
-        if node.client_mode:
-            raise NodeError(
-                "An assisting node must accept connections, and a peer could not dial this one back. "
-                "Listen with --host 0.0.0.0, and open the port in the firewall."
-            )
-        run = arguments.run_name(run, "The run's name")
-        host = running_host(node)
-        key = key_for(run, access_key)
-
-        async def start() -> _Assisting:
-            membership = _Assisting(host.roster(run, Profile(Role.ASSISTANT), key))
-            await membership.roster.open(membership)
-            membership.tasks.spawn(membership.serve())
-            return membership
-
-        self._membership = loop.run(start())
-
-    def shutdown(self) -> None:
-        loop.run(self._membership.close(), STOP_SECONDS)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-
-
-class _Assisting(Membership):
-    def __init__(self, roster: Roster) -> None:
-        super().__init__(roster)
+class Assisting(Membership):
+    def __init__(
+        self, roster: Roster, sharing: Sharing | None, telemetry: Telemetry, listener: StatusListener | None
+    ) -> None:
+        super().__init__(roster, sharing=sharing, telemetry=telemetry, listener=listener)
         self.tasks = loop.Tasks()
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None

@@ -1,0 +1,133 @@
+"""What an attached peer gives a joiner: a snapshot, the rounds since, and last what rounds do not carry."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from averaging.engine.rounds.recording import recorded_bytes
+from averaging.engine.state.image import Image, State
+from averaging.limits import MAX_TAIL_BYTES
+from averaging.protocol.history import History
+from averaging.protocol.positions import Position, RoundRecord
+from averaging.protocol.progress import progress_entries
+from averaging.strategies.schedule import scheduler_state
+from averaging.tensors import trees
+from averaging.training import optimizer_state, saved_state
+from averaging.training.attempt import Attempt
+from averaging.training.round_log import Entry, RoundLog
+from averaging.training.safepoints import Safepoints
+from averaging.training.worker import Worker
+
+
+class Donation:
+    def __init__(
+        self,
+        run: str,
+        worker: Worker,
+        safepoints: Safepoints,
+        lock: contextlib.AbstractContextManager[Any],
+        history: Callable[[], contextlib.AbstractContextManager[History]],
+        attempt: Callable[[], Attempt | None],
+    ) -> None:
+        self.log = RoundLog()
+        self._run = run
+        self._worker = worker
+        self._safepoints = safepoints
+        self._lock = lock
+        self._history = history
+        self._attempt = attempt
+        self._marks: dict[str, tuple[int, int]] = {}  # of the remainder, at the first snapshot that may be in use
+
+    def entry_for(self, attempt: Attempt, record: RoundRecord) -> Entry:
+        """Copy a round before it is accepted, which changes its means."""
+        with self._history() as history:
+            before = history.progress
+        recording, templates = attempt.recording()
+        content = {
+            "progress": progress_entries(before.after(record)),
+            "samples": record.samples,
+            "means": recording,
+            "templates": templates,
+            "groups": [],
+        }
+        return Entry(before.position, content, recorded_bytes(recording), sum(len(part[0]) for part in recording))
+
+    def keep(self, entry: Entry) -> None:
+        """Log a round that has been applied, with the options that the optimizer is about to step with."""
+        if self._worker.strategy.is_synchronous:
+            entry.content["groups"] = optimizer_state.group_options(self._worker.replica.optimizer)
+        self.log.capacity = self.log.capacity if self.log else self._changing_bytes()
+        self.log.add(entry)
+
+    def capture(self, query: bytes) -> Image:
+        """Runs on a background thread."""
+        if not query:
+            return self._safepoints.capture(self._snapshot)
+        after = msgspec.msgpack.decode(query, type=Position)
+        with self._lock:
+            answer = self._rounds_since(after)
+        if answer["rounds"] or not answer["is_level"]:
+            return Image.of(answer, [])
+        return self._safepoints.capture(lambda: ({**self._rounds_since(after), "tail": self._tail()}, []))
+
+    def _snapshot(self) -> State:
+        with self._lock:
+            pending = self._pending()
+            with self._history() as history:
+                progress = history.progress if pending else history.to_share()
+            if not (self.log and self._marks):
+                self._marks = {name: _mark(each) for name, each in self._worker.replica.remainder().items()}
+            metadata, tensors = saved_state.export(self._worker, progress, self._run)
+            return {**metadata, "rounds": [pending.content] if pending else []}, tensors
+
+    def _rounds_since(self, after: Position) -> dict[str, Any]:
+        with self._lock:
+            entries, is_head = self.log.since(after, self._pending())
+            with self._history() as history:
+                is_level = history.to_share().position == after
+            return {
+                "rounds": [entry.content for entry in entries],
+                "is_level": is_level,
+                "is_head": is_head,
+                "rate": self.log.rate,
+                "changing_bytes": self.log.capacity,
+            }
+
+    def _pending(self) -> Entry | None:
+        """An idle trainer leaves a committed round unapplied, but the run has moved on all the same."""
+        with self._history() as history:
+            record = history.committed
+        attempt = self._attempt()
+        return self.entry_for(attempt, record) if record and attempt else None
+
+    def _tail(self) -> dict[str, Any]:
+        replica = self._worker.replica
+        changed = {name: each for name, each in replica.remainder().items() if _mark(each) != self._marks.get(name)}
+        room = MAX_TAIL_BYTES
+        tensors = {}
+        for name, tensor in sorted(changed.items(), key=lambda item: item[1].nbytes):
+            room -= tensor.nbytes
+            if room >= 0:
+                tensors[name] = tensor.detach()
+        with self._history() as history:
+            progress = history.to_share()
+        return {
+            "progress": progress_entries(progress),
+            "groups": optimizer_state.group_options(replica.optimizer),
+            "scheduler": scheduler_state(replica.scheduler),
+            "tensors": tensors,
+        }
+
+    def _changing_bytes(self) -> int:
+        replica = self._worker.replica
+        tensors = [each for each in replica.parameters() if each.requires_grad]
+        with contextlib.suppress(TypeError):  # the snapshot will say what cannot be sent
+            trees.pack([list(replica.optimizer.state.values()), self._worker.strategy.state_dict()], tensors)
+        return sum(each.nbytes for each in tensors)
+
+
+def _mark(tensor: torch.Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()

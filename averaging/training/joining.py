@@ -1,0 +1,209 @@
+"""How an attached peer fetches what a donor gives, and makes it its own."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+import torch
+
+from averaging.engine.futures import LoopFuture
+from averaging.engine.rounds import recording
+from averaging.engine.session import Session
+from averaging.engine.state.download import NoStateError, Wish
+from averaging.engine.state.image import State
+from averaging.protocol.actions import StartDownload
+from averaging.protocol.catch_up import DownloadFailure, Fetched
+from averaging.protocol.fields import Amount, Count
+from averaging.protocol.positions import Position
+from averaging.protocol.progress import progress_in
+from averaging.strategies import Batch, Outcome
+from averaging.strategies.schedule import load_scheduler
+from averaging.tensors.average import write
+from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
+from averaging.training import optimizer_state, saved_state
+from averaging.training.controller import Controller
+from averaging.training.safepoints import Safepoints
+from averaging.training.saved_state import Unsent, as_value_error
+from averaging.training.worker import Worker
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+
+class _Round(msgspec.Struct):
+    progress: dict[str, Any]
+    samples: Amount
+    means: Any
+    templates: list[bytes]
+    groups: list[dict[str, Any]]
+
+
+class _Tail(msgspec.Struct):
+    progress: dict[str, Any]
+    groups: list[dict[str, Any]]
+    scheduler: dict[str, Any] | None
+    tensors: dict[str, Any]
+
+
+class _Replay(msgspec.Struct):
+    rounds: list[_Round] = []
+    is_level: bool = False
+    is_head: bool = True
+    rate: Amount = 0.0
+    changing_bytes: Count = 0
+    tail: _Tail | None = None
+
+
+class Joining:
+    """Its methods run on the training thread."""
+
+    def __init__(
+        self,
+        session: Session,
+        controller: Controller,
+        worker: Worker,
+        safepoints: Safepoints,
+        on_installed: Callable[[], None],
+    ) -> None:
+        self._session = session
+        self._controller = controller
+        self._worker = worker
+        self._safepoints = safepoints
+        self._on_installed = on_installed
+        self._download: LoopFuture[State] | None = None
+        self._wish: Wish | None = None
+
+    def start(self, action: StartDownload, timeout: float | None) -> None:
+        objections: list[str] = []
+
+        def validate(state: State) -> None:
+            try:
+                with as_value_error():
+                    _fetched(state, action.after, 0)
+                    if action.after is None:
+                        saved_state.validate(self._worker, state)
+            except ValueError as error:
+                objections.append(printable(error))
+                raise
+
+        def report(download: Future[State]) -> None:
+            if download.cancelled():
+                return
+            end: Fetched | DownloadFailure
+            if (error := download.exception()) is None:
+                end = _fetched(download.result(), action.after, wish.fetched_bytes)
+                wish.image = None
+            elif objections:
+                end = DownloadFailure(objections[0], is_unfit=True)
+            else:
+                end = DownloadFailure(str(error), is_busy=isinstance(error, NoStateError) and error.is_busy)
+            with self._controller.history() as history:
+                if download is self._download:
+                    history.catch_up.on_download_ended(end)
+
+        wish = self._wish = Wish(
+            validate,
+            self._session.state_limit(sum(each.nbytes for each in self._worker.replica.shared_tensors().values())),
+            stall_seconds=min(DONOR_STALL_SECONDS, max(LEAST_STALL_SECONDS, timeout or DONOR_STALL_SECONDS)),
+            donors=action.donors,
+            query=msgspec.msgpack.encode(action.after) if action.after else b"",
+            own_tensors=tuple if action.after else self._own_tensors,
+            image=self._wish.image if self._wish else None,  # what a download that broke had brought
+        )
+        self._download = self._session.download(wish)
+        self._download.add_done_callback(report)
+
+    def drop(self) -> None:
+        if self._download:
+            self._download.cancel()
+        self._download = None
+
+    def forget(self) -> None:
+        """Let go of a download that was never finished."""
+        self._wish = None
+
+    def install_download(self, keeps_work: bool) -> None:
+        assert self._download is not None and self._wish is not None
+        state = self._download.result()
+        try:
+            if self._wish.query:
+                self._replay(msgspec.convert(state[0], _Replay))
+            else:
+                self.install(state, None if keeps_work else Unsent(Batch(), None))
+                logger.info("Loaded the swarm's state at step %d", state[0]["step"])
+        except ValueError as error:
+            with self._controller.history() as history:
+                history.catch_up.on_download_ended(DownloadFailure(printable(error), is_unfit=True))
+
+    def install(self, state: State, unsent: Unsent | None) -> None:
+        """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+        with self._session.replacing_state(unsent.compression if unsent else self._session.compression):
+            with as_value_error():
+                replay = msgspec.convert({"rounds": state[0].get("rounds", [])}, _Replay)
+            saved_state.install(self._worker, state, unsent)
+            self._move_to(state[0])
+        if replay.rounds:
+            self._replay(replay)
+
+    def _own_tensors(self) -> Iterator[torch.Tensor]:
+        yield from self._worker.replica.shared_tensors().values()
+
+    def _replay(self, replay: _Replay) -> None:
+        """Each round is applied whole, so one that does not fit leaves this peer at the round before."""
+        with as_value_error():
+            for each in replay.rounds:
+                with self._session.lock:
+                    self._replay_round(each)
+            if replay.tail and replay.is_level:
+                with self._session.lock:
+                    self._install_tail(replay.tail)
+
+    def _replay_round(self, logged: _Round) -> None:
+        worker = self._worker
+        compression = self._session.compression
+        worker.strategy.load_unsent_state(None)
+        worker.restart(Batch())
+        worker.begin_idle_step()
+        try:
+            tensors, _ = worker.contribute()
+            means = recording.means_in(logged.means, tensors.slots(), compression.codec if compression else None)
+        except BaseException:
+            worker.abort()
+            worker.cancel_step()
+            raise
+        tensors.replace_with(means, logged.templates)
+        worker.apply(Outcome(tensors.means, logged.samples, is_excluded=False))
+        if logged.groups:
+            optimizer_state.set_group_options(worker.replica.optimizer, logged.groups)
+        has_stepped = worker.end_idle_step()
+        self._move_to({**logged.progress, "step": logged.progress["step"] + has_stepped})
+
+    def _install_tail(self, tail: _Tail) -> None:
+        replica = self._worker.replica
+        own = replica.remainder()
+        if any(
+            name not in own or getattr(each, "shape", None) != own[name].shape for name, each in tail.tensors.items()
+        ):
+            raise ValueError("its buffers do not fit this model")
+        load_scheduler(replica.scheduler, tail.scheduler)
+        optimizer_state.set_group_options(replica.optimizer, tail.groups)
+        for name, tensor in tail.tensors.items():
+            write(own[name], tensor)
+        self._move_to(tail.progress)
+
+    def _move_to(self, progress: dict[str, Any]) -> None:
+        self._on_installed()
+        with self._controller.history() as history:
+            history.on_installed(progress_in(progress))
+        self._safepoints.touch()
+
+
+def _fetched(state: State, after: Position | None, nbytes: int) -> Fetched:
+    replay = msgspec.convert(state[0] if after else {"rounds": state[0].get("rounds", [])}, _Replay)
+    positions = [progress_in(each.progress).position for each in replay.rounds]
+    if replay.tail and replay.is_level and progress_in(replay.tail.progress).position != after:
+        raise ValueError("it answered for another position")
+    start = progress_in(state[0]).position if after is None else after if replay.is_level else None
+    return Fetched(positions[-1] if positions else start, nbytes, replay.is_head, replay.rate, replay.changing_bytes)

@@ -1,0 +1,128 @@
+"""Where a peer starts from: its own weights, or whatever `resume=` names."""
+
+import contextlib
+import logging
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from averaging.engine.rounds.compression import Compression
+from averaging.engine.state import stored
+from averaging.engine.state.archive import best_copy
+from averaging.engine.state.image import State
+from averaging.engine.state.weights import Weights
+from averaging.protocol.positions import Position
+from averaging.protocol.progress import Progress, progress_entries, progress_in
+from averaging.strategies import Batch
+from averaging.training import saved_state
+from averaging.training.replica import Replica
+from averaging.training.saved_state import Unsent, as_value_error
+from averaging.training.source import steps_taken
+from averaging.training.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Kept:
+    state: State
+
+
+Resume = Mapping[str, Any] | Kept | Weights
+
+
+def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bool = False) -> Progress:
+    """Without `trained_steps`, a restored optimizer or scheduler tells how far the weights have come."""
+    epochs = getattr(replica.scheduler, "last_epoch", 0)
+    prior = (
+        0 if trained_steps is not None else max(steps_taken(replica.optimizer), epochs if type(epochs) is int else 0)
+    )
+    fingerprint = replica.fingerprint(whole_model=True)
+    position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded)
+    return Progress(position, steps=trained_steps or 0, prior_steps=prior)
+
+
+def opened(resume: str | os.PathLike[str] | Mapping[str, Any], run: str) -> Resume:
+    """Raises FileNotFoundError, or ValueError if the file holds none of our formats."""
+    if isinstance(resume, Mapping):
+        return resume
+    if not isinstance(resume, str | os.PathLike):
+        raise TypeError(f"resume must be a path or a state_dict(), not {type(resume).__name__}")
+    path = Path(os.path.expanduser(resume))
+    if not (os.fspath(resume) and path.exists()):
+        raise FileNotFoundError(f"resume: there is no file or folder {str(resume)!r}. Leave it out to start afresh.")
+    try:
+        return _from_folder(path, run) if path.is_dir() else _from_file(path)
+    except ValueError as error:
+        raise ValueError(f"Cannot resume from {path}: {error}.") from error
+
+
+def read(saved: Resume, worker: Worker, run: str, compression: Compression | None) -> tuple[State, Unsent]:
+    """Return it as a state to install. Raises ValueError if it is malformed."""
+    with as_value_error():
+        if isinstance(saved, Kept):
+            state, unsent = saved.state, Unsent(Batch(), None)
+        elif isinstance(saved, Weights):
+            state, unsent = _with_own_optimizer(saved, worker), Unsent(Batch(), None)
+        else:
+            state, unsent = saved_state.from_checkpoint(saved, compression)
+        progress = progress_in(state[0])
+        position = progress.position
+        if state[0].get("run", run) != run:
+            # In this run it has no past, and a round of the other's must not bring that back.
+            position = Position(0.0, 0, position.id, steps=position.steps, is_loaded=True, is_foreign=True)
+            state[0]["rounds"] = []
+            progress = replace(progress, next_check=0)
+        elif not position.is_trained:
+            position = replace(position, is_loaded=True)
+        return ({**state[0], **progress_entries(replace(progress, position=position))}, state[1]), unsent
+
+
+def _from_folder(folder: Path, run: str) -> Kept:
+    copies = stored.copies_in(folder)
+    runs = {copy.run for copy in copies}
+    if run not in runs and len(runs) > 1:
+        raise ValueError(f"it holds several runs, and none is named {run!r}. Name one of its files")
+    copies = [copy for copy in copies if copy.run == run or run not in runs]
+    while copy := best_copy(copies):
+        try:
+            return Kept(copy.load())
+        except ValueError as error:
+            logger.warning("%s is passed over, because %s", copy.path, error)
+            copies.remove(copy)
+    raise ValueError("it holds no whole copy that a keeper has written")
+
+
+def _from_file(path: Path) -> Resume:
+    with path.open("rb") as file:
+        head = file.read(len(stored.MAGIC))
+    if head == stored.MAGIC:
+        return Kept(stored.StoredImage.open(path).load())
+    if head[8:9] == b"{":
+        return Weights.load(path)
+    with contextlib.suppress(pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
+        saved = torch.load(path, "cpu", weights_only=True)
+        if isinstance(saved, Mapping) and {"version", "unsent"} <= saved.keys():
+            return saved
+    raise ValueError(
+        "it is not a whole state_dict() of an attachment, a keeper's file or a file of `peermean checkpoint`. "
+        "Load any other checkpoint into the model yourself, and pass trained_steps="
+    )
+
+
+def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
+    replica = worker.replica
+    names = replica.full_names()
+    if odd := [name for name in [*names, *weights.tensors] if (name in names) != (name in weights.tensors)]:
+        raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
+    # With no rounds it gives way to a state that has the optimizer's too.
+    position = replace(weights.position, rounds=0, id=weights.fingerprint())
+    metadata, _ = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
+    schedule = {key: value for key, value in weights.schedule.items() if key in ("groups", "scheduler")}
+    return {**metadata, "state": {}, **schedule}, [weights.tensors[name] for name in names]
