@@ -48,6 +48,7 @@ STATE_ALLOWANCE = 16  # by default, a download may be this many times our own te
 LEAST_STATE_LIMIT = 1 << 30  # for a peer whose own tensors say little about the state
 KEPT_COPIES = 3  # of each origin, on a keeper's disk: one to serve, and two in case the run has gone bad
 MAX_SNAPSHOTS = 2  # each is a copy of the whole state, so further joiners share the newest
+MAX_REPLAYS = 4  # answers from the log that a donor holds at once, each a copy of a round or more
 MAX_DONORS = 4  # at a time, because each makes a copy and their uplinks soon fill ours
 MAX_DONOR_CHANGES = 32  # in one download, which may start again with each
 

@@ -124,8 +124,14 @@ class Connector:
 
     def _is_linking(self, seconds: float) -> bool:
         """A listed peer may be long dead, but one that has answered is worth a whole handshake."""
-        is_expected = self._answering or self._accepting or self._dialing_us - self._owner.links.keys()
-        return bool((self._dialing and seconds < FIRST_DIALS_SECONDS) or (is_expected and seconds < HANDSHAKE_SECONDS))
+        is_lonely = self._profile.role is Role.MEMBER and not self._owner.links  # so it would start the run anew
+        is_expected = self._dialing_us - self._owner.links.keys() or (
+            is_lonely and (self._answering or self._accepting)
+        )
+        return bool(
+            ((self._dialing or self._accepting) and seconds < FIRST_DIALS_SECONDS)
+            or (is_expected and seconds < HANDSHAKE_SECONDS)
+        )
 
     def on_reach_changed(self) -> None:
         self._tasks.spawn(self._publish())

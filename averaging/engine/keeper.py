@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from msgspec.structs import replace
 
@@ -16,7 +16,8 @@ from averaging.engine.state.download import NoStateError, Wish
 from averaging.engine.state.image import Image, State
 from averaging.engine.state.stored import StoredImage
 from averaging.limits import MAX_NOTE_REASON
-from averaging.protocol.positions import Position, Status
+from averaging.protocol.fields import NEVER
+from averaging.protocol.positions import Position, Status, best_of, donor_rank
 from averaging.protocol.progress import position_of
 from averaging.protocol.report_messages import Copy
 from averaging.protocol.statuses import Statuses
@@ -31,8 +32,7 @@ class Keeper:
     """Every method runs on the event loop."""
 
     def __init__(self, archive: Archive, every: float) -> None:
-        # Trainers come first as donors, because only they have a log of the rounds to come.
-        self.sharing = Sharing(self._capture, lambda: (0, 0), allowed=True, priority=-1.0)
+        self.sharing = Sharing(self._capture, lambda: donor_rank(self.status, is_keeper=True), allowed=True)
         self._archive = archive
         self._every = every
         self._others = Statuses()
@@ -52,27 +52,43 @@ class Keeper:
         return Copy(best.position.steps, max(0.0, time.time() - best.saved_at), self._problem)
 
     async def run(self, download: Callable[[Wish], Awaitable[State]], post: Callable[[Status], None]) -> None:
-        last_try = float("-inf")
+        last_try = -NEVER
         failures = 0
+        is_copying = False  # as the others know it: two copies in a row count as one
+        tried_end: Position | None = None
+        failed: dict[str, Status] = {}
         while True:
-            donors = {
-                peer: each for peer, each in self._others.donors().items() if self._archive.would_keep(each.position)
-            }
+            donors = self._donors(failed) or self._donors({})
             # The end of a run is worth a copy at once, while its trainers are still there.
-            is_over = any(status.has_flushed for status in donors.values())
-            retry = KEEP_RETRY_SECONDS * 2 ** min(failures - 1, 20) if failures else 0.0 if is_over else self._every
-            pause = last_try + min(self._every, retry) - time.monotonic()
+            end = next((status.position for status in donors.values() if status.has_flushed), tried_end)
+            retry = KEEP_RETRY_SECONDS * 2 ** min(failures - 1, 20) if failures else self._every
+            pause = last_try + min(self._every, retry) - time.monotonic() if end == tried_end else 0.0
             if donors and pause <= 0:
                 last_try = time.monotonic()
+                tried_end = end
+                is_copying = True
                 post(replace(self.status, is_copying=True))
                 await self._copy(download, list(donors))
                 failures = failures + 1 if self._problem else 0
-                post(self.status)
+                failed = donors if self._problem else {}
                 continue
+            if is_copying:
+                post(self.status)
+            is_copying = False
             self._news.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause if donors else None):
                     await self._news.wait()
+
+    def _donors(self, passed_over: Collection[str]) -> dict[str, Status]:
+        """Return those with the best state that is worth a copy."""
+        offers = {
+            peer: status
+            for peer, status in self._others.offers().items()
+            if peer not in passed_over and self._archive.would_keep(status.position)
+        }
+        best = best_of(status.position for status in offers.values()) if offers else None
+        return {peer: status for peer, status in offers.items() if status.position == best}
 
     def on_member_up(self, peer: str, is_keeper: bool) -> None:
         self._others.on_up(peer, is_keeper)
@@ -97,9 +113,10 @@ class Keeper:
         except NoStateError as error:
             self._begun = wish.image
             self._complain(printable(error))
-        except OSError as error:
-            self._archive.remove_drafts()
-            self._complain(f"it could not be written: {error.strerror or error}")
+        except Exception as error:  # whatever the disk does, the next copy may work
+            with contextlib.suppress(OSError):
+                self._archive.remove_drafts()
+            self._complain(f"it could not be written: {printable(getattr(error, 'strerror', None) or repr(error))}")
         else:
             self._problem = ""
             logger.info("Kept step %d in %s", wish.image.position.steps, wish.image.path)

@@ -59,8 +59,9 @@ class Membership:
     async def download(self, wish: Wish) -> State:
         """Raises NoStateError with each donor's reason."""
         download = Download(self.roster, wish)
+        limit = asyncio.timeout(wish.timeout)
         try:
-            async with asyncio.timeout(wish.timeout), self._download_turn:
+            async with limit, self._download_turn:
                 if not self._donors():
                     await self.roster.refresh()
                 self._download = download
@@ -71,6 +72,8 @@ class Membership:
                 finally:
                     self._download = None
         except TimeoutError:
+            if not limit.expired():  # a disk can time out too
+                raise
             raise NoStateError(f"the timeout of {wish.timeout:.3g} s ran out ({download.problems()})") from None
 
     def _donors(self) -> list[str]:

@@ -106,7 +106,7 @@ class Session:
         self.lock = self._queue.lock  # held while the live tensors are read or written
         self._host: Host | None = None
         self._starter: RoundStarter | None = None
-        self._unfinished: dict[LoopFuture[Any], None] = {}
+        self._unfinished: dict[Any, None] = {}
         self._failure = ""
         self._process = os.getpid()
 
@@ -169,7 +169,7 @@ class Session:
         """Have `future` fail when the session or its node stops."""
         self.check_open()
         self._unfinished[future] = None
-        future.add_done_callback(lambda _: self._unfinished.pop(future, None))
+        future.add_done_callback(lambda done: self._unfinished.pop(done, None))
         if self._failure:
             future.cancel()
             raise AveragingError(self._failure)

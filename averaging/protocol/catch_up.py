@@ -105,6 +105,7 @@ class CatchUp:
         self.was_repaired = False
         self.has_replayed = False
         self._is_trailing = False
+        self._lacks_tail = False
 
     def on_installed(self) -> None:
         self._told = []
@@ -184,9 +185,12 @@ class CatchUp:
         """Return whether to go on."""
         donors = self.donors()
         if not donors and self._lacks_tail:
-            self._lacks_tail = False
             self.is_away = False
-            donors = [peer for peer, status in self._others.latest.items() if status.position == self._own]
+            donors = [
+                peer
+                for peer, status in self._others.latest.items()
+                if status.position == self._own and not status.is_loading
+            ]
         if not donors:
             return False
         began = self._history.now
@@ -234,6 +238,9 @@ class CatchUp:
         self._is_trailing &= not failure.is_unfit
         if failure.is_busy:
             yield actions.Warn(f"This peer waits to load the run's state: {failure.reason}")
+            again_at = min(deadline, history.now + APPROACH_SECONDS)
+            while history.now < again_at:
+                yield actions.Wait(again_at)
         # To go on now would start a second history, so a donor whose link broke gets some time to return.
         until = min(deadline, chase.give_up_at, history.now + DONOR_RETURN_SECONDS)
         while self._others.vanished & set(donors) and not self._others.offers() and history.now < until:
@@ -265,6 +272,7 @@ class CatchUp:
         had_drifted = self._has_drifted
         yield actions.InstallDownload(keeps_work=had_drifted and position == before.position)
         if isinstance(self._download, DownloadFailure):
+            self._is_trailing = is_replay  # even if some of its rounds were applied
             return self._download
         self._history.has_met_others = True
         self.was_repaired |= had_drifted

@@ -109,7 +109,9 @@ class History:
 
     @property
     def committed(self) -> RoundRecord | None:
-        """A round that counts, and that the trainer has yet to apply."""
+        """A round that counts, and that the trainer has yet to apply. A synchronous one is applied at once."""
+        if self.rules.is_synchronous:
+            return None
         return self._round.end if self._round and isinstance(self._round.end, RoundRecord) else None
 
     def to_share(self) -> Progress:
@@ -249,7 +251,7 @@ class History:
                 checks_weights=(is_check_due and self.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
             )
-        except GeneratorExit:  # the trainer could not start it
+        except BaseException:  # the trainer could not start it
             self._round = None
             raise
         self.progress = replace(self.progress, steps_since_round=steps_ago, owes_round=False)

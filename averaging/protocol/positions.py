@@ -74,6 +74,11 @@ class Status(Struct, frozen=True, array_like=True):
     is_copying: bool = False  # a keeper, now
 
 
+def donor_rank(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
+    """For those who download without knowing the history. Of equals, a trainer has the log of the rounds to come."""
+    return (0, 0) if status.is_loading else (status.position.steps, 1 + (not is_keeper))
+
+
 class Standing(Struct, frozen=True, array_like=True):
     """What a peer shows when it asks for a seat. It is part of the plan, so all members judge the same facts."""
 

@@ -48,7 +48,9 @@ def progress_entries(progress: Progress) -> dict[str, Any]:
 
 def progress_in(entries: Any) -> Progress:
     try:
-        position = [bytes.fromhex(each) if isinstance(each, str) else each for each in entries["position"]]
+        position = [
+            bytes.fromhex(each) if isinstance(each, str) else each for each in convert(entries["position"], list)
+        ]
         return convert({**entries["counters"], "position": position, "steps": entries["step"]}, Progress)
     except (LookupError, TypeError, ValueError, ValidationError):
         raise ValueError("its state is not that of an attached optimizer") from None

@@ -50,8 +50,8 @@ def unpack(data: bytes, tensors: Sequence[torch.Tensor] = (), _depth: int = 0) -
 
 
 def _restore(tensors: Sequence[torch.Tensor], depth: int, code: int, data: bytes) -> object:
-    if code == _TUPLE and depth < MAX_TUPLE_DEPTH:
-        return tuple(unpack(data, tensors, depth + 1))
+    if code == _TUPLE and depth < MAX_TUPLE_DEPTH and isinstance(items := unpack(data, tensors, depth + 1), list):
+        return tuple(items)
     if code == _TENSOR:
         return tensors[int.from_bytes(data, "big")]
     raise ValueError(code)

@@ -69,7 +69,8 @@ class Attempt:
         if self._pending is None:
             return recording.record_whole(self._tensors.held()), [self._tensors.template()]
         average = self._pending.result().average
-        assert average is not None
+        if average is None:
+            raise self._pending.result().error or AveragingError("The round has already been applied.")
         return average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
 
     def accept(self) -> tuple[RoundResult, dict[str, torch.Tensor]]:

@@ -48,8 +48,12 @@ class Controller:
                 action = self._next_action(procedure, answer)
                 if isinstance(action, actions.Warn):
                     logger.warning("%s", printable(action.text, 4000))
-                else:
+                    answer = None
+                    continue
+                try:
                     answer = self._perform(action)
+                except AveragingError as error:  # the history knows which of these training survives
+                    answer = error
         except StopIteration as end:
             value: T = end.value
             return value
@@ -80,7 +84,8 @@ class Controller:
             while True:
                 self.check_alive()
                 self._history.now = time.monotonic()
-                action = procedure.send(answer)
+                action = procedure.throw(answer) if isinstance(answer, AveragingError) else procedure.send(answer)
+                answer = None
                 self._post_status()
                 if not isinstance(action, actions.Wait):
                     return action

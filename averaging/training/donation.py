@@ -12,7 +12,7 @@ from averaging.engine.state.image import Image, State
 from averaging.limits import MAX_TAIL_BYTES
 from averaging.protocol.history import History
 from averaging.protocol.positions import Position, RoundRecord
-from averaging.protocol.progress import progress_entries
+from averaging.protocol.progress import Progress, progress_entries
 from averaging.strategies.schedule import scheduler_state
 from averaging.tensors import trees
 from averaging.training import optimizer_state, saved_state
@@ -41,10 +41,8 @@ class Donation:
         self._attempt = attempt
         self._marks: dict[str, tuple[int, int]] = {}  # of the remainder, at the first snapshot that may be in use
 
-    def entry_for(self, attempt: Attempt, record: RoundRecord) -> Entry:
+    def entry_for(self, attempt: Attempt, before: Progress, record: RoundRecord) -> Entry:
         """Copy a round before it is accepted, which changes its means."""
-        with self._history() as history:
-            before = history.progress
         recording, templates = attempt.recording()
         content = {
             "progress": progress_entries(before.after(record)),
@@ -67,43 +65,45 @@ class Donation:
         if not query:
             return self._safepoints.capture(self._snapshot)
         after = msgspec.msgpack.decode(query, type=Position)
-        with self._lock:
-            answer = self._rounds_since(after)
+        answer = self._rounds_since(after, with_tail=False)
         if answer["rounds"] or not answer["is_level"]:
             return Image.of(answer, [])
-        return self._safepoints.capture(lambda: ({**self._rounds_since(after), "tail": self._tail()}, []))
+        return self._safepoints.capture(lambda: (self._rounds_since(after, with_tail=True), []))
 
     def _snapshot(self) -> State:
         with self._lock:
-            pending = self._pending()
-            with self._history() as history:
-                progress = history.progress if pending else history.to_share()
+            applied, shared, pending = self._moment()
             if not (self.log and self._marks):
                 self._marks = {name: _mark(each) for name, each in self._worker.replica.remainder().items()}
-            metadata, tensors = saved_state.export(self._worker, progress, self._run)
+            metadata, tensors = saved_state.export(self._worker, applied if pending else shared, self._run)
             return {**metadata, "rounds": [pending.content] if pending else []}, tensors
 
-    def _rounds_since(self, after: Position) -> dict[str, Any]:
+    def _rounds_since(self, after: Position, *, with_tail: bool) -> dict[str, Any]:
         with self._lock:
-            entries, is_head = self.log.since(after, self._pending())
-            with self._history() as history:
-                is_level = history.to_share().position == after
+            _, shared, pending = self._moment()
+            entries, is_head = self.log.since(after, pending)
             return {
                 "rounds": [entry.content for entry in entries],
-                "is_level": is_level,
+                "is_level": shared.position == after,
                 "is_head": is_head,
                 "rate": self.log.rate,
                 "changing_bytes": self.log.capacity,
+                "tail": self._tail(shared) if with_tail else None,
             }
 
-    def _pending(self) -> Entry | None:
-        """An idle trainer leaves a committed round unapplied, but the run has moved on all the same."""
+    def _moment(self) -> tuple[Progress, Progress, Entry | None]:
+        """Return where the weights are, where the run is, and the round between them that an idle trainer has left.
+
+        They are read at once, because a round can commit at any time.
+        """
         with self._history() as history:
+            applied = history.progress
+            shared = history.to_share()
             record = history.committed
         attempt = self._attempt()
-        return self.entry_for(attempt, record) if record and attempt else None
+        return applied, shared, self.entry_for(attempt, applied, record) if record and attempt else None
 
-    def _tail(self) -> dict[str, Any]:
+    def _tail(self, progress: Progress) -> dict[str, Any]:
         replica = self._worker.replica
         changed = {name: each for name, each in replica.remainder().items() if _mark(each) != self._marks.get(name)}
         room = MAX_TAIL_BYTES
@@ -112,8 +112,6 @@ class Donation:
             room -= tensor.nbytes
             if room >= 0:
                 tensors[name] = tensor.detach()
-        with self._history() as history:
-            progress = history.to_share()
         return {
             "progress": progress_entries(progress),
             "groups": optimizer_state.group_options(replica.optimizer),

@@ -144,8 +144,10 @@ class Joining:
                 replay = msgspec.convert({"rounds": state[0].get("rounds", [])}, _Replay)
             saved_state.install(self._worker, state, unsent)
             self._move_to(state[0])
-        if replay.rounds:
+        try:
             self._replay(replay)
+        except ValueError as error:
+            logger.warning("The state was loaded without the last round that it holds: %s", printable(error))
 
     def _own_tensors(self) -> Iterator[torch.Tensor]:
         yield from self._worker.replica.shared_tensors().values()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -15,12 +16,12 @@ from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.catch_up import FOREIGN
 from averaging.protocol.fields import NEVER
 from averaging.protocol.history import History
-from averaging.protocol.positions import RoundRecord
+from averaging.protocol.positions import RoundRecord, donor_rank
 from averaging.protocol.progress import Rules, progress_in
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
 from averaging.training import resuming, saved_state
-from averaging.training.attempt import Attempt
+from averaging.training.attempt import Attempt, End
 from averaging.training.controller import Controller
 from averaging.training.donation import Donation
 from averaging.training.host import AttachedHost
@@ -64,7 +65,7 @@ class Trainer:
             run,
             options,
             # Even a client shares, because its model may be the one that goes on.
-            Sharing(lambda query: self._donation.capture(query), lambda: (0, 0), allowed=True),
+            Sharing(lambda query: self._donation.capture(query), self._rank, allowed=True),
             group_sizes=None if strategy.needs_one_group else sizes,
             current_step=lambda: self.history.progress.steps,
             agreed=(("strategy", description_of(strategy)), ("optimizer", type(replica.optimizer).__name__)),
@@ -268,6 +269,10 @@ class Trainer:
                 self._joining.drop()
         return None
 
+    def _rank(self) -> tuple[int, int]:
+        with self._controller.history() as history:
+            return donor_rank(history.status)
+
     def _wants_log(self) -> bool:
         with self._controller.history() as history:
             return history.others.want_log(history.now)
@@ -282,9 +287,11 @@ class Trainer:
             self._drop_round()
             raise
 
-        def report(end: Any) -> None:
+        started = weakref.ref(attempt)  # or its own callback would keep its tensors alive
+
+        def report(end: End) -> None:
             with self._controller.history() as history:
-                if attempt is self._attempt:
+                if self._attempt is not None and started() is self._attempt:
                     history.on_round_ended(end)
 
         attempt.when_ended(report)
@@ -296,7 +303,7 @@ class Trainer:
             attempt, self._attempt = self._attempt, None
             assert attempt is not None
             try:
-                entry = self._donation.entry_for(attempt, record) if self._wants_log() else None
+                entry = self._donation.entry_for(attempt, self.history.progress, record) if self._wants_log() else None
                 result, means = attempt.accept()
             except BaseException:
                 self._drop_round()

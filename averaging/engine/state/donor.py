@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from averaging.background import finished_before_exit, in_thread
 from averaging.engine.state.image import Image
-from averaging.limits import MAX_REASON, MAX_SNAPSHOTS
+from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
 from averaging.timeouts import LEASE_SECONDS
@@ -65,6 +65,8 @@ class Donor:
                     self._release(peer)
             case _ if not self._sharing.is_on(self._roster):
                 self._send(peer, messages.Refusal(message.download, "it does not share its state"))
+            case messages.AskRank() if lease:  # it is still busy with the manifest
+                self._renew(peer, lease)
             case messages.AskRank():
                 is_half_done = self._broken is not None and self._broken[0] == peer  # so it should come back to us
                 progress = (messages.MOST_PROGRESS, 0) if is_half_done else self._sharing.progress()
@@ -124,6 +126,11 @@ class Donor:
 
     async def _capture(self, query: bytes) -> None:
         held = self._held()
+        if (
+            query
+            and len({lease.image for lease in self._leases.values() if lease.query and lease.image}) >= MAX_REPLAYS
+        ):
+            raise BusyError("it is serving as many joiners as it can")
         if query or len(held) < MAX_SNAPSHOTS:
             fresh = await in_thread(functools.partial(self._sealed_capture, query), "snapshot")
             image = next((other for other in held if other.manifest == fresh.manifest), fresh)

@@ -8,8 +8,9 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ from averaging.engine.state.report import DownloadReport
 from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS, MAX_PIECES_AT_ONCE
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
-from averaging.timeouts import DONOR_STALL_SECONDS, RANK_SECONDS
+from averaging.timeouts import DONOR_STALL_SECONDS, LEASE_SECONDS, RANK_SECONDS
 from peers.roles import Role
 from peers.roster import Roster
 from peers.text import printable
@@ -181,12 +182,21 @@ class Download:
                 return
             prepare = finished_before_exit()(functools.partial(_prepared, self._wish, manifest))
             # Hashing our own tensors takes long, and would hold up the worker that every round needs.
-            image = self._image = self._wish.image = await in_thread(prepare, "download")
+            image = self._image = self._wish.image = await self._holding_lease(peer, in_thread(prepare, "download"))
             self._missing = _spans(image)
             self._unasked = collections.deque(self._missing)
             self._done_bytes = image.nbytes - sum(image.pieces[index].nbytes for index in image.missing)
             donor.heard = time.monotonic()
         donor.has_snapshot = True
+
+    async def _holding_lease(self, peer: str, work: Coroutine[Any, Any, Image]) -> Image:
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=LEASE_SECONDS / 4))[0]:
+                self._send(peer, messages.AskRank(self.id))
+            return task.result()
+        finally:
+            task.cancel()
 
     async def _store(self, image: Image, donor: _Donor) -> None:
         arrived = dict(donor.arrived)

@@ -1,54 +1,41 @@
 """Shows how far a download has come: as a bar on a terminal, and otherwise as log lines."""
 
+import contextlib
 import logging
 import sys
 import time
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from averaging.timeouts import FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS, REDRAW_BAR_SECONDS
 
 logger = logging.getLogger(__name__)
 
+BAR_WIDTH = 20
+
 
 class DownloadReport:
+    """It draws its own bar, because importing Rich draws from the user's `random`, and tqdm fixes the start method."""
+
     def __init__(self) -> None:
         self._next = time.monotonic() + FIRST_PROGRESS_SECONDS
-        self._bar: Progress | None = None
+        self._has_drawn = False
 
     def update(self, done: int, total: int, donors: int) -> None:
         if time.monotonic() < self._next:
             return
+        text = f"{100 * done // total}% of {total / 1e6:.1f} MB, from {donors} donor(s)"
         if sys.stderr is not None and sys.stderr.isatty():
             self._next = time.monotonic() + REDRAW_BAR_SECONDS
-            self._bar = self._bar or _started_bar()
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
+            self._has_drawn = True
+            _draw(f"Downloading state [{'#' * (BAR_WIDTH * done // total):{BAR_WIDTH}}] {text}")
         else:
             self._next = time.monotonic() + PROGRESS_SECONDS
-            # A warning, because Python shows nothing milder unless logging is set up.
-            logger.warning(
-                "Downloading state: %d%% of %.1f MB, from %d donor(s)", 100 * done / total, total / 1e6, donors
-            )
+            logger.warning("Downloading state: %s", text)  # Python shows nothing milder unless logging is set up
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        if self._has_drawn:
+            _draw("")
 
 
-def _started_bar() -> Progress:
-    bar = Progress(
-        "Downloading state",
-        BarColumn(),
-        DownloadColumn(),
-        TransferSpeedColumn(),
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,  # the streams are the user's
-        redirect_stderr=False,
-    )
-    bar.add_task("")
-    bar.start()
-    return bar
+def _draw(line: str) -> None:
+    with contextlib.suppress(OSError):  # a terminal that has gone is no reason to stop
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)

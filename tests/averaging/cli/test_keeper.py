@@ -169,3 +169,22 @@ def test_every_keeps_three_files_and_the_last_of_each_origin(tmp_path):
     ]
     steps = {each.name: int(safetensors.torch.load_file(each)["w"]) for each in tmp_path.iterdir()}
     assert sorted(steps.values()) == [5, 6, 9, 10, 11] and steps[path.name] == 11
+
+
+def test_checkpoint_prefers_the_keeper_s_copy_to_a_peer_that_has_not_loaded_it(run, keeper, tmp_path, shared_swarm):
+    with keeper():
+        trained = train_and_leave(run, SyncGradients(), tmp_path, 2)
+        run.averager([torch.zeros(1)])
+        invoke("checkpoint", "--join", *shared_swarm.initial_peers, "--run", run.prefix, "-o", tmp_path / "w")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "w"), trained.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_flush_waits_for_the_copy_of_the_final_model(run, keeper, tmp_path, shared_swarm):
+    with keeper(keep_every=3600):
+        trainee = Trainee().attach(run, DiLoCo(2))
+        trainee.train(range(2))
+        eventually(lambda: kept_steps(tmp_path))
+        shared_swarm.shape(shared_swarm.nodes[4], delay=0.3)
+        trainee.train(range(2, 5))
+        trainee.handle.flush(), trainee.handle.shutdown()
+        assert all_same([stored.copies_in(tmp_path)[-1].load()[1], trainee.weights])

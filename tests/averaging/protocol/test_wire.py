@@ -8,7 +8,7 @@ from averaging.protocol import wire
 from averaging.protocol.messages import Withdraw
 from peers.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "6029b918155bbe72"}
+SHAPES = {2: "6a2f489ff5f08027"}
 
 
 def shape_of(kind):

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import io
+import itertools
 import re
 import sys
 import threading
@@ -14,6 +16,8 @@ from torch import nn
 from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients
 from averaging.engine.state import download, report
 from averaging.engine.state.image import Image
+from averaging.tensors.average import Average
+from averaging.training.attempt import Attempt
 from averaging.training.joining import Joining
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, each_strategy, finish, team
 from tests.helpers import all_same, copies, eventually, random, small_model, together
@@ -219,11 +223,10 @@ def test_idle_donors_serve_the_round_that_they_have_yet_to_apply(run, strategy):
 def test_a_terminal_gets_a_bar_and_no_log_lines(run, shared_swarm, monkeypatch, caplog):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(report, "FIRST_PROGRESS_SECONDS", 0)
     Trainee(model=with_base(1000)).attach(run, LocalSGD(2))
     Trainee(seed=1, model=with_base(1000)).attach(run, LocalSGD(2), node=slow_node(shared_swarm, 16))
-    assert "Downloading state" in terminal.getvalue() and "/1.0 MB" in terminal.getvalue()
+    assert re.search(r"\rDownloading state \[[# ]{20}\] \d+% of 1.0 MB", terminal.getvalue())
     assert "Downloading" not in caplog.text
 
 
@@ -247,3 +250,32 @@ def test_a_flush_says_that_it_is_cut_off_and_ends_on_one_model_once_the_link_is_
     eventually(lambda: loner.handle._trainer.history.catch_up.donors())
     finish(trainees, [])
     assert_one_model(trainees)
+
+
+def test_a_round_that_cannot_be_applied_costs_a_download_and_not_the_run(run, monkeypatch, caplog):
+    trainees, merge = team(run, LocalSGD(2, max_delay=0), 2), Average.apply
+    failures = [MemoryError("no room")]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        merge(*arguments)
+
+    monkeypatch.setattr(Average, "apply", fail_once)
+    finish(trainees, range(4))
+    assert_one_model(trainees)
+    assert "no room" in caplog.text
+
+
+def test_no_round_or_download_keeps_its_tensors_alive_until_a_collection(run):
+    def alive():
+        return [each for each in gc.get_objects() if type(each) in (Attempt, Image)]
+
+    seeds = itertools.count()
+    gc.collect(), gc.disable()
+    try:
+        before = len(alive())
+        finish(team(run, DiLoCo(1), 2, model=lambda _: small_model(next(seeds))), range(3))
+        eventually(lambda: len(alive()) <= before, 10)
+    finally:
+        gc.enable()

@@ -108,6 +108,8 @@ def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_late
         laggard.train(range(12))
         assert "cannot load its state" in caplog.text and "did not answer" in caplog.text
         assert laggard.handle.last_round is None
+        donor.handle.flush()
+        eventually(lambda: not history.awaited())
         with pytest.raises(averaging.AveragingError, match=r"this model is behind.*timeout ran out"):
             laggard.handle.flush(timeout=0.2)
     for each in (donor, laggard):
