@@ -98,11 +98,7 @@ def _wait_to_be_needed(history: History, deadline: float) -> Procedure[None]:
     statuses = history.others.latest
     while history.now < deadline:
         awaited = history.awaited()
-        training = {
-            peer: until
-            for peer, until in awaited.items()
-            if statuses[peer].awaits_trainers or not statuses[peer].is_flushing
-        }
+        training = {peer: until for peer, until in awaited.items() if not _is_ready(statuses[peer])}
         if not training or any(_calls(statuses[peer], history.progress.position) for peer in training):
             return
         if history.now >= report_at:
@@ -111,6 +107,11 @@ def _wait_to_be_needed(history: History, deadline: float) -> Procedure[None]:
         else:
             yield actions.Wait(min(deadline, report_at, *training.values()))
     raise NoGroupError("flush() timed out, because other peers are still training. Every peer must call it.")
+
+
+def _is_ready(status: Status) -> bool:
+    """A round without a peer that is loading would only put it behind again."""
+    return status.is_flushing and not (status.awaits_trainers or status.is_loading)
 
 
 def _calls(status: Status, own: Position) -> bool:

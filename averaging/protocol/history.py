@@ -205,7 +205,9 @@ class History:
         """Catch up and take part in a round, again until one is applied. Return None if this peer sits out."""
         for _ in range(MAX_FAILED_ROUNDS):
             if not self._round:
-                yield from self.catch_up.run(deadline)
+                has_loaded = yield from self.catch_up.run(deadline)
+                if self.catch_up.donors() and has_loaded and self.is_flushing:
+                    continue  # the run is about to stand still
                 if self.catch_up.donors():
                     return None
                 yield from self.start_round(deadline, compares_all=compares_all)

@@ -51,6 +51,9 @@ class Trainer:
         self.batches += 1
 
 
+Disturbance = Callable[[LocalSwarm, Trainer, list[tuple[Trainer, Node]]], None]
+
+
 def small(seed: int) -> Trainer:
     """22 MB, which take 22 s at 8 Mbit/s."""
     return Trainer(seed, [2_500] * 4, [5_500_000], seed)
@@ -75,7 +78,9 @@ def training(*trainers: Trainer) -> Iterator[None]:
             trainer.averager.shutdown()
 
 
-def pace_beside(strategy: averaging.Strategy, disturb: Callable[[LocalSwarm, Trainer], None]) -> str:
+def pace_beside(strategy: averaging.Strategy, joiners: int, disturb: Disturbance) -> str:
+    """The joiners' nodes and models are made first, because that work would be done on their own machines."""
+
     def pace(work: Callable[[], None]) -> tuple[float, float]:
         before = pair[0].batches
         began = time.monotonic()
@@ -85,37 +90,39 @@ def pace_beside(strategy: averaging.Strategy, disturb: Callable[[LocalSwarm, Tra
 
     with LocalSwarm(2) as swarm:
         pair = [small(seed).attach(node, strategy) for seed, node in enumerate(swarm.nodes)]
+        waiting = [(small(5 + number), swarm.add_node()) for number in range(joiners)]
+        for _, node in waiting:
+            swarm.shape(node, mbit=MBIT)
         with training(*pair):
             time.sleep(4)
             calm, _ = pace(lambda: time.sleep(CALM_SECONDS))
-            disturbed, seconds = pace(lambda: disturb(swarm, pair[0]))
+            disturbed, seconds = pace(lambda: disturb(swarm, pair[0], waiting))
     return f"{disturbed / calm:.0%} over {seconds:.0f} s"
 
 
 def slow_join(strategy: averaging.Strategy) -> str:
-    def join(swarm: LocalSwarm, veteran: Trainer) -> None:
+    def join(_: LocalSwarm, veteran: Trainer, waiting: list[tuple[Trainer, Node]]) -> None:
         """Until the joiner has a seat."""
-        swarm.shape(node := swarm.add_node(), mbit=MBIT)
-        with training(joiner := small(7).attach(node, strategy)):
-            for _ in range(3000):
+        ((joiner, node),) = waiting
+        with training(joiner.attach(node, strategy)):
+            for _poll in range(3000):
                 if len(veteran.averager.last_round or ()) == 3:
                     return
                 time.sleep(0.02)
         raise RuntimeError(f"The joiner got no seat, at step {joiner.averager.steps}")
 
-    return pace_beside(strategy, join)
+    return pace_beside(strategy, 1, join)
 
 
 def dying_joiners(strategy: averaging.Strategy) -> str:
-    def join_and_die(swarm: LocalSwarm, _: Trainer) -> None:
-        for seed in range(5, 11):
-            swarm.shape(node := swarm.add_node(), mbit=MBIT)
-            joining = concurrent.futures.ThreadPoolExecutor(1).submit(small(seed).attach, node, strategy)
+    def join_and_die(swarm: LocalSwarm, _: Trainer, waiting: list[tuple[Trainer, Node]]) -> None:
+        for joiner, node in waiting:
+            joining = concurrent.futures.ThreadPoolExecutor(1).submit(joiner.attach, node, strategy)
             time.sleep(3)
             swarm.kill(node)
             assert joining.exception(60), "it should have died in the middle of its download"
 
-    return pace_beside(strategy, join_and_die)
+    return pace_beside(strategy, 6, join_and_die)
 
 
 def lora() -> str:

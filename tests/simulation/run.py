@@ -95,7 +95,11 @@ class Run(World):
         ends = {(peer.model.fingerprint, peer.history.progress.position.samples) for peer in self.trainers}
         self.judge.require(len(ends) == 1, f"not level: the peers ended on {ends}")
         final, best = self.trainers[0].history.progress.position, best_of(kept)
-        self.judge.require(not went_back(best, final), f"went back: the run ended at {final}, and had reached {best}")
+        # An origin that has forked has no one count of steps, and peers that see only one fork judge by that one.
+        has_fork_ahead = any(each.origin == final.origin != best.origin and each.steps >= best.steps for each in kept)
+        self.judge.require(
+            has_fork_ahead or not went_back(best, final), f"went back: the run ended at {final}, and had reached {best}"
+        )
 
     def _is_connected(self):
         """Every peer has heard from all that it can reach, over links that will last."""
