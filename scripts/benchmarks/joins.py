@@ -4,10 +4,16 @@ import argparse
 import concurrent.futures
 import contextlib
 import logging
+import re
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -167,6 +173,27 @@ def catch_up_memory() -> str:
     return f"{sum(each.nbytes for each in new if each.data_ptr() not in places)} bytes, for 8 million parameters"
 
 
+def keeper_memory() -> str:
+    with tempfile.TemporaryDirectory() as folder, LocalSwarm(2) as swarm:
+        options = ["--join", *swarm.initial_peers, "--keep", "joins", "--keep-dir", folder]
+        command = [Path(sys.executable).with_name("peermean"), "node", *options]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as keeper:
+            try:
+                keeper.stdout.readline()
+                before = psutil.Process(keeper.pid).memory_info().rss
+                first = Trainer(0, [8_000_000] * 5, [], 0).attach(swarm.nodes[0], averaging.SyncGradients(), 1)
+                with first.averager:
+                    first.step()
+                    first.averager.flush()
+                second = Trainer(1, [8_000_000] * 5, [], 0).attach(swarm.nodes[1], averaging.SyncGradients(), 1)
+                second.averager.shutdown()
+                assert all(map(torch.equal, first.model, second.model))
+                peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{keeper.pid}/status").read_text())[1])
+            finally:
+                keeper.terminate()
+    return f"{(peak - before) / 1e6:.0f} MB, to store and serve 480 MB"
+
+
 def main() -> None:
     argparse.ArgumentParser(prog="scripts/benchmark joins", description=__doc__).parse_args()
     logging.getLogger("averaging").setLevel(logging.ERROR)
@@ -177,6 +204,7 @@ def main() -> None:
                 print(f"{label:34} {name:22} {figure}", flush=True)
     print(f"{'what a LoRA joiner fetches':57} {lora()}")
     print(f"{'new tensors in a catch-up':57} {catch_up_memory()}")
+    print(f"{'added memory of a keeper':57} {keeper_memory()}")
 
 
 if __name__ == "__main__":
