@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import secrets
 import unicodedata
 from pathlib import Path
@@ -20,6 +21,8 @@ NONCE_BYTES = 12
 
 AccessKey = str | bytes | os.PathLike[str] | None
 
+_WHOLE_KEY = re.compile(f"{PREFIX}[0-9a-f]{{64}}")
+_DAMAGED_KEY = re.compile(f"^{PREFIX}|^(pmk1|.?[pmk1]{{1,4}}_)[0-9a-f]{{64}}$")  # which must not pass as another key
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
 
 
@@ -98,6 +101,9 @@ def _cleaned(key: str | bytes, source: str) -> bytes:
     text = unicodedata.normalize("NFC", key).strip("\ufeff\x1a").strip().strip(_QUOTES).strip()
     if not text:
         raise ValueError(f"{source} is empty. `peermean keygen` makes a key.")
-    if text.startswith(PREFIX) and len(text := "".join(text.split())) != len(generate()):
-        raise ValueError(f"{source} is not a whole key: some characters are missing or extra. Copy it again.")
+    joined = "".join(text.split()).lower()
+    if _WHOLE_KEY.fullmatch(joined):
+        return joined.encode()
+    if _DAMAGED_KEY.search(joined):
+        raise ValueError(f"{source} is not a whole key: some characters are missing, extra or wrong. Copy it again.")
     return text.encode(errors="surrogateescape")

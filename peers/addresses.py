@@ -11,7 +11,7 @@ from peers.libp2p import Multiaddr
 Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-_SEPARATORS = re.compile(r"""<Multiaddr|[\s,;'"`\[\]<>\ufeff\u2018\u2019\u201c\u201d]+""")
+_SEPARATORS = re.compile(r"""(?:<Multiaddr|[\s,;'"`\[\]<>\ufeff\u2018\u2019\u201c\u201d])+""")
 _IPV6_AND_PORT = re.compile(r"\[([0-9a-fA-F:.]+)\]:(\d+)")
 
 

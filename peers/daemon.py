@@ -51,7 +51,8 @@ class Daemon(asyncio.Protocol):
 
     def __init__(self, program: Path, settings: Settings, key_file: str) -> None:
         folder = tempfile.gettempdir()
-        self.socket = Path(folder if len(folder) <= MAX_SOCKET_FOLDER else "/tmp", f"peermean-{secrets.token_hex(8)}")
+        is_short = len(os.fsencode(folder)) <= MAX_SOCKET_FOLDER
+        self.socket = Path(folder if is_short else "/tmp", f"peermean-{secrets.token_hex(8)}")
         self._output: collections.deque[bytes] = collections.deque(maxlen=4)
         self._listening: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._pipe: asyncio.BaseTransport | None = None

@@ -64,7 +64,7 @@ def _check_contact(history: History, seated: int) -> Procedure[None]:
     text = (
         f"flush() ended with {seated} peer(s), and has no contact with {len(lost)} that were training "
         f"({', '.join(list(lost)[:MAX_NAMED])}). "
-        "If they are alive, their model differs from this one, which is intact."
+        "If it is cut off from them, their model differs from this one, which is intact."
     )
     if sum(loss.is_silent and history.now - loss.time < CUT_OFF_SECONDS for loss in lost.values()) >= seated:
         raise RoundInDoubtError(f"{text} Call flush() again once the link is back, or to end without them.")

@@ -10,6 +10,8 @@ from averaging.strategies.base import Outcome, Payload, Strategy
 from averaging.strategies.batch import Batch
 from averaging.strategies.schedule import SwarmSchedule
 
+MOST_SAMPLES = 1e30  # times a gradient, it must fit float32
+
 
 @dataclass(unsafe_hash=True)
 class SyncGradients(Strategy):
@@ -90,6 +92,8 @@ class SyncGradients(Strategy):
     @torch.no_grad()
     def _accumulate(self, batch: Batch) -> None:
         """Add each gradient times its samples, in float32 or wider, unless one is not finite."""
+        if batch.samples > MOST_SAMPLES:
+            raise ValueError(f"samples is {batch.samples:g}, and target_batch_size can add up at most {MOST_SAMPLES:g}")
         gradients = {name: each.grad for name, each in self.host.parameters().items() if each.grad is not None}
         if not all(gradient.isfinite().all() for gradient in gradients.values()):
             return

@@ -88,6 +88,11 @@ def attach(
         raise TypeError(
             f"strategy must be like SyncGradients(), LocalSGD(every=20) or DiLoCo(every=100), not {strategy!r}"
         )
+    if scheduler is not None and not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
+        raise TypeError(
+            f"scheduler must have state_dict and load_state_dict, and a {type(scheduler).__name__} has not. "
+            "Wrap a function in torch.optim.lr_scheduler.LambdaLR."
+        )
     if stepping in _attached:
         raise ValueError("This optimizer is already attached. Shut the other attachment down first.")
     if node is not None and initial_peers:

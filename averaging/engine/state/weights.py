@@ -68,7 +68,11 @@ class Weights:
         with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
             metadata["schedule"] = trees.pack(self.schedule).hex()
         try:
+            draft.touch()
+            mode = draft.stat().st_mode  # as the umask has it, which safetensors ignores
             safetensors.torch.save_file(self.tensors, draft, metadata)
+            with contextlib.suppress(PermissionError):  # some drives have no modes
+                draft.chmod(mode)
             with draft.open("rb") as written:
                 os.fsync(written.fileno())
             draft.replace(path)
