@@ -21,6 +21,8 @@ from averaging.timeouts import (
     ROUND_STALL_SECONDS,
 )
 
+_DIFFERENT_RESULTS = "the members received different results"
+
 
 class Commit:
     def __init__(self, me: str, plan: Plan, send: Callable[[str, CommitMessage], None]) -> None:
@@ -137,7 +139,8 @@ class Commit:
                 # A client hears of every abort from a voter, and must not hold that against it.
                 if message.is_own_fault or (self._me in self._voters and peer not in self._assistants):
                     self.blame = self.blame or Blame(peer, message.is_own_fault)
-                self._decide(message.commit, message.reason)
+                # The sender may know no more than that we were in trouble.
+                self._decide(message.commit, self.trouble if self.trouble == _DIFFERENT_RESULTS else message.reason)
             case Query(is_routine=False):
                 self.on_trouble(f"{peer} lost contact with a member", now)
 
@@ -146,7 +149,7 @@ class Commit:
         counts = collections.Counter(filter(None, self._readies.values()))
         if len(counts) > 1:
             odd = [member for member, each in self._readies.items() if counts[each] == 1]
-            self.on_trouble("the members received different results", now)
+            self.on_trouble(_DIFFERENT_RESULTS, now)
             self.blame = Blame(odd[0], is_certain=False) if len(odd) == 1 else self.blame
         elif len(self._readies) == len(self.plan.seats):
             self._accept(0, True)
