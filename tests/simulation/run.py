@@ -55,6 +55,10 @@ class Run(World):
     def download_fails(self):
         return self.is_stormy and self.rng.random() < self._download_failures
 
+    def shares_old_snapshot(self):
+        """A donor gives further joiners the copy that it made for an earlier one."""
+        return self.is_stormy and self.rng.random() < 0.1
+
     def new_id(self):
         return self.rng.randbytes(16)
 

@@ -54,6 +54,7 @@ class SimulatedTrainer(SimulatedPeer):
         start = Position(0.0, 0, self.model.fingerprint.ljust(16), steps=world.prior_steps())
         self._log, self._batch_size = [], world.rng.choice([1.0, 1.0, 50.0])
         self.history = History(world.rules, Progress(start, prior_steps=start.steps), self._clock.now)
+        self._past = [(self.history.progress, self.model)]
         self.drift = ""  # which strikes at its next step
         self.has_entered = self.has_finished = False
         self._script, self._status = self._train(), None
@@ -142,6 +143,9 @@ class SimulatedTrainer(SimulatedPeer):
         if self._world.download_fails():
             return [DownloadFailure("the donor failed")]
         progress, record = self.history.to_share(), self.history.committed
+        if after is None and self._world.shares_old_snapshot():
+            progress, model = self._world.rng.choice(self._past)
+            return Fetched(progress.position, 1), progress, model
         known = [*self._log, self.history.progress.position, progress.position]
         if after is not None and after not in known:
             return [Fetched(None)]
@@ -231,6 +235,7 @@ class SimulatedTrainer(SimulatedPeer):
     def _apply(self, record):
         is_logging = self.history.others.want_log(self._clock.now)
         self._log = [*self._log, self.history.progress.position][-self._world.log_rounds :] if is_logging else []
+        self._past = [*self._past[-3:], (self.history.progress, self.model)]
         self.model = self._model_after(record)
         self._sent = 0.0
         self.history.on_applied(record)
