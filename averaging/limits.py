@@ -12,7 +12,7 @@ MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
 MAX_TENSORS = 1 << 16
 MAX_GATHER_BYTES = 128 << 10
 MAX_TEMPLATE_BYTES = 256 << 10
-MAX_PARAMETER_GROUPS = 8192
+MAX_OPTIONS_BYTES = 128 << 10  # of an optimizer's rates and the like: enough for 8,192 groups
 MAX_METRICS = 64
 MAX_NAME = 200  # characters
 MAX_REASON = 1000  # characters
@@ -33,6 +33,7 @@ MAX_FAILED_ROUNDS = 20  # in a row, after which the cause will not pass by itsel
 MAX_DOWNLOADS = 3  # in a row, before a peer that is still behind sits out
 MAX_FRUITLESS_FETCHES = 30  # in a row that gain nothing on the run, before a joiner sits out whatever its link
 MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back
+UNLIKE_CHECK_INTERVAL = 1024  # the same, where peers are known to round differently and each check costs a download
 STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
 
 # A state

@@ -100,8 +100,8 @@ class Session:
             aggregator == "clip",
             group_sizes,
         )
-        shared = ("compression", description_of(codec) if codec else "none"), ("aggregator", aggregator), *agreed
-        self._schema = tuple((SETTING + name, value) for name, value in shared)
+        self.round_settings = ("compression", description_of(codec) if codec else "none"), ("aggregator", aggregator)
+        self._schema = tuple((SETTING + name, value) for name, value in (*self.round_settings, *agreed))
         self._queue = ApplyQueue(on_applied)
         self.lock = self._queue.lock  # held while the live tensors are read or written
         self._host: Host | None = None

@@ -43,6 +43,7 @@ class Fetched:
 class DownloadFailure:
     reason: str
     is_unfit: bool = False  # the state came, and does not suit this peer
+    is_early: bool = False  # it will suit once this peer has added a parameter group too
     is_busy: bool = False  # the donors have other weights swapped in, which will pass
 
 
@@ -131,6 +132,7 @@ class CatchUp:
 
     def run(self, deadline: float = NEVER) -> Procedure[bool]:
         """Get level with whoever is ahead, or else sit out for a while. Return whether anything was loaded."""
+        yield from self._pass_over_unlike_peers()
         donors = self.donors()
         self.is_away &= bool(donors)
         if not donors or self._is_sitting_out(donors):
@@ -162,6 +164,14 @@ class CatchUp:
     @property
     def _own(self) -> Position:
         return self._history.progress.position
+
+    def _pass_over_unlike_peers(self) -> Procedure[None]:
+        """They began at the same moment or out of sight, so neither side was refused."""
+        for peer, difference in self._others.unlike(self._history.rules.settings).items():
+            status = self._others.latest.get(peer)
+            if status and not status.is_loading and peer not in self._others.unfit:
+                self._others.unfit.add(peer)
+                yield actions.Warn(f"This peer trains apart from another: {difference}. Give both the same.")
 
     def _time_limit(self) -> float:
         timeout = self._history.rules.timeout
@@ -232,6 +242,8 @@ class CatchUp:
         self.is_away = True
         if failure.is_unfit and not history.has_met_others:
             raise SchemaMismatchError(f"This peer cannot take over the run's model: {failure.reason}.")
+        if failure.is_early:
+            return False
         if failure.is_unfit and not self._is_trailing:  # a stranger with another model must not stop a working swarm
             self._others.unfit.update(self._others.offers().keys() & set(donors))
             yield actions.Warn(f"This peer goes on without {', '.join(donors)}, because {failure.reason}")

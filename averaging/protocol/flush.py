@@ -34,6 +34,7 @@ def _final_rounds(history: History, deadline: float) -> Procedure[None]:
     while mixes < FINAL_MIXES:
         yield from _wait_to_be_needed(history, deadline)
         # What rounds do not average can still differ. One more round then compares it all, and repairs it.
+        groups = history.progress.groups
         record = yield from history.hold_round(deadline, compares_all=finals >= needed)
         if record is None:
             raise AveragingError(
@@ -49,6 +50,8 @@ def _final_rounds(history: History, deadline: float) -> Procedure[None]:
         finals = finals + 1 if is_final and awaited.keys() <= record.standings.keys() else 0
         # Each round without a straggler would put it behind again, and shorten the wait for it.
         history.insists_on_all |= is_final and not finals
+        if 0 < groups < record.groups:  # the newest group has yet to be averaged
+            finals = 0
         if finals >= needed and len({standing.remainder for standing in record.standings.values()}) == 1:
             return (yield from _check_contact(history, len(record.standings)))
         if repeats > MAX_FAILED_ROUNDS * needed:

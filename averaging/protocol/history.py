@@ -75,6 +75,7 @@ class History:
             and not all(self.others.latest[peer].is_flushing for peer in self.awaited()),
             has_flushed=self.has_flushed,
             has_stepped=self.progress.steps > 0,
+            settings=self.rules.settings,
         )
 
     @property
@@ -168,6 +169,8 @@ class History:
             yield actions.Wait(deadline)
         if self.rules.needs_one_group and len(self.others.members) >= self._largest_group():
             raise TooManyPeersError(self.rules.strategy, self._largest_group())
+        if (unlike := self.others.unlike(self.rules.settings)) and len(unlike) == len(self.others.latest):
+            raise SchemaMismatchError(f"This peer cannot join the run: {next(iter(unlike.values()))}.")
         yield from self.catch_up.enter()
 
     def synchronous_step(self) -> Procedure[None]:

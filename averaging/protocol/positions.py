@@ -8,8 +8,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from averaging.limits import MAX_LAG, MAX_PARAMETER_GROUPS
-from averaging.protocol.fields import Amount, Count, Digest
+from averaging.limits import MAX_LAG, MAX_OPTIONS_BYTES
+from averaging.protocol.fields import Amount, Count, Digest, Name
 
 MOST_SAMPLES = 1e308  # so that a sum stays an Amount
 
@@ -72,6 +72,7 @@ class Status(Struct, frozen=True, array_like=True):
     has_flushed: bool = False  # and has not trained since
     has_stepped: bool = False
     is_copying: bool = False  # a keeper, now
+    settings: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=8)] = ()  # that rounds need to be the same
 
 
 def donor_rank(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
@@ -92,7 +93,9 @@ class Standing(Struct, frozen=True, array_like=True):
     was_repaired: bool = False  # after drift, since its last round
     fingerprint: Digest = b""  # of weights that should be the same everywhere, when it is time to check
     remainder: Digest = b""  # in a flush, a fingerprint of the tensors that rounds do not average
-    learning_rates: Annotated[tuple[Amount, ...], Meta(max_length=MAX_PARAMETER_GROUPS)] = ()
+    options: Annotated[bytes, Meta(max_length=MAX_OPTIONS_BYTES)] = b""  # rates and the like, if all take one step
+    arithmetic: Name = ""  # of that step. Where it differs, so do the last bits.
+    groups: Count = 0  # of parameters, in its optimizer
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,15 @@ class RoundRecord:
     samples: float
     digest: bytes
     is_partial: bool = False
+
+    @property
+    def arithmetics(self) -> set[str]:
+        return {standing.arithmetic for standing in self.standings.values()}
+
+    @property
+    def groups(self) -> int:
+        """The parameter groups that every member has."""
+        return min(standing.groups for standing in self.standings.values())
 
     @property
     def position(self) -> Position:

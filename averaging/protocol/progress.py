@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict, astuple, replace
 
-from averaging.limits import MAX_CHECK_INTERVAL
+from averaging.limits import MAX_CHECK_INTERVAL, UNLIKE_CHECK_INTERVAL
 from averaging.protocol.fields import Count
 from averaging.protocol.positions import Position, RoundRecord
 
@@ -22,6 +22,7 @@ class Rules:
     needs_one_group: bool = True
     is_synchronous: bool = False  # the weights should be the same everywhere after every round
     final_rounds: int = 1  # that it takes to make the peers' models one
+    settings: tuple[tuple[str, str], ...] = ()  # by name. Peers with other ones share no round.
 
 
 class Progress(Struct, frozen=True):
@@ -34,9 +35,11 @@ class Progress(Struct, frozen=True):
     owes_round: bool = False  # one began at this position and has not been applied
     next_check: Count = 0  # the round in which weights are next compared
     check_interval: Count = 1
+    groups: Count = 0  # of parameters, that rounds average. One more counts once all have added it. 0 is all.
 
     def after(self, record: RoundRecord) -> "Progress":
-        return _with_next_check(replace(self, position=record.position, owes_round=False), record)
+        moved = replace(self, position=record.position, owes_round=False, groups=max(self.groups, record.groups))
+        return _with_next_check(moved, record)
 
 
 def progress_entries(progress: Progress) -> dict[str, Any]:
@@ -71,6 +74,8 @@ def _with_next_check(progress: Progress, record: RoundRecord) -> Progress:
     """Unlike hardware drifts at every step, so the checks thin out while they keep finding drift."""
     if progress.position.rounds <= progress.next_check:
         return progress
+    if len(record.arithmetics) > 1:
+        return replace(progress, next_check=progress.position.rounds + UNLIKE_CHECK_INTERVAL)
     if any(standing.was_repaired for standing in record.standings.values()):
         interval = min(MAX_CHECK_INTERVAL, 2 * progress.check_interval)
     else:

@@ -67,6 +67,16 @@ class Statuses:
         """The members that a round may wait for."""
         return self.members - {peer for peer, status in self.latest.items() if status.is_away}
 
+    def unlike(self, settings: tuple[tuple[str, str], ...]) -> dict[str, str]:
+        """Return the members that no round of ours can seat, each with the setting that differs."""
+        return {
+            peer: f"its {name} is {own}, and that of {peer} is {theirs}"
+            for peer, status in self.latest.items()
+            if status.settings != settings
+            for (name, own), (_, theirs) in zip(settings, status.settings, strict=False)
+            if own != theirs
+        }
+
     def want_log(self, now: float) -> bool:
         return now < self._log_wanted_until or any(status.wants_log for status in self.latest.values())
 

@@ -109,6 +109,10 @@ class Strategy(Named, abc.ABC):
         """Return whether to start a round now. It is asked at every step at which none is running."""
         return self.is_synchronous or self.host.steps_since_round >= self.interval()
 
+    def accumulates(self) -> bool:
+        """Return whether most of the loop's steps only add up gradients. The scheduler then follows the real ones."""
+        return False
+
     def delays(self) -> tuple[int, float]:
         """Return the least and the most steps from a round's start until it is applied. Training goes on meanwhile."""
         return 0, 0

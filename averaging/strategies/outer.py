@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from averaging.tensors.average import write
-from averaging.tensors.slots import FLOATS
+from averaging.tensors.slots import AVERAGED
 from averaging.tensors.snapshot import is_finite
 
 Tensors = dict[str, torch.Tensor]
@@ -40,7 +40,7 @@ class OuterOptimizer:
     def changes(self, sent: Tensors) -> Tensors:
         """Return how far `sent` is from the anchors, with a placeholder for every other parameter."""
         return {
-            name: self._anchors[name] - sent[name]
+            name: _rounded(self._anchors[name], parameter) - sent[name]
             if name in sent
             else torch.empty(parameter.shape, dtype=_wide(parameter), device="meta")
             for name, parameter in self._parameters().items()
@@ -64,7 +64,7 @@ class OuterOptimizer:
         parameters = self._parameters()
         for name in names:
             parameter = parameters[name]
-            anchor = self._anchor_of(name, parameter)
+            anchor = _rounded(self._anchor_of(name, parameter), parameter)
             write(parameter, _wide_copy(parameter).sub_(sent[name]).add_(anchor) if name in sent else anchor)
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,7 +90,12 @@ class OuterOptimizer:
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32) if tensor.dtype in FLOATS else tensor.dtype
+    return torch.promote_types(tensor.dtype, torch.float32) if tensor.dtype in AVERAGED else tensor.dtype
+
+
+def _rounded(anchor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Return where training starts from. Were that rounding counted as a change, it would undo all small ones."""
+    return anchor.to(parameter.dtype).to(anchor.dtype)
 
 
 def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:

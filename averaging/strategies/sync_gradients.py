@@ -8,7 +8,7 @@ import torch
 from averaging import arguments
 from averaging.strategies.base import Outcome, Payload, Strategy
 from averaging.strategies.batch import Batch
-from averaging.strategies.schedule import SwarmSchedule
+from averaging.tensors.slots import AVERAGED, slot_for
 
 MOST_SAMPLES = 1e30  # times a gradient, it must fit float32
 
@@ -33,23 +33,14 @@ class SyncGradients(Strategy):
                 setattr(self, name, arguments.positive(getattr(self, name), name))
 
     def setup(self) -> None:
-        drives = self.target_batch_size and SwarmSchedule.can_drive(self.host.scheduler)
-        self._schedule = SwarmSchedule(self.host.optimizer, self.host.scheduler) if drives else None
-        self._is_stepping = False
         self.load_unsent_state(None)
 
+    def accumulates(self) -> bool:
+        return bool(self.target_batch_size)
+
     def before_step(self, batch: Batch) -> None:
-        self._is_stepping = False
         if self.target_batch_size and batch.samples:
             self._accumulate(batch)
-        if self._schedule:
-            self._schedule.restore()
-
-    def after_step(self) -> None:
-        if self._schedule and self._is_stepping:
-            self._schedule.advance()
-        if self._schedule and not self.host.is_flushing:
-            self._schedule.hand_back()
 
     def is_due(self) -> bool:
         return not self.target_batch_size or self.host.has_gathered(self._gathered.samples, self.target_batch_size)
@@ -58,25 +49,15 @@ class SyncGradients(Strategy):
     def contribute(self) -> Payload:
         if not self.target_batch_size:
             return Payload(gradients=True)
-        if self._schedule:
-            self._schedule.restore()  # again, since a donor's may have come during this step
         for name, parameter in self.host.parameters().items():
             total = self._sums.get(name)
             parameter.grad = None if total is None else (total / self._gathered.samples).to(parameter)
         return Payload(gradients=True, batch=self._gathered)
 
     def apply(self, outcome: Outcome) -> None:
-        self._is_stepping = bool(outcome.samples)
         self.load_unsent_state(None)
-        if self._is_stepping and self.max_grad_norm is not None:
+        if outcome.samples and self.max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(self.host.parameters().values(), self.max_grad_norm)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"schedule": self._schedule.saved if self._schedule else {}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._schedule:
-            self._schedule.replace(state["schedule"])
 
     def unsent_state(self) -> dict[str, Any]:
         return {"batch": self._gathered.to_dict(), "gradient_sums": dict(self._sums)}
@@ -86,7 +67,7 @@ class SyncGradients(Strategy):
         self._sums: dict[str, torch.Tensor] = {} if state is None else dict(state["gradient_sums"])
         parameters = self.host.parameters() if self._sums else {}
         for name, total in self._sums.items():
-            if name not in parameters or total.shape != parameters[name].shape or not total.is_floating_point():
+            if name not in parameters or total.shape != parameters[name].shape or total.dtype not in AVERAGED:
                 raise ValueError(f"its sum of gradients for {name} does not fit this model")
 
     @torch.no_grad()
@@ -95,6 +76,8 @@ class SyncGradients(Strategy):
         if batch.samples > MOST_SAMPLES:
             raise ValueError(f"samples is {batch.samples:g}, and target_batch_size can add up at most {MOST_SAMPLES:g}")
         gradients = {name: each.grad for name, each in self.host.parameters().items() if each.grad is not None}
+        for name, gradient in gradients.items():
+            slot_for(f"{name}.grad", gradient.resolve_conj())  # it raises for one that no round could take
         if not all(gradient.isfinite().all() for gradient in gradients.values()):
             return
         for name, gradient in gradients.items():

@@ -123,9 +123,9 @@ def _with_progress(average: torch.Tensor, local: torch.Tensor, before: torch.Ten
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_cuda:
-        return tensor.cpu()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    if tensor.is_cpu and not hasattr(tensor, "__tensor_flatten__"):  # a copy also turns 8-bit statistics into floats
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

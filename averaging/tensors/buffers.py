@@ -73,3 +73,8 @@ class BufferPool:
 
     def clear(self) -> None:
         self._spare.clear()
+
+
+def bytes_to_read(tensor: torch.Tensor) -> memoryview:
+    """For a tensor of the user's. After `numpy()` it could never be resized again."""
+    return np.from_dlpack(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)).data

@@ -13,6 +13,7 @@ import torch
 from averaging.limits import MAX_TENSORS
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+AVERAGED = (*FLOATS, torch.complex32, torch.complex64, torch.complex128)  # a complex number travels as two floats
 
 
 class Kind(enum.Enum):
@@ -84,13 +85,26 @@ def slot_for(
     active = active and (dtype.is_floating_point or dtype.is_complex)
     if active and tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse, and only dense tensors can be averaged")
-    if active and dtype not in FLOATS:
-        raise TypeError(f"{name} has dtype {dtype}, and only float16, bfloat16, float32 and float64 can be averaged")
+    if active and dtype not in AVERAGED:
+        raise TypeError(f"{name} has dtype {dtype}, and only floats of 16 bits or more can be averaged")
     if active and tensor.is_meta:
         raise TypeError(f"{name} is on the meta device, so it has no values to average")
     if active and not tensor.is_contiguous() and repeats_elements(tensor):
         raise TypeError(f"{name} is an expanded view, so the average cannot be written to it. Pass a clone.")
-    return Slot(name, tensor.shape, dtype, tensor, active, kind, floor)
+    if tensor.is_conj():
+        raise TypeError(f"{name} is a conjugate view, so the average cannot be written to it. Call resolve_conj().")
+    tensor = as_real(tensor)
+    return Slot(name, tensor.shape, tensor.dtype, tensor, active, kind, floor)
+
+
+def absent_slot(name: str, like: torch.Tensor, kind: Kind) -> Slot:
+    """Describe a tensor that only other peers may have."""
+    shape = torch.Size([*like.shape, 2]) if like.is_complex() else like.shape
+    return Slot(name, shape, like.dtype.to_real() if like.is_complex() else like.dtype, None, active=False, kind=kind)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() and tensor.layout == torch.strided else tensor
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from averaging.tensors.buffers import Buffer, BufferPool, aligned
-from averaging.tensors.slots import Kind, Slot
+from averaging.tensors.slots import Kind, Slot, as_real
 
 
 class Snapshot:
@@ -83,5 +83,6 @@ class Snapshot:
 
 
 def is_finite(values: torch.Tensor) -> bool:
+    values = as_real(values.resolve_conj())
     # A sum is the quickest pass, but it can overflow where every value is finite.
     return math.isfinite(values.sum().item()) or all(math.isfinite(end.item()) for end in torch.aminmax(values))

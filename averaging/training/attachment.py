@@ -17,9 +17,10 @@ from averaging.environment import PEERS_VARIABLE
 from averaging.protocol.progress import Rules
 from averaging.strategies import Batch, Strategy
 from averaging.tensors.sources import as_tuple
-from averaging.training import resuming
-from averaging.training.hooks import Call, StepHooks, stepping_part, with_closure_evaluated
+from averaging.training import refusals, resuming
+from averaging.training.hooks import stepping_part
 from averaging.training.replica import Replica
+from averaging.training.step_gate import StepGate, StepListener
 from averaging.training.trainer import Trainer
 from peers import Node
 from peers.access import AccessKey
@@ -99,6 +100,7 @@ def attach(
         raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
     replica = Replica(stepping, model, scheduler, as_tuple(extra_tensors, "extra_tensors"))
     replica.check()
+    refusals.check(replica, strategy)
     run = arguments.run_name(run, "run")
     least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
     rules = Rules(
@@ -121,7 +123,7 @@ def attach(
         trainer = Trainer(replica, strategy, rules, node, run, options, listener, steps)
         cleanup.callback(trainer.close)
         trainer.enter(saved)
-        return Attachment(trainer, cleanup)
+        return Attachment(trainer, optimizer, cleanup)
 
 
 def _own_node(initial_peers: Addresses) -> Node:
@@ -138,11 +140,12 @@ def _own_node(initial_peers: Addresses) -> Node:
 class Attachment:
     """What `attach` returns. Call its methods on the training thread."""
 
-    def __init__(self, trainer: Trainer, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Trainer, optimizer: object, cleanup: contextlib.ExitStack) -> None:
         self._trainer = trainer
         self._batch: Batch | None = None
         self._is_local = False
-        cleanup.callback(StepHooks(trainer.replica.optimizer, self._before_step, self._after_step).remove)
+        listener = StepListener(lambda: trainer.is_stepping_by_itself, self._before_step, self._after_step)
+        cleanup.callback(StepGate(trainer.replica.optimizer, optimizer, listener).remove)
         self._cleanup = cleanup.pop_all()
 
     def record(self, samples: float = 1, **metrics: Any) -> None:
@@ -212,14 +215,9 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _before_step(self, call: Call) -> Call | None:
-        if self._trainer.is_stepping_by_itself:
-            return None  # the step is our own
-        call = with_closure_evaluated(call)
+    def _before_step(self) -> contextlib.AbstractContextManager[object] | None:
         batch, self._batch = self._batch or Batch(1.0), None
-        self._trainer.before_step(batch, is_local=self._is_local)
-        return call
+        return self._trainer.before_step(batch, is_local=self._is_local)
 
     def _after_step(self) -> None:
-        if not self._trainer.is_stepping_by_itself:
-            self._trainer.after_step(is_local=self._is_local)
+        self._trainer.after_step(is_local=self._is_local)

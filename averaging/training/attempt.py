@@ -29,9 +29,9 @@ _NO_GATHER = trees.pack(None)
 
 
 class Attempt:
-    def __init__(self, session: Session, worker: Worker, action: StartRound) -> None:
+    def __init__(self, session: Session, worker: Worker, action: StartRound, groups: int) -> None:
         self._session = session
-        self._tensors, batch = worker.contribute()
+        self._tensors, batch = worker.contribute(groups)
         standing = _completed(action, worker, batch.samples)
         offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), standing=standing)
         self._pending: PendingRound | None = None
@@ -88,10 +88,8 @@ def _completed(action: StartRound, worker: Worker, samples: float) -> Standing:
         remainder = worker.replica.fingerprint_of_remainder()
     if action.checks_weights and not action.is_alone:
         fingerprint = worker.replica.fingerprint() + remainder * action.checks_remainder
-    rates = worker.learning_rates()
-    return msgspec.structs.replace(
-        action.standing, samples=samples, fingerprint=fingerprint, remainder=remainder, learning_rates=rates
-    )
+    standing = worker.completed(action.standing)
+    return msgspec.structs.replace(standing, samples=samples, fingerprint=fingerprint, remainder=remainder)
 
 
 def _end_of(pending: concurrent.futures.Future[CommittedRound]) -> End:

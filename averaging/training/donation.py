@@ -13,9 +13,8 @@ from averaging.limits import MAX_TAIL_BYTES
 from averaging.protocol.history import History
 from averaging.protocol.positions import Position, RoundRecord
 from averaging.protocol.progress import Progress, progress_entries
-from averaging.strategies.schedule import scheduler_state
 from averaging.tensors import trees
-from averaging.training import optimizer_state, saved_state
+from averaging.training import groups, portable, saved_state
 from averaging.training.attempt import Attempt
 from averaging.training.round_log import Entry, RoundLog
 from averaging.training.safepoints import Safepoints
@@ -47,6 +46,7 @@ class Donation:
         content = {
             "progress": progress_entries(before.after(record)),
             "samples": record.samples,
+            "averaged_groups": before.groups,
             "means": recording,
             "templates": templates,
             "groups": [],
@@ -56,7 +56,7 @@ class Donation:
     def keep(self, entry: Entry) -> None:
         """Log a round that has been applied, with the options that the optimizer is about to step with."""
         if self._worker.strategy.is_synchronous:
-            entry.content["groups"] = optimizer_state.group_options(self._worker.replica.optimizer)
+            entry.content["groups"] = groups.options_of(self._worker.replica.optimizer)
         self.log.capacity = self.log.capacity if self.log else self._changing_bytes()
         self.log.add(entry)
 
@@ -114,8 +114,8 @@ class Donation:
                 tensors[name] = tensor.detach()
         return {
             "progress": progress_entries(progress),
-            "groups": optimizer_state.group_options(replica.optimizer),
-            "scheduler": scheduler_state(replica.scheduler),
+            "groups": groups.options_of(replica.optimizer),
+            "schedule": replica.schedule.entries(),
             "tensors": tensors,
         }
 
@@ -123,7 +123,8 @@ class Donation:
         replica = self._worker.replica
         tensors = [each for each in replica.parameters() if each.requires_grad]
         with contextlib.suppress(TypeError):  # the snapshot will say what cannot be sent
-            trees.pack([list(replica.optimizer.state.values()), self._worker.strategy.state_dict()], tensors)
+            state = portable.encode(list(replica.optimizer.state.values()), "", portable.package_of(replica.optimizer))
+            trees.pack([state, self._worker.strategy.state_dict()], tensors)
         return sum(each.nbytes for each in tensors)
 
 

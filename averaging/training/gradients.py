@@ -1,5 +1,6 @@
 """Gradients on their way into a synchronous step: unscaled, or hidden from the optimizer."""
 
+import inspect
 from collections.abc import Iterable
 
 import torch
@@ -8,13 +9,22 @@ import torch
 _HANDLES_SCALING = "_step_supports_amp_scaling"
 
 
+class _OnlyForGradScaler:
+    """Lightning reads the attribute too, and would leave the gradients scaled for its hooks and its clipping."""
+
+    def __bool__(self) -> bool:
+        frame = inspect.currentframe()
+        return bool(frame and frame.f_back and isinstance(frame.f_back.f_locals.get("self"), torch.amp.GradScaler))
+
+
 class Scaling:
     """Does GradScaler's work inside the step, so that a peer that overflows still takes the swarm's step."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._was_set = getattr(optimizer, _HANDLES_SCALING, False)
-        setattr(optimizer, _HANDLES_SCALING, True)
+        if not self._was_set:
+            setattr(optimizer, _HANDLES_SCALING, _OnlyForGradScaler())
 
     def close(self) -> None:
         if not self._was_set:
@@ -38,7 +48,7 @@ class Scaling:
 
 
 class Hidden:
-    """A hook cannot cancel a step, but an optimizer skips every parameter that has no gradient."""
+    """Gradients that are set aside for the length of a step."""
 
     def __init__(self) -> None:
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []

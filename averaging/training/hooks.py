@@ -51,18 +51,3 @@ def _is_nested(optimizer: object, hook: FrameType | None) -> bool:
     while frame and not (frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer):
         frame = frame.f_back
     return frame is not None
-
-
-def with_closure_evaluated(call: Call) -> Call:
-    """With a closure there are no gradients yet, so we run it now and hand its loss to the optimizer's first call."""
-    args, kwargs = call
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        return call
-    with torch.enable_grad():
-        losses = [closure()]
-
-    def replay() -> Any:
-        return losses.pop() if losses else closure()
-
-    return (args, {**kwargs, "closure": replay}) if "closure" in kwargs else ((args[0], replay, *args[2:]), kwargs)

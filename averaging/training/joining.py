@@ -19,10 +19,8 @@ from averaging.protocol.fields import Amount, Count
 from averaging.protocol.positions import Position
 from averaging.protocol.progress import progress_in
 from averaging.strategies import Batch, Outcome
-from averaging.strategies.schedule import load_scheduler
-from averaging.tensors.average import write
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
-from averaging.training import optimizer_state, saved_state
+from averaging.training import groups, optimizer_state, saved_state
 from averaging.training.controller import Controller
 from averaging.training.safepoints import Safepoints
 from averaging.training.saved_state import Unsent, as_value_error
@@ -38,12 +36,13 @@ class _Round(msgspec.Struct):
     means: Any
     templates: list[bytes]
     groups: list[dict[str, Any]]
+    averaged_groups: Count = 0
 
 
 class _Tail(msgspec.Struct):
     progress: dict[str, Any]
     groups: list[dict[str, Any]]
-    scheduler: dict[str, Any] | None
+    schedule: dict[str, Any]
     tensors: dict[str, Any]
 
 
@@ -76,7 +75,7 @@ class Joining:
         self._wish: Wish | None = None
 
     def start(self, action: StartDownload, timeout: float | None) -> None:
-        objections: list[str] = []
+        objections: list[ValueError] = []
 
         def validate(state: State) -> None:
             try:
@@ -85,7 +84,7 @@ class Joining:
                     if action.after is None:
                         saved_state.validate(self._worker, state)
             except ValueError as error:
-                objections.append(printable(error))
+                objections.append(error)
                 raise
 
         def report(download: Future[State]) -> None:
@@ -96,7 +95,7 @@ class Joining:
                 end = _fetched(download.result(), action.after, wish.fetched_bytes)
                 wish.image = None
             elif objections:
-                end = DownloadFailure(objections[0], is_unfit=True)
+                end = _unfit(objections[0])
             else:
                 end = DownloadFailure(str(error), is_busy=isinstance(error, NoStateError) and error.is_busy)
             with self._controller.history() as history:
@@ -135,7 +134,7 @@ class Joining:
                 logger.info("Loaded the swarm's state at step %d", state[0]["step"])
         except ValueError as error:
             with self._controller.history() as history:
-                history.catch_up.on_download_ended(DownloadFailure(printable(error), is_unfit=True))
+                history.catch_up.on_download_ended(_unfit(error))
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
@@ -169,7 +168,7 @@ class Joining:
         worker.restart(Batch())
         worker.begin_idle_step()
         try:
-            tensors, _ = worker.contribute()
+            tensors, _ = worker.contribute(logged.averaged_groups)
             means = recording.means_in(logged.means, tensors.slots(), compression.codec if compression else None)
         except BaseException:
             worker.abort()
@@ -178,21 +177,23 @@ class Joining:
         tensors.replace_with(means, logged.templates)
         worker.apply(Outcome(tensors.means, logged.samples, is_excluded=False))
         if logged.groups:
-            optimizer_state.set_group_options(worker.replica.optimizer, logged.groups)
+            groups.set_options(worker.replica.optimizer, logged.groups)
+        worker.seed_step(progress_in(logged.progress).position.id)
         has_stepped = worker.end_idle_step()
         self._move_to({**logged.progress, "step": logged.progress["step"] + has_stepped})
 
     def _install_tail(self, tail: _Tail) -> None:
         replica = self._worker.replica
         own = replica.remainder()
-        if any(
-            name not in own or getattr(each, "shape", None) != own[name].shape for name, each in tail.tensors.items()
+        if not all(
+            name in own and optimizer_state.fits(replica, name, own[name], each) for name, each in tail.tensors.items()
         ):
             raise ValueError("its buffers do not fit this model")
-        load_scheduler(replica.scheduler, tail.scheduler)
-        optimizer_state.set_group_options(replica.optimizer, tail.groups)
+        replica.schedule.load(tail.schedule)
+        groups.set_options(replica.optimizer, tail.groups)
+        replica.schedule.resume(tail.schedule)
         for name, tensor in tail.tensors.items():
-            write(own[name], tensor)
+            optimizer_state.overwrite(own[name], tensor)
         self._move_to(tail.progress)
 
     def _move_to(self, progress: dict[str, Any]) -> None:
@@ -200,6 +201,10 @@ class Joining:
         with self._controller.history() as history:
             history.on_installed(progress_in(progress))
         self._safepoints.touch()
+
+
+def _unfit(error: ValueError) -> DownloadFailure:
+    return DownloadFailure(printable(error), is_unfit=True, is_early=isinstance(error, optimizer_state.MoreGroupsError))
 
 
 def _fetched(state: State, after: Position | None, nbytes: int) -> Fetched:

@@ -1,46 +1,58 @@
 """A trainer's whole state: how a donor lists it, and how a joiner checks and installs it."""
 
-import copy
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from averaging.engine.state.image import State
-from averaging.strategies.schedule import set_option
 from averaging.tensors.average import write
-from averaging.tensors.slots import FLOATS, repeats_elements
+from averaging.tensors.slots import AVERAGED, repeats_elements
 from averaging.tensors.snapshot import is_finite
+from averaging.training import groups, portable
 from averaging.training.source import OptimizerSource
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
-_LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")  # they suit one machine, not the run
+_USUAL_ENTRIES = {"state", "param_groups"}
+# Attributes that torch, GradScaler or a launcher has set, and that say nothing about the run.
+_LOCAL_ATTRIBUTES = (*groups.LOCAL_OPTIONS, "_opt", "_warned", "_step_", "_accelerate", "grad_scale", "found_inf")
+
+
+class MoreGroupsError(ValueError):
+    """The donor has added a parameter group that this peer has not."""
 
 
 def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    saved = source.optimizer.state_dict()
+    """Raises UnsendableError."""
+    optimizer = source.optimizer
+    kind = type(optimizer).__name__
+    package = portable.package_of(optimizer)
+    saved = optimizer.state_dict()
+    is_usual = saved.keys() >= _USUAL_ENTRIES  # a wrapper lays its state out as it likes
+    # In a fixed order, so that equal states make equal snapshots.
+    state = {key: _sorted(state) for key, state in _sorted(saved["state"]).items()} if is_usual else {}
+    more = {key: value for key, value in saved.items() if not (is_usual and key in _USUAL_ENTRIES)}
     metadata = {
-        "optimizer": type(source.optimizer).__name__,
+        "optimizer": kind,
         "names": list(source.shared_tensors()),
-        # In a fixed order, so that equal states make equal snapshots.
-        "state": {key: _sorted(state) for key, state in _sorted(saved["state"]).items()},
-        "groups": [{key: group[key] for key in group if key not in _LOCAL_OPTIONS} for group in saved["param_groups"]],
-        "group_sizes": [len(group["params"]) for group in saved["param_groups"]],
+        "state": portable.encode(state, f"The state of {kind}", package),
+        "groups": groups.options_of(optimizer, saved["param_groups"] if is_usual else None),
+        "group_sizes": _group_sizes(optimizer),
+        "more": portable.encode(more, f"The state_dict of {kind}", package),
+        "attributes": portable.encode(_counters(optimizer), f"An attribute of {kind}"),
     }
     return metadata, [tensor.detach() for tensor in source.shared_tensors().values()]
 
 
-def group_options(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    groups = optimizer.param_groups
-    return copy.deepcopy([{key: group[key] for key in group if key not in _LOCAL_OPTIONS} for group in groups])
+def fits(source: OptimizerSource, name: str, own: torch.Tensor, theirs: object) -> bool:
+    if not isinstance(theirs, torch.Tensor) or own.dtype != theirs.dtype:
+        return False
+    return own.shape == theirs.shape or source.may_resize(name)
 
 
-def set_group_options(optimizer: torch.optim.Optimizer, options: list[dict[str, Any]]) -> None:
-    if len(options) != len(optimizer.param_groups):
-        raise ValueError("its optimizer has other parameter groups")
-    for group, theirs in zip(optimizer.param_groups, options, strict=True):
-        for key in theirs.keys() - _LOCAL_OPTIONS:
-            set_option(group, key, theirs[key])
+def overwrite(own: torch.Tensor, theirs: torch.Tensor) -> None:
+    write(own if own.shape == theirs.shape else own.resize_(theirs.shape), theirs)
 
 
 def validate(source: OptimizerSource, state: State) -> None:
@@ -58,30 +70,33 @@ def validate(source: OptimizerSource, state: State) -> None:
             pass
         case _:
             raise ValueError("its state is not that of a TrainingAverager")
-    for own, theirs in itertools.zip_longest(source.shared_tensors().items(), tensors):
+    receivers = _receivers(source, metadata)
+    for own, theirs in itertools.zip_longest(receivers.items(), tensors):
         if own is None or theirs is None:
-            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(source.shared_tensors())}")
+            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(receivers)}")
         name, tensor = own
         if not isinstance(theirs, torch.Tensor) or theirs.layout != torch.strided:
             raise ValueError(f"its {name} is not a dense tensor")
-        if (tensor.shape, tensor.dtype) != (theirs.shape, theirs.dtype):
+        if not fits(source, name, tensor, theirs):
             raise ValueError(f"{name} is {_kind(tensor)} here and {_kind(theirs)} there")
         if not tensor.is_contiguous() and repeats_elements(tensor):
             raise ValueError(f"{name} is an expanded view here, so it cannot be written")
-    for name, their_name in itertools.zip_longest(source.shared_tensors(), metadata["names"]):
+    for name, their_name in itertools.zip_longest(receivers, metadata["names"]):
         if name != their_name:
             raise ValueError(f"where this peer has {name}, it has {their_name}")
     if metadata["optimizer"] != (kind := type(source.optimizer).__name__):
         raise ValueError(f"it uses {metadata['optimizer']}, and this peer uses {kind}")
-    sizes = [len(group["params"]) for group in source.optimizer.param_groups]
-    groups = metadata["groups"]
-    if metadata["group_sizes"] != sizes or len(groups) != len(sizes) or not all(type(each) is dict for each in groups):
+    sizes = metadata["group_sizes"]
+    has_options = len(metadata["groups"]) == len(sizes) and all(type(each) is dict for each in metadata["groups"])
+    if not (
+        has_options and len(sizes) >= source.first_groups and sizes == _group_sizes(source.optimizer)[: len(sizes)]
+    ):
         raise ValueError("its optimizer has other parameter groups")
     _check_moments(source, metadata["state"])
     states = [state for state in metadata["state"].values() if isinstance(state, dict)]
     statistics = [item for state in states for item in state.items() if isinstance(item[1], torch.Tensor)]
-    for name, tensor in [*zip(source.named_parameters(), tensors, strict=False), *statistics]:
-        if not tensor.is_meta and tensor.dtype in FLOATS and not is_finite(tensor):
+    for name, tensor in [*zip(source.named_parameters(len(sizes)), tensors, strict=False), *statistics]:
+        if not tensor.is_meta and tensor.dtype in AVERAGED and not is_finite(tensor):
             raise ValueError(f"its {name} holds NaN or infinity")
 
 
@@ -93,25 +108,98 @@ def install(source: OptimizerSource, state: State) -> None:
     if any(tensor.is_meta for tensor in tensors):
         raise ValueError("its tensors are on the meta device, so they have no values")
     optimizer = source.optimizer
-    own_groups = optimizer.state_dict()["param_groups"]
-    groups = [
-        {**own, **{key: value for key, value in theirs.items() if key not in _LOCAL_OPTIONS}}
-        for own, theirs in zip(own_groups, metadata["groups"], strict=True)
-    ]
-    before = optimizer.state, optimizer.param_groups
+    package = portable.package_of(optimizer)
+    receivers = _receivers(source, metadata)
+    holder = _holder_of_state(optimizer)
+    before = holder.state, holder.param_groups
+    copies: list[tuple[torch.Tensor, str, torch.Tensor]] = []
     try:
-        saved, copies = _in_own_memory(source, metadata["state"])
-        optimizer.load_state_dict({"state": saved, "param_groups": groups})
-        _restore_precision_and_format(source, saved)
+        own = optimizer.state_dict()
+        more = portable.decode(metadata.get("more", {}), package)
+        counters = _counters_from(metadata.get("attributes", {}), optimizer)
+        if own.keys() >= _USUAL_ENTRIES:
+            theirs = groups.decoded(optimizer, metadata["groups"])
+            options = [{**ours, **other} for ours, other in zip(own["param_groups"], theirs, strict=False)]
+            options += own["param_groups"][len(options) :]
+            saved, copies = _in_own_memory(source, _decoded_state(source, metadata, own["state"]))
+            optimizer.load_state_dict({**own, **more, "state": saved, "param_groups": options})
+            _restore_precision_and_format(source, saved)
+        else:
+            optimizer.load_state_dict(more)
+            groups.set_options(optimizer, metadata["groups"])
     except Exception as error:
-        optimizer.state, optimizer.param_groups = before
+        holder.state, holder.param_groups = before
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
-    _keep_containers(optimizer, *before)
+    _keep_containers(holder, *before)
+    vars(optimizer).update(counters)
     source.has_trained = False
     for parameter, key, value in copies:
         write(optimizer.state[parameter][key], value)
-    for own, theirs in zip(source.shared_tensors().values(), tensors, strict=True):
-        write(own, theirs)
+    for own_tensor, their_tensor in zip(receivers.values(), tensors, strict=True):
+        overwrite(own_tensor, their_tensor)
+
+
+def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
+
+
+def _receivers(source: OptimizerSource, metadata: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Return our tensors in the donor's order, which differs if we have added a parameter group before it."""
+    own = source.shared_tensors()
+    sizes = _group_sizes(source.optimizer)
+    theirs = metadata["group_sizes"]
+    if len(theirs) > len(sizes) and theirs[: len(sizes)] == sizes:
+        raise MoreGroupsError("its optimizer has more parameter groups. Call add_param_group as the others did")
+    if not source.first_groups <= len(theirs) < len(sizes):
+        return own
+    added = source.named_parameters().keys() - source.named_parameters(len(theirs)).keys()
+    places = {name: index for index, name in enumerate(metadata["names"])}
+    names = sorted(own.keys() - (added - places.keys()), key=lambda name: places.get(name, len(places)))
+    return {name: own[name] for name in names}
+
+
+def _decoded_state(source: OptimizerSource, metadata: dict[str, Any], own: dict[Any, Any]) -> dict[Any, Any]:
+    """Odd values go to their parameter's device here, and tensors when they are loaded."""
+    package = portable.package_of(source.optimizer)
+    devices = {index: each.device for index, each in enumerate(source.parameters())}
+    state = {key: each for key, each in own.items() if key in devices and key >= sum(metadata["group_sizes"])}
+    for key, entries in metadata["state"].items():
+        if key in devices and isinstance(entries, dict):
+            state[key] = {
+                name: each if isinstance(each, torch.Tensor) else portable.decode(each, package, devices[key])
+                for name, each in entries.items()
+            }
+        else:
+            state[key] = portable.decode(entries, package, devices[0])
+    return state
+
+
+def _counters(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Some optimizers count in attributes, which their `state_dict` leaves out."""
+    attributes = vars(optimizer) if portable.package_of(optimizer) else {}
+    return {
+        key: each for key, each in attributes.items() if not key.startswith(_LOCAL_ATTRIBUTES) and _is_numeric(each)
+    }
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(each, float | int) for each in value)
+    return value is None or isinstance(value, float | int) or (type(value) is torch.Tensor and value.ndim == 0)
+
+
+def _counters_from(theirs: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    device = optimizer.param_groups[0]["params"][0].device
+    known: Collection[str] = _counters(optimizer)
+    return {
+        key: portable.decode(each, "", device) for key, each in theirs.items() if key in known and _is_numeric(each)
+    }
+
+
+def _holder_of_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """A wrapper's groups are a property, and belong to the optimizer inside."""
+    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    return optimizer if "param_groups" in vars(optimizer) or not inner else _holder_of_state(inner[0])
 
 
 def _in_own_memory(
@@ -124,12 +212,7 @@ def _in_own_memory(
         own = source.optimizer.state.get(parameter, {})
         for key, value in saved[index].items() if isinstance(saved.get(index), dict) else ():
             like = own.get(key)
-            if (
-                type(like) is torch.Tensor
-                and isinstance(value, torch.Tensor)
-                and like.ndim
-                and _kind(like) == _kind(value)
-            ):
+            if type(like) is torch.Tensor and type(value) is torch.Tensor and like.ndim and _kind(like) == _kind(value):
                 saved[index] = {**saved[index], key: like}
                 copies.append((parameter, key, value))
     return saved, copies
@@ -160,13 +243,20 @@ def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[
 
 
 def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]) -> None:
-    """load_state_dict casts every statistic to its parameter's dtype, and fused steps need its memory format."""
+    """load_state_dict casts every statistic to its parameter's dtype, and rebuilds whatever it can iterate over.
+
+    Fused steps need the parameter's memory format. An optimizer with a layout of its own has done all this itself.
+    """
+    if type(_holder_of_state(source.optimizer)).state_dict is not torch.optim.Optimizer.state_dict:
+        return
     for index, parameter in enumerate(source.parameters()):
         for key, value in saved.get(index, {}).items():
             loaded = source.optimizer.state[parameter].get(key)
-            if not (isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)) or key == "step":
+            if key == "step" or loaded is None:
                 continue
-            if value.shape == parameter.shape and not parameter.is_contiguous() and value.is_contiguous():
+            if not (type(value) is torch.Tensor and isinstance(loaded, torch.Tensor)):
+                source.optimizer.state[parameter][key] = value
+            elif value.shape == parameter.shape and not parameter.is_contiguous() and value.is_contiguous():
                 source.optimizer.state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             elif loaded.dtype != value.dtype:
                 source.optimizer.state[parameter][key] = value.to(loaded.device)

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 from averaging.limits import MAX_NAME
-from averaging.tensors.slots import FLOATS, checked_slots, slot_for
+from averaging.tensors.buffers import bytes_to_read
+from averaging.tensors.slots import AVERAGED, checked_slots, slot_for
 from averaging.tensors.snapshot import is_finite
+from averaging.training import names, portable
+from averaging.training.schedule import Schedule
 from averaging.training.source import OptimizerSource, Selection
 
 
@@ -24,13 +27,15 @@ class Replica(OptimizerSource):
         super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
         self.model = model
         self.scheduler = scheduler
-        self._model_parameters = dict(model.named_parameters()) if model is not None else {}
-        self.known_names = {parameter: name for name, parameter in self._model_parameters.items()}
+        self.schedule = Schedule(scheduler)
+        parameters = dict(model.named_parameters()) if model is not None else {}
         saved = model.state_dict(keep_vars=True).keys() if model is not None else set()
         buffers = {name: each for name, each in (model.named_buffers() if model is not None else ()) if name in saved}
+        self.unwrapped = names.unwrapper([*parameters, *buffers])
+        self.known_names = {parameter: name for name, parameter in parameters.items()}
+        self._model_parameters = {self.unwrapped(name): each for name, each in parameters.items()}
         self._shared_buffers = list(buffers)
-        # A buffer that starts out infinite is a mask or a bound, and would get this peer excluded from every round.
-        self._averaged_buffers = [name for name, each in buffers.items() if each.dtype in FLOATS and is_finite(each)]
+        self._averaged_buffers = [name for name, each in buffers.items() if self._can_average(name, each)]
         self._frozen_hashes: dict[str, tuple[tuple[int, int], bytes]] = {}
 
     def check(self) -> None:
@@ -38,6 +43,13 @@ class Replica(OptimizerSource):
         for name, parameter in self.named_parameters().items():
             slot_for(name, parameter, active=parameter.requires_grad)
         checked_slots(self)
+        for name, tensor in self.shared_tensors().items():
+            portable.check_tensor(tensor, name)
+
+    def may_resize(self, name: str) -> bool:
+        """Observers of quantisation-aware training, and caches, get their shapes at the first batch."""
+        buffer = self._buffers(self._shared_buffers).get(name)
+        return buffer is not None and buffer.numel() <= 1
 
     def averaged_extras(self) -> dict[str, torch.Tensor]:
         return {**self._buffers(self._averaged_buffers), **super().averaged_extras()}
@@ -47,7 +59,9 @@ class Replica(OptimizerSource):
 
     def full_names(self) -> list[str]:
         """Return the shared tensors' names as the model spells them. In a round, long ones are cut."""
-        return [self.known_names.get(each, name) for name, each in self.shared_tensors().items()]
+        spelled = {self.model.get_buffer(name): name for name in self._shared_buffers if self.model is not None}
+        spelled |= self.known_names
+        return [spelled.get(each, name) for name, each in self.shared_tensors().items()]
 
     def fingerprint(self, *, whole_model: bool = False) -> bytes:
         tensors = {**self.named_parameters(), **(self._other_parameters() if whole_model else {})}
@@ -68,16 +82,27 @@ class Replica(OptimizerSource):
         trained = set(self.parameters())
         return {name: each for name, each in self._model_parameters.items() if each not in trained}
 
-    def _buffers(self, names: list[str]) -> dict[str, torch.Tensor]:
+    def _can_average(self, name: str, buffer: torch.Tensor) -> bool:
+        """One that starts out infinite is a mask or a bound, and would get this peer excluded from every round.
+
+        A quantiser's scale goes with its integer zero point, so neither is averaged.
+        """
+        assert self.model is not None
+        is_quantiser = hasattr(self.model.get_submodule(name.rpartition(".")[0]), "calculate_qparams")
+        return buffer.dtype in AVERAGED and not is_quantiser and is_finite(buffer)
+
+    def _buffers(self, paths: list[str]) -> dict[str, torch.Tensor]:
         # Looked up anew, because modules replace their buffers.
-        return {name[-MAX_NAME:]: self.model.get_buffer(name) for name in names if self.model is not None}
+        return {
+            self.unwrapped(name)[-MAX_NAME:]: self.model.get_buffer(name) for name in paths if self.model is not None
+        }
 
     def _hash(self, name: str, tensor: torch.Tensor, *, fresh: bool) -> bytes:
         may_keep = not (fresh or tensor.requires_grad or tensor.grad is not None or tensor.is_inference())
         mark = (tensor._version, tensor.data_ptr()) if may_keep else None
         kept_mark, digest = self._frozen_hashes.pop(name, (None, b""))
         if mark is None or mark != kept_mark:
-            digest = blake3.blake3(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
+            digest = blake3.blake3(bytes_to_read(tensor)).digest()
         if mark:
             self._frozen_hashes[name] = mark, digest
         return digest

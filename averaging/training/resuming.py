@@ -20,7 +20,7 @@ from averaging.engine.state.weights import Weights
 from averaging.protocol.positions import Position
 from averaging.protocol.progress import Progress, progress_entries, progress_in
 from averaging.strategies import Batch
-from averaging.training import saved_state
+from averaging.training import names, saved_state
 from averaging.training.replica import Replica
 from averaging.training.saved_state import Unsent, as_value_error
 from averaging.training.source import steps_taken
@@ -39,13 +39,13 @@ Resume = Mapping[str, Any] | Kept | Weights
 
 def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bool = False) -> Progress:
     """Without `trained_steps`, a restored optimizer or scheduler tells how far the weights have come."""
-    epochs = getattr(replica.scheduler, "last_epoch", 0)
+    epochs = getattr(replica.schedule.scheduler, "last_epoch", 0)
     prior = (
         0 if trained_steps is not None else max(steps_taken(replica.optimizer), epochs if type(epochs) is int else 0)
     )
     fingerprint = replica.fingerprint(whole_model=True)
     position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded)
-    return Progress(position, steps=trained_steps or 0, prior_steps=prior)
+    return Progress(position, steps=trained_steps or 0, prior_steps=prior, groups=replica.first_groups)
 
 
 def opened(resume: str | os.PathLike[str] | Mapping[str, Any], run: str) -> Resume:
@@ -118,11 +118,13 @@ def _from_file(path: Path) -> Resume:
 
 def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     replica = worker.replica
-    names = replica.full_names()
-    if odd := [name for name in [*names, *weights.tensors] if (name in names) != (name in weights.tensors)]:
+    unwrapped = names.unwrapper(weights.tensors)
+    tensors = {unwrapped(name): each for name, each in weights.tensors.items()}
+    own = list(map(replica.unwrapped, replica.full_names()))
+    if odd := sorted(set(own) ^ tensors.keys()):
         raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
     # With no rounds it gives way to a state that has the optimizer's too.
     position = replace(weights.position, rounds=0, id=weights.fingerprint())
     metadata, _ = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
-    schedule = {key: value for key, value in weights.schedule.items() if key in ("groups", "scheduler")}
-    return {**metadata, "state": {}, **schedule}, [weights.tensors[name] for name in names]
+    schedule = {key: value for key, value in weights.schedule.items() if key in ("groups", "scheduler", "pace")}
+    return {**metadata, "state": {}, **schedule}, [tensors[name] for name in own]

@@ -34,7 +34,7 @@ class Safepoints:
         self._may_go.set()
         # SAM moves the weights away and back between two steps, and so does a loop that evaluates an EMA copy.
         self._trained = trained
-        self._settled: list[torch.Tensor] | None = None  # a sample of them, as a hook last saw it
+        self._settled: dict[torch.Tensor, torch.Tensor] = {}  # a sample of some, as a hook last saw it
         self._in_step = False  # it stays set after a step that raised, whose state may be torn
         self._steps = 0
         self._touches = 0
@@ -97,9 +97,7 @@ class Safepoints:
             return None  # it tripped over a step that began meanwhile
 
     def _has_training_weights(self) -> bool:
-        settled = self._settled
-        now = _sample(self._trained())
-        return not settled or (len(now) == len(settled) and all(map(_is_same, now, settled)))
+        return all(_is_same(_values_of(each), values) for each, values in self._settled.items())
 
     def _mark(self) -> list[int]:
         return [self._in_step, self._steps, self._touches, *_versions(self._watched())]
@@ -109,11 +107,15 @@ def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
-def _sample(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _sample(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     """Values, because a swap through `.data` leaves no version behind. They stay on the device, so nothing waits."""
     trained = [each for each in parameters if each.requires_grad and each.is_contiguous()]
     chosen = trained[:: -max(1, len(trained) // SAMPLED_TENSORS)]
-    return [each.detach().view(-1)[:: max(1, each.numel() // SAMPLED_VALUES)].clone() for each in chosen]
+    return {each: _values_of(each) for each in chosen}
+
+
+def _values_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1)[:: max(1, tensor.numel() // SAMPLED_VALUES)].clone()
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ from averaging.protocol.fields import Count
 from averaging.protocol.progress import Progress, progress_entries, progress_in
 from averaging.settings import describe, settings_of
 from averaging.strategies import Batch, Strategy
-from averaging.strategies.schedule import load_scheduler, scheduler_state
+from averaging.tensors import trees
 from averaging.training import migrations, optimizer_state
 from averaging.training.worker import Worker
 
@@ -55,8 +55,13 @@ def export(worker: Worker, progress: Progress, run: str) -> State:
         "full_names": worker.replica.full_names(),
         "settings": msgspec.structs.asdict(Settings.of(worker.settings)),
         "strategy": worker.strategy.state_dict(),
-        "scheduler": scheduler_state(worker.replica.scheduler),
+        **worker.replica.schedule.entries(),
     }, tensors
+
+
+def check_sendable(worker: Worker) -> None:
+    """Raise TypeError now, and not when somebody joins."""
+    trees.pack([optimizer_state.export(worker.replica)[0], worker.replica.schedule.entries()], [])
 
 
 def validate(worker: Worker, state: State) -> None:
@@ -77,14 +82,15 @@ def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
     validate(worker, state)
     with as_value_error():
         _load_strategy(worker.fresh_strategy(), state, unsent)
-        scheduler = worker.replica.scheduler
-        before = scheduler_state(scheduler)
+        schedule = worker.replica.schedule
+        before = schedule.entries()
         try:
-            load_scheduler(scheduler, state[0]["scheduler"])
+            schedule.load(state[0])
             optimizer_state.install(worker.replica, state)
         except Exception:
-            load_scheduler(scheduler, before)
+            schedule.load(before)
             raise
+        schedule.resume(state[0])
     _load_strategy(worker.strategy, state, unsent)
     if unsent:
         worker.restart(unsent.batch)
@@ -148,7 +154,7 @@ def _defaults(strategy: Strategy) -> dict[str, Any]:
 
 
 def _without_numpy(value: Any) -> Any:
-    """A schedule that uses NumPy leaves its scalars in the groups, and `weights_only` refuses them."""
+    """A strategy may keep NumPy's scalars, and `weights_only` refuses them."""
     if type(value) in (list, tuple):
         return type(value)(map(_without_numpy, value))
     if type(value) is dict:

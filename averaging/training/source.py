@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from averaging.limits import MAX_NAME
-from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, slot_for
+from averaging.tensors.slots import AVERAGED, Floor, Kind, Slot, absent_slot, as_real, slot_for
 from averaging.tensors.snapshot import is_finite
 from averaging.training.state_template import StateTemplates, template_of
 
@@ -26,6 +26,7 @@ class Selection:
     statistics: tuple[str, ...]
     statistics_are_due: bool = True
     statistics_may_be_absent: bool = False
+    groups: int | None = None  # how many of the optimizer's take part
 
 
 class OptimizerSource:
@@ -39,7 +40,9 @@ class OptimizerSource:
         self.optimizer = optimizer
         self.selection = selection
         self.known_names: dict[torch.Tensor, str] = {}
+        self.unwrapped: Callable[[str], str] = str
         self._extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(extra_tensors)}
+        self.first_groups = len(optimizer.param_groups)  # the later ones are added while it trains
         self.has_trained = False  # so an empty state means that the optimizer keeps none
         self._names_seen: set[str] = set()
         self._names = [] if names is None else [str(name) for name in names]
@@ -64,9 +67,13 @@ class OptimizerSource:
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
-    def named_parameters(self) -> dict[str, torch.Tensor]:
+    def may_resize(self, name: str) -> bool:
+        """Return whether a donor's tensor of this name may have another shape than ours."""
+        return False
+
+    def named_parameters(self, groups: int | None = None) -> dict[str, torch.Tensor]:
         named: dict[str, torch.Tensor] = {}
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer.param_groups[:groups]:
             for position, parameter in enumerate(group["params"]):
                 index = len(named)
                 if index < len(self._names):
@@ -75,17 +82,20 @@ class OptimizerSource:
                     name = self.known_names[parameter]
                 else:
                     name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
-                name = name[-MAX_NAME // 2 :]
+                name = self.unwrapped(name)[-MAX_NAME // 2 :]
                 named[f"{name} ({index})" if name in named else name] = parameter
         return named
 
     def slots(self) -> list[Slot]:
-        named = self.named_parameters()
         selection = self.selection
+        named = self.named_parameters(selection.groups)
         slots = []
         if selection.parameters:
             slots += [slot_for(name, each, active=each.requires_grad) for name, each in named.items()]
         if selection.gradients:
+            for each in named.values():
+                if each.grad is not None and each.grad.is_conj():
+                    each.grad = each.grad.resolve_conj()
             slots += [_slot_of(each, f"{name}.grad", each.grad, Kind.GRADIENT) for name, each in named.items()]
         for statistic in selection.statistics:
             slots += self._statistic_slots(statistic, named)
@@ -120,7 +130,7 @@ class OptimizerSource:
     def heal(self) -> None:
         for state in self.optimizer.state.values():
             for value in state.values() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor) and value.dtype in FLOATS and not is_finite(value):
+                if type(value) is torch.Tensor and value.dtype in AVERAGED and not is_finite(value):
                     value.zero_()
 
     def _statistic_slots(self, statistic: str, named: dict[str, torch.Tensor]) -> list[Slot]:
@@ -175,13 +185,15 @@ def _mend_harmful_zeros(state: dict[str, Any], first_moment: torch.Tensor | None
 def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, kind: Kind) -> Slot:
     """Describe a tensor that belongs to `parameter` and may not exist yet."""
     if tensor is None:
-        return Slot(name, parameter.shape, parameter.dtype, None, active=False, kind=kind)
+        return absent_slot(name, parameter, kind)
     return slot_for(name, tensor, active=parameter.requires_grad, kind=kind)
 
 
 def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """Fused optimizers need the parameter's memory format."""
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    copy = torch.empty_like(parameter, dtype=value.dtype.to_complex() if parameter.is_complex() else value.dtype)
+    as_real(copy).copy_(value)
+    return copy
 
 
 def _scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:

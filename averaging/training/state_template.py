@@ -13,9 +13,9 @@ import torch
 
 from averaging.limits import MAX_NAME, MAX_TEMPLATE_BYTES
 from averaging.protocol.fields import Count, Name
-from averaging.tensors.slots import FLOATS
+from averaging.tensors.slots import AVERAGED
 
-_DTYPES = {str(dtype): dtype for dtype in (*FLOATS, torch.int32, torch.int64, torch.uint8, torch.bool)}
+_DTYPES = {str(dtype): dtype for dtype in (*AVERAGED, torch.int32, torch.int64, torch.uint8, torch.bool)}
 
 
 class _Tensor(msgspec.Struct, frozen=True, array_like=True):
@@ -61,7 +61,7 @@ class StateTemplates:
 def _entries(parameter: torch.Tensor, state: dict[Any, Any]) -> _Entries:
     entries: list[tuple[str, _Tensor | bool | int | float | None]] = []
     for key, value in state.items():
-        if not isinstance(key, str) or len(key) > MAX_NAME:
+        if not isinstance(key, str) or len(key) > MAX_NAME or hasattr(value, "__tensor_flatten__"):
             return ()
         if isinstance(value, torch.Tensor) and value.ndim == 0 and (parameter.ndim or key == "step"):
             entries.append((key, _Tensor(str(value.dtype), (), float(value.item()))))

@@ -1,38 +1,42 @@
 """A strategy whose rounds come before the optimizer's step, so that every peer takes the same one."""
 
+import contextlib
 import logging
-from typing import Any
 
-import torch
+from msgspec.structs import replace
 
-from averaging.protocol.positions import RoundRecord
+from averaging.limits import UNLIKE_CHECK_INTERVAL
+from averaging.protocol.positions import RoundRecord, Standing
 from averaging.strategies import Batch, Outcome, Strategy, StrategyHost
-from averaging.strategies.schedule import set_option
+from averaging.training import groups, portable, randomness
 from averaging.training.gradients import Hidden, Scaling
 from averaging.training.replica import Replica
 from averaging.training.worker import RoundTensors, Worker
+from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
 
 class SynchronousWorker(Worker):
     def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
-        if isinstance(replica.optimizer, torch.optim.LBFGS):
-            raise TypeError(f"LBFGS evaluates the loss several times a step, which {strategy.name} cannot follow")
         super().__init__(replica, strategy, host)
         self.is_stepping = False  # a round has brought samples for this step
+        self._had_round = False
+        self._seed = b""
         self._scaling = Scaling(replica.optimizer)
         self._hidden = Hidden()
-        self._idle_groups: list[dict[str, Any]] = []
-        self._own_rates: tuple[float, ...] = ()
-        self._has_warned = False
+        self._own_numbers: groups.Numbers = []  # that the swarm's stand in for, during this step
+        self._warnings: set[str] = set()
 
     def close(self) -> None:
+        super().close()
         self._scaling.close()
 
     def begin_step(self, batch: Batch, *, is_local: bool) -> None:
         self._hidden.forget()
         self.is_stepping = False
+        self._had_round = False
+        self._seed = b""
         is_usable = self._scaling.unscale(self.replica.parameters())
         if is_local:
             self.is_stepping = is_usable
@@ -40,64 +44,90 @@ class SynchronousWorker(Worker):
         self.restart(Batch())  # the gradients of earlier batches are gone
         super().begin_step(batch if is_usable else Batch(), is_local=False)
 
-    def let_optimizer_step(self) -> None:
+    def step_scope(self) -> contextlib.AbstractContextManager[object] | None:
         if not self.is_stepping:
-            self._hidden.hide(self.replica.parameters())
-            self._idle_groups = [dict(group) for group in self.replica.optimizer.param_groups]
+            return None
+        may_draw = self._seed and portable.package_of(self.replica.optimizer)  # torch's own never do
+        return randomness.seeded(self._seed, self.replica.parameters()) if may_draw else contextlib.nullcontext()
 
     def cancel_step(self) -> None:
         self._hidden.restore()
 
     def end_step(self, *, is_local: bool) -> bool:
-        self._write_rates(self._own_rates)
-        self._own_rates = ()
-        # Some optimizers count steps in their groups, even those that had no gradient.
-        for group, before in zip(self.replica.optimizer.param_groups, self._idle_groups, strict=False):
-            if "step" in group:
-                group["step"] = before.get("step", 0)
-        self._idle_groups = []
-        self._hidden.restore()
-        return not is_local and super().end_step(is_local=False) and self.is_stepping
+        if is_local:
+            return False
+        self._clean_up()
+        self.replica.schedule.after_step(has_stepped=self.is_stepping, had_round=self._had_round)
+        return self.is_stepping
 
-    def contribute(self) -> tuple[RoundTensors, Batch]:
-        tensors, batch = super().contribute()
+    def contribute(self, groups: int) -> tuple[RoundTensors, Batch]:
+        tensors, batch = super().contribute(0)  # every peer adds a group at the same step
         if not batch.samples:  # so whatever gradients there are do not belong to this step
             self._hidden.hide(self.replica.parameters())
         return tensors, batch
 
-    def learning_rates(self) -> tuple[float, ...]:
-        return tuple(abs(float(group.get("lr") or 0)) for group in self.replica.optimizer.param_groups)
+    def completed(self, standing: Standing) -> Standing:
+        optimizer = self.replica.optimizer
+        form = "fused" if any(group.get("fused") for group in optimizer.param_groups) else "unfused"
+        devices = "+".join(sorted({each.device.type for each in self.replica.parameters()}))
+        return replace(standing, options=groups.pack(groups.numbers_of(optimizer)), arithmetic=f"{form} on {devices}")
 
     def apply(self, outcome: Outcome) -> None:
         super().apply(outcome)
         self.is_stepping = bool(outcome.samples)
+        self._had_round = True
 
     def begin_idle_step(self) -> None:
         self.begin_step(Batch(), is_local=False)
 
     def end_idle_step(self) -> bool:
-        if self.is_stepping:
-            self.replica.optimizer.step()
+        if scope := self.step_scope():
+            with scope:
+                self.replica.optimizer.step()
             self.replica.note_step()
-        has_stepped = self.end_step(is_local=False)
-        self.is_stepping = False  # a replay may be part of a step of the user's, which has yet to get its round
-        return has_stepped
+        self._clean_up()
+        if scope:
+            self.replica.schedule.after_idle_step()
+        # A replay may be part of a step of the user's, which has yet to get its round.
+        self.is_stepping = False
+        self._had_round = False
+        return scope is not None
 
-    def adopt_rates(self, record: RoundRecord, me: str) -> None:
-        """For the length of this step, use the learning rates of the member that has been in the run the longest."""
+    def seed_step(self, seed: bytes) -> None:
+        self._seed = seed
+
+    def agree_on_step(self, record: RoundRecord, me: str) -> None:
+        """For the length of this step, use the rates and the like of the member that has been here the longest."""
         standings = record.standings
+        if len(record.arithmetics) > 1:
+            self._warn_once(
+                "arithmetic",
+                f"The peers' optimizers are {' and '.join(sorted(record.arithmetics))}, which round differently. "
+                f"Their weights are made equal only every {UNLIKE_CHECK_INTERVAL} rounds, and by flush().",
+            )
         senior = max(standings, key=lambda peer: (not standings[peer].is_flushing, standings[peer].seniority, peer))
-        theirs = standings[senior].learning_rates
-        own = self.learning_rates()
-        if not self.is_stepping or theirs == own or len(theirs) != len(own):
+        if not self.is_stepping or standings[senior].options == standings[me].options:
             return
-        if not (self._has_warned or standings[me].is_flushing):
-            self._has_warned = True
-            logger.warning("This peer's learning rate is %s, but it steps with the swarm's, %s", own[0], theirs[0])
-        self._own_rates = own
-        self._write_rates(theirs)
+        own = groups.numbers_of(self.replica.optimizer)
+        theirs = groups.differences(own, standings[senior].options)
+        self._own_numbers = [{key: ours[key] for key in other} for ours, other in zip(own, theirs, strict=False)]
+        self._write(theirs)
+        for ours, other in zip(own, () if standings[me].is_flushing else theirs, strict=False):
+            for key, value in other.items():
+                self._warn_once("options", f"This peer's {key} is {ours[key]}, but it steps with the swarm's, {value}")
 
-    def _write_rates(self, rates: tuple[float, ...]) -> None:
-        for group, rate in zip(self.replica.optimizer.param_groups, rates, strict=False):
-            if group.get("lr") is not None:
-                set_option(group, "lr", rate)
+    def _clean_up(self) -> None:
+        self._write(self._own_numbers)
+        self._own_numbers = []
+        self._hidden.restore()
+        self.strategy.after_step()
+
+    def _write(self, numbers: groups.Numbers) -> None:
+        for group, values in zip(self.replica.optimizer.param_groups, numbers, strict=False):
+            for key, value in values.items():
+                groups.set_option(group, key, value)
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            logger.warning("%s", printable(text))

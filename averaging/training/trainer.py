@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
-from averaging.limits import MAX_GROUP
+from averaging.limits import MAX_GROUP, MAX_NAME
 from averaging.protocol import actions, flush
 from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.catch_up import FOREIGN
@@ -80,6 +80,7 @@ class Trainer:
             needs_one_group=strategy.needs_one_group,
             is_synchronous=strategy.is_synchronous,
             final_rounds=self._worker.strategy.final_rounds(),
+            settings=tuple((name, value[:MAX_NAME]) for name, value in self.session.round_settings),
         )
         self._on_round = on_round
         self._unreported: RoundResult | None = None
@@ -89,12 +90,15 @@ class Trainer:
             run, self._worker, self.safepoints, self.session.lock, self._controller.history, lambda: self._attempt
         )
         self._is_replaying = False
+        self._has_checked_state = False
         self._optimizer_steps_at_entry = 0
         self._weights_at_entry: bytes | None = None
         self._step_ended = 0.0
         self._pace = 0.0  # seconds of training for one step
 
     def enter(self, resume: resuming.Resume | None) -> None:
+        self.replica.schedule.follow(self.session.lock, drives=self._worker.strategy.accumulates())
+        saved_state.check_sendable(self._worker)
         was_in_round = resume is not None and self._load(resume)
         resumed = self.history.progress
         self.session.open(listener=self._controller)
@@ -112,12 +116,14 @@ class Trainer:
 
     # The user's calls
 
-    def before_step(self, batch: Batch, *, is_local: bool) -> None:
+    def before_step(self, batch: Batch, *, is_local: bool) -> contextlib.AbstractContextManager[object] | None:
+        """Return what the optimizer's step should run within, or None to skip it."""
         if self._notice_new_weights():
             batch = Batch()  # its gradients belong to weights that are gone
         self.safepoints.park()  # here the scheduler has caught up with the last step
         self.session.telemetry.count_samples(batch.samples)
         if not is_local:
+            self.replica.schedule.before_step()
             seconds = time.monotonic() - self._step_ended
             self._pace += (seconds - self._pace) * (PACE_SMOOTHING if self._pace else 1)
             with self._controller.history() as history:
@@ -129,8 +135,8 @@ class Trainer:
             except BaseException:
                 self._worker.cancel_step()
                 raise
-        self._worker.let_optimizer_step()
         self.safepoints.before_step()
+        return self._worker.step_scope()
 
     def after_step(self, *, is_local: bool) -> None:
         self.replica.note_step()
@@ -223,6 +229,9 @@ class Trainer:
             with self._controller.history() as history:
                 history.on_step()
         self.safepoints.after_step()
+        if has_stepped and not self._has_checked_state:  # an optimizer makes its state in its first step
+            self._has_checked_state = True
+            saved_state.check_sendable(self._worker)
         self._report_round()
 
     def _report_round(self) -> None:
@@ -282,7 +291,7 @@ class Trainer:
         if self.history.is_flushing:
             self._worker.begin_idle_step()
         try:
-            attempt = self._attempt = Attempt(self.session, self._worker, action)
+            attempt = self._attempt = Attempt(self.session, self._worker, action, self.history.progress.groups)
         except BaseException:
             self._drop_round()
             raise
@@ -311,7 +320,9 @@ class Trainer:
             if is_synchronous:
                 self.safepoints.before_step()
             self._worker.apply(Outcome(means, record.samples, me in result.excluded))
-            self._worker.adopt_rates(record, str(me))
+            self._worker.agree_on_step(record, str(me))
+            if entry or len(record.standings) > 1:
+                self._worker.seed_step(record.position.id)
             if entry:
                 self._donation.keep(entry)
             else:

@@ -1,15 +1,17 @@
 """A strategy at work on a replica: its steps, what it sends, and what it makes of a mean."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 
 import torch
+from msgspec.structs import replace
 
 from averaging.limits import MAX_NAME
-from averaging.protocol.positions import RoundRecord
+from averaging.protocol.positions import RoundRecord, Standing
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
 from averaging.tensors.average import write
-from averaging.tensors.slots import Kind, Slot, slot_for
+from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, slot_for
 from averaging.training.replica import Replica
 from averaging.training.source import Selection
 
@@ -17,17 +19,19 @@ from averaging.training.source import Selection
 class RoundTensors:
     """One round's `Source`: the strategy's own tensors, which it does not write to, and then the replica's."""
 
-    def __init__(self, replica: Replica, payload: Payload) -> None:
+    def __init__(self, replica: Replica, payload: Payload, groups: int | None) -> None:
         replica.selection = Selection(
             payload.parameters,
             payload.gradients,
             tuple(payload.statistics),
             payload.statistics_are_due,
             payload.statistics_may_be_absent,
+            groups,
         )
         self.means: dict[str, torch.Tensor] = {}
         self._replica = replica
         self._slots = {name: _slot_for(name, tensor) for name, tensor in payload.tensors.items()}
+        self._complex = {name for name, each in payload.tensors.items() if each.is_complex()}
         self._devices = {name: "cpu" if each.is_meta else each.device for name, each in payload.tensors.items()}
 
     def slots(self) -> list[Slot]:
@@ -39,7 +43,7 @@ class RoundTensors:
 
     def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         own = {name: values[slot.name] for name, slot in self._slots.items() if slot.name in values}
-        self.means = {name: mean.to(self._devices[name]) for name, mean in own.items()}
+        self.means = {name: self._as_given(name, mean.to(self._devices[name])) for name, mean in own.items()}
         self._replica.adopt(values, templates)
 
     def heal(self) -> None:
@@ -49,12 +53,12 @@ class RoundTensors:
         """With no other member, the means are our own values."""
         for name, slot in self._slots.items():
             if slot.tensor is not None:
-                self.means[name] = slot.tensor.detach().clone()
+                self.means[name] = self._as_given(name, slot.tensor.detach().clone())
             slot.tensor = None
 
     def held(self) -> dict[str, torch.Tensor]:
         """Return the means of a round that this peer has held alone, by slot."""
-        own = {self._slots[name].name: mean for name, mean in self.means.items()}
+        own = {self._slots[name].name: as_real(mean) for name, mean in self.means.items()}
         return own | {
             slot.name: slot.tensor for slot in self._replica.slots() if slot.active and slot.tensor is not None
         }
@@ -65,6 +69,9 @@ class RoundTensors:
         for name in live.keys() & means.keys():
             write(live[name], means[name])
         self.adopt({name: mean for name, mean in means.items() if name not in live}, templates)
+
+    def _as_given(self, name: str, mean: torch.Tensor) -> torch.Tensor:
+        return torch.complex(*mean.unbind(-1)) if name in self._complex else mean
 
 
 class Worker:
@@ -94,7 +101,8 @@ class Worker:
         self.unsent = unsent
 
     def close(self) -> None:
-        """Undo any change to the optimizer."""
+        """Undo any change to the optimizer and the scheduler."""
+        self.replica.schedule.close()
 
     # A step
 
@@ -102,8 +110,9 @@ class Worker:
         self.unsent += batch
         self.strategy.before_step(batch)
 
-    def let_optimizer_step(self) -> None:
-        """No round will come before this step any more."""
+    def step_scope(self) -> contextlib.AbstractContextManager[object] | None:
+        """No round will come before this step any more. Return what it runs within, or None if it is skipped."""
+        return contextlib.nullcontext()
 
     def cancel_step(self) -> None:
         """The optimizer will not be called."""
@@ -111,6 +120,8 @@ class Worker:
     def end_step(self, *, is_local: bool) -> bool:
         """Return whether the step counts as one of the run's."""
         self.strategy.after_step()
+        if not is_local:
+            self.replica.schedule.after_step(has_stepped=True, had_round=True)
         return not is_local
 
     def begin_idle_step(self) -> None:
@@ -122,20 +133,24 @@ class Worker:
 
     # A round
 
-    def contribute(self) -> tuple[RoundTensors, Batch]:
+    def contribute(self, groups: int) -> tuple[RoundTensors, Batch]:
+        """`groups` of the optimizer's are averaged in place, or all if it is 0."""
         payload = self.strategy.contribute()
         if not isinstance(payload, Payload):
             raise TypeError(f"{self.strategy.name}.contribute must return a Payload, not {type(payload).__name__}")
         self._sent = self.unsent
         self.unsent = Batch()
-        return RoundTensors(self.replica, payload), payload.batch or self._sent
+        return RoundTensors(self.replica, payload, groups or None), payload.batch or self._sent
 
-    def learning_rates(self) -> tuple[float, ...]:
-        """Return those that the members of a round must share."""
-        return ()
+    def completed(self, standing: Standing) -> Standing:
+        """Add what the members of a round must know of each other's optimizers."""
+        return replace(standing, groups=len(self.replica.optimizer.param_groups))
 
-    def adopt_rates(self, record: RoundRecord, me: str) -> None:
-        """Step with the learning rates that the members share."""
+    def agree_on_step(self, record: RoundRecord, me: str) -> None:
+        """Make the coming step the same as the other members'."""
+
+    def seed_step(self, seed: bytes) -> None:
+        """Other peers will take the coming step too, and must draw the same random numbers."""
 
     def apply(self, outcome: Outcome) -> None:
         self._sent = Batch()
@@ -150,7 +165,7 @@ class Worker:
 def _slot_for(name: str, tensor: torch.Tensor) -> Slot:
     label = f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
     if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-        return Slot(label, tensor.shape, tensor.dtype, None, active=False, kind=Kind.GRADIENT)
+        return absent_slot(label, tensor, Kind.GRADIENT)
     slot = slot_for(label, tensor, kind=Kind.GRADIENT)
     if not slot.active:
         raise TypeError(f"{label} has dtype {tensor.dtype}, and only floats can be averaged")

@@ -32,7 +32,7 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
     position = unplaced(step)
     with contextlib.suppress(ValueError):  # hivemind's classes keep no history
         position = progress_in(metadata).position
-    schedule = {key: metadata[key] for key in ("groups", "scheduler") if key in metadata}
+    schedule = {key: metadata[key] for key in ("groups", "scheduler", "pace") if key in metadata}
     return Weights(run, step, position, _named(state), schedule)
 
 

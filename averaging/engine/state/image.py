@@ -12,12 +12,15 @@ from averaging.background import finished_before_exit
 from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
-from averaging.tensors.buffers import copy_bytes
+from averaging.tensors.buffers import bytes_to_read, copy_bytes
 
 State = tuple[Any, list[torch.Tensor]]
 
-_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
-_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
+_NAMES = """
+    bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
+    complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+"""
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split() if hasattr(torch, name)}
 
 
 class Piece(NamedTuple):
@@ -35,9 +38,9 @@ class Image:
         self.manifest = manifest
         self.kinds: list[tuple[torch.dtype, tuple[int, ...]]] = []
         for dtype, shape in manifest.tensors:
-            if dtype not in _DTYPES or math.prod(filter(None, shape)) >= 1 << 48:
+            if dtype not in DTYPES or math.prod(filter(None, shape)) >= 1 << 48:
                 raise ValueError(f"a tensor of dtype {dtype} and shape {shape} cannot be shared")
-            self.kinds.append((_DTYPES[dtype], shape))
+            self.kinds.append((DTYPES[dtype], shape))
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.kinds]
         self.nbytes = sum(sizes)
         if self.nbytes > (most := min(max_bytes, MAX_STATE_CHUNKS * STATE_CHUNK_BYTES)):
@@ -147,5 +150,5 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def _pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     if tensor.layout == torch.strided and not tensor.is_meta:
-        data = _bytes_of(tensor.detach().cpu().contiguous())
+        data = bytes_to_read(tensor)
         yield from (data[start : start + STATE_CHUNK_BYTES] for start in range(0, len(data), STATE_CHUNK_BYTES))

@@ -112,7 +112,8 @@ def test_a_round_with_no_tensors_still_gathers(run):
     ("tensor", "words"),
     [
         (torch.eye(2).to_sparse(), "sparse"),
-        (torch.zeros(2, dtype=torch.complex64), "complex64"),
+        (torch.zeros(2, dtype=torch.complex64).conj(), "conjugate view"),
+        (torch.zeros(2, dtype=torch.float8_e4m3fn), "float8"),
         (torch.zeros(1).expand(3), "expanded"),
         (torch.zeros(1, device="meta"), "meta"),
         (np.zeros(2), "ndarray"),

@@ -8,7 +8,7 @@ from averaging.protocol import wire
 from averaging.protocol.messages import Withdraw
 from peers.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "6a2f489ff5f08027"}
+SHAPES = {2: "c71794891a26ea9b"}
 
 
 def shape_of(kind):
