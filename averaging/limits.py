@@ -36,6 +36,13 @@ MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps c
 UNLIKE_CHECK_INTERVAL = 1024  # the same, where peers are known to round differently and each check costs a download
 STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
 
+# Data
+MAX_BLOCKS = 4096  # of one pass: a bit each in gossip, and a peer that leaves takes at most one with it
+MAX_DATASETS = 32  # whose passes a peer keeps track of
+MAX_DATASET_SIZE = 1 << 60  # items, so that shuffling them fits 64 bits
+MAX_BATCHES_A_STEP = 1 << 16  # that a callback feeds a swarm step, before its framework gets a turn
+MAX_PASSES = 1 << 48  # so that a peer cannot use up the numbers
+
 # A state
 MAX_METADATA_BYTES = 8 << 20  # with the hashes, it must fit one message
 MAX_STATE_TENSORS = 4 * MAX_TENSORS  # an optimizer keeps about three for each parameter

@@ -1,10 +1,12 @@
 """Tells the other members how this peer is doing, and hears from them. That needs no round."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from averaging.protocol import wire
-from averaging.protocol.messages import Notice
+from averaging.protocol.messages import Notice, Taken
 from averaging.protocol.positions import Status
+from averaging.timeouts import TAKEN_SECONDS
 from peers import loop
 from peers.roles import Departure, Role
 from peers.roster import Roster
@@ -25,14 +27,27 @@ class Gossip:
         self._roster = roster
         self._listener = listener
         self._own: Status | None = None
+        self.on_taken: Callable[[Taken], None] = lambda news: None
+        self._taken: dict[str, Taken] = {}  # our latest, by dataset
+        self._unsent: set[str] = set()
         self._readers: set[str] = set()  # assistants too, who must know when to hold a round
 
     def post(self, status: Status) -> None:
         """Any thread."""
         loop.event_loop().call_soon_threadsafe(self._broadcast, status)
 
+    def post_taken(self, news: Taken) -> None:
+        """Any thread. A quick series goes out as its last one."""
+        self._taken[news.dataset] = news
+        if news.dataset not in self._unsent:
+            self._unsent.add(news.dataset)
+            events = loop.event_loop()
+            events.call_soon_threadsafe(events.call_later, TAKEN_SECONDS, self._broadcast_taken, news.dataset)
+
     def on_peer_up(self, peer: str) -> None:
         self._readers.add(peer)
+        for news in list(self._taken.values()):  # before the status, which a newcomer waits for
+            self._roster.send(peer, [wire.encode(news)])
         is_keeper = peer in self._roster.links and self._roster.links[peer].profile.keeps
         if self._listener and (is_keeper or self._roster.role_of(peer) is Role.MEMBER):
             self._listener.on_member_up(peer, is_keeper)
@@ -54,6 +69,12 @@ class Gossip:
 
     def _broadcast(self, status: Status) -> None:
         self._own = status
-        encoded = wire.encode(Notice(status))
+        self._send_to_all(wire.encode(Notice(status)))
+
+    def _broadcast_taken(self, dataset: str) -> None:
+        self._unsent.discard(dataset)
+        self._send_to_all(wire.encode(self._taken[dataset]))
+
+    def _send_to_all(self, encoded: bytes) -> None:
         for peer in self._readers:
             self._roster.send(peer, [encoded])

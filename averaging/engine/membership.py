@@ -12,7 +12,7 @@ from averaging.engine.state.download import Download, NoStateError, Wish
 from averaging.engine.state.image import Image, State
 from averaging.protocol import events, grid, wire
 from averaging.protocol.assist_messages import AskSpec
-from averaging.protocol.messages import AveragingMode, CommitMessage, Contribution, MatchMessage, Mean, Notice
+from averaging.protocol.messages import AveragingMode, CommitMessage, Contribution, MatchMessage, Mean, Notice, Taken
 from averaging.protocol.report_messages import AskReport
 from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.tensors.buffers import BufferPool
@@ -115,7 +115,9 @@ class Membership:
     def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
         if isinstance(message, Notice):
             self.gossip.on_notice(peer, message)
-        if isinstance(message, ToDonor):
+        if isinstance(message, Taken):
+            self.gossip.on_taken(message)
+        elif isinstance(message, ToDonor):
             self._donor.on_message(peer, message)
         elif isinstance(message, ToJoiner):
             if self._download and self._download.id == message.download:

@@ -25,7 +25,7 @@ from averaging.errors import AveragingError
 from averaging.limits import LEAST_STATE_LIMIT, STATE_ALLOWANCE
 from averaging.protocol.events import Begin
 from averaging.protocol.fields import Schema
-from averaging.protocol.messages import SETTING, AveragingMode
+from averaging.protocol.messages import SETTING, AveragingMode, Taken
 from averaging.protocol.positions import Status
 from averaging.settings import description_of
 from averaging.tensors.slots import Source
@@ -88,6 +88,7 @@ class Session:
         self.telemetry = Telemetry(lambda: (self.mode, current_step()))
         self.membership: Membership | None = None
         self.is_closed = False
+        self.on_taken: Callable[[Taken], None] = lambda news: None  # on the event loop. Set it before `open`.
         self._run = run
         self._key = key_for(run, options.access_key)
         self._mode = arguments.mode_of(options.client_mode, options.auxiliary, node.client_mode, never_listens(node))
@@ -250,6 +251,10 @@ class Session:
         if membership := self.membership:
             membership.gossip.post(status)
 
+    def post_taken(self, news: Taken) -> None:
+        if membership := self.membership:
+            membership.gossip.post_taken(news)
+
     def state_limit(self, own_bytes: int) -> int:
         """Return the most that a download may be."""
         return self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)
@@ -283,6 +288,7 @@ class Session:
             lambda error: self._stop(str(error)),
             listener,
         )
+        membership.gossip.on_taken = self.on_taken
         self._starter = RoundStarter(self._queue, membership.driver)
         self.membership = membership
         await roster.open(membership)

@@ -6,8 +6,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import (
+    MAX_BLOCKS,
     MAX_GATHER_BYTES,
     MAX_METRICS,
+    MAX_PASSES,
     MAX_SEATS,
     MAX_SHUNNED,
     MAX_TEMPLATE_BYTES,
@@ -88,6 +90,14 @@ class Notice(Message, frozen=True, tag="notice"):
 
     status: Status
     wants_answer: bool = False
+
+
+class Taken(Message, frozen=True, tag="taken"):
+    """These blocks of this pass over a dataset have been read, by me or by others."""
+
+    dataset: Name
+    number: Annotated[int, Meta(ge=0, le=MAX_PASSES)]
+    blocks: Annotated[bytes, Meta(max_length=MAX_BLOCKS // 8)]
 
 
 class Withdraw(Message, frozen=True, tag="withdraw"):

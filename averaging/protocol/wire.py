@@ -5,12 +5,22 @@ import struct
 import msgspec
 
 from averaging.protocol.assist_messages import AskSpec, RoundSpec
-from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message
+from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Taken
 from averaging.protocol.report_messages import AskReport, Report
 from averaging.protocol.state_messages import Piece, ToDonor, ToJoiner
 
 AnyMessage = (
-    MatchMessage | CommitMessage | Contribution | Mean | ToDonor | ToJoiner | AskSpec | RoundSpec | AskReport | Report
+    MatchMessage
+    | CommitMessage
+    | Contribution
+    | Mean
+    | ToDonor
+    | ToJoiner
+    | AskSpec
+    | RoundSpec
+    | AskReport
+    | Report
+    | Taken
 )
 
 _LENGTH = struct.Struct("!I")

@@ -14,6 +14,7 @@ from averaging.codecs.base import Codec
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import SessionOptions
 from averaging.environment import PEERS_VARIABLE
+from averaging.limits import MAX_DATASET_SIZE
 from averaging.protocol.progress import Rules
 from averaging.strategies import Batch, Strategy
 from averaging.tensors.sources import as_tuple
@@ -157,6 +158,17 @@ class Attachment:
         batch = Batch.of(arguments.amount(samples, "samples"), dict(arguments.metric_pairs(metrics)))
         self._batch = batch if self._batch is None else self._batch + batch
 
+    def sampler(self, size: int, seed: int = 0) -> torch.utils.data.Sampler[int]:
+        """Return shuffled indices without end, for a `DataLoader`. Between them, the peers read each once in a pass.
+
+        :param size: the length of the dataset, which must be the same on every peer.
+        :param seed: of the order, the same on every peer.
+        """
+        size = arguments.count(size, "size")
+        if size > MAX_DATASET_SIZE:
+            raise ValueError(f"size must be at most {MAX_DATASET_SIZE}, but it is {size}")
+        return self._trainer.data.sampler(size, arguments.count(seed, "seed", least=0))
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Keep the optimizer steps in this block local. They start no round, and do not count towards one."""
@@ -191,7 +203,7 @@ class Attachment:
         return self._trainer.session.node
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that this peer needs to resume: weights, optimizer, scheduler, and its place in the run.
+        """Return all that this peer needs to resume: weights, optimizer, scheduler, and its place in the run and data.
 
         As with a module's, the tensors are live. It loads under `torch.load(weights_only=True)`.
         """
@@ -221,3 +233,8 @@ class Attachment:
 
     def _after_step(self) -> None:
         self._trainer.after_step(is_local=self._is_local)
+
+
+def has_company(attachment: Attachment) -> bool:
+    """For the callbacks. Any thread."""
+    return bool(attachment._trainer.history.others.members)  # noqa: SLF001

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,15 @@ from averaging.engine.state.weights import Weights
 from averaging.protocol.positions import Position
 from averaging.protocol.progress import Progress, progress_entries, progress_in
 from averaging.strategies import Batch
-from averaging.training import names, saved_state
+from averaging.training import names, optimizer_state, saved_state
 from averaging.training.replica import Replica
 from averaging.training.saved_state import Unsent, as_value_error
 from averaging.training.source import steps_taken
 from averaging.training.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+_LACKS_BULK = "lacks_bulk"
 
 
 @dataclass
@@ -72,6 +74,7 @@ def read(saved: Resume, worker: Worker, run: str, compression: Compression | Non
             state, unsent = _with_own_optimizer(saved, worker), Unsent(Batch(), None)
         else:
             state, unsent = saved_state.from_checkpoint(saved, compression)
+            state = _with_own_bulk(state, worker) if saved.get(_LACKS_BULK) else state
         progress = progress_in(state[0])
         position = progress.position
         if state[0].get("run", run) != run:
@@ -82,6 +85,20 @@ def read(saved: Resume, worker: Worker, run: str, compression: Compression | Non
         elif not position.is_trained:
             position = replace(position, is_loaded=True)
         return ({**state[0], **progress_entries(replace(progress, position=position))}, state[1]), unsent
+
+
+def without_bulk(saved: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -> dict[str, Any]:
+    """Leave out the parameters and the optimizer's state, for a framework that restores those before `attach`."""
+    restored = {each.data_ptr() for each in parameters}
+    tensors = [None if each.data_ptr() in restored else each for each in saved["tensors"]]
+    return {**saved, "tensors": tensors, "metadata": {**saved["metadata"], "state": {}, "more": {}}, _LACKS_BULK: True}
+
+
+def _with_own_bulk(state: State, worker: Worker) -> State:
+    metadata, own = optimizer_state.export(worker.replica)
+    by_name = dict(zip(metadata["names"], own, strict=True))
+    tensors = [by_name[name] if each is None else each for name, each in zip(state[0]["names"], state[1], strict=True)]
+    return {**state[0], "state": metadata["state"], "more": metadata["more"]}, tensors
 
 
 def _from_folder(folder: Path, run: str) -> Kept:
@@ -108,6 +125,8 @@ def _from_file(path: Path) -> Resume:
         return Weights.load(path)
     with contextlib.suppress(pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
         saved = torch.load(path, "cpu", weights_only=True)
+        if isinstance(saved, Mapping) and saved.get(_LACKS_BULK):
+            raise ValueError("it is one part of a Trainer's checkpoint. Pass its folder as resume_from_checkpoint")
         if isinstance(saved, Mapping) and {"version", "unsent"} <= saved.keys():
             return saved
     raise ValueError(

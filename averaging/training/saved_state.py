@@ -18,6 +18,7 @@ from averaging.settings import describe, settings_of
 from averaging.strategies import Batch, Strategy
 from averaging.tensors import trees
 from averaging.training import migrations, optimizer_state
+from averaging.training.sampler import SavedPlaces
 from averaging.training.worker import Worker
 
 FORMAT_VERSION = 2
@@ -44,6 +45,7 @@ class Unsent:
     strategy: dict[str, Any] | None
     is_in_round: bool = False
     compression: Compression | None = None
+    data: Any = None  # where its samplers are
 
 
 def export(worker: Worker, progress: Progress, run: str) -> State:
@@ -102,6 +104,7 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
         "strategy": unsent.strategy,
         "is_in_round": unsent.is_in_round,
         "compression": unsent.compression and unsent.compression.state_dict(),
+        "data": unsent.data,
     }
     return {"version": FORMAT_VERSION, "metadata": _without_numpy(state[0]), "tensors": state[1], "unsent": own}
 
@@ -121,6 +124,7 @@ def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -
             dict(own["strategy"]),
             bool(own["is_in_round"]),
             compression and compression.restored(own["compression"]),
+            msgspec.convert(own.get("data", {}), SavedPlaces),
         )
         return (metadata, list(saved["tensors"])), unsent
 

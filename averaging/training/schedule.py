@@ -13,6 +13,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from averaging.training import portable
+from averaging.training.overriding import override
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Schedule:
         if _steps_without_arguments(self.scheduler):
             self._drives = drives
             self._step = self.scheduler.step
-            self._release = _intercept_step(self.scheduler, self._on_call)
+            self._release = override(self.scheduler, "step", self._on_call)
 
     def close(self) -> None:
         self._release()
@@ -143,23 +144,6 @@ def _steps_without_arguments(scheduler: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _intercept_step(scheduler: Any, handler: Callable[..., Any]) -> Callable[[], object]:
-    """Return what undoes it. It takes a subclass, because a scheduler saves its attributes as its state."""
-    step = scheduler.step
-    kind = type(scheduler)
-    if "step" in getattr(scheduler, "__dict__", ()):
-        scheduler.step = lambda *args, **kwargs: handler(step, *args, **kwargs)
-        return lambda: setattr(scheduler, "step", step)
-    members = {
-        "__slots__": (),
-        "__module__": kind.__module__,
-        "__reduce_ex__": lambda self, _: (object.__new__, (kind,), self.__getstate__()),  # a copy is a plain one
-        "step": lambda _, *args, **kwargs: handler(step, *args, **kwargs),
-    }
-    scheduler.__class__ = type(kind.__name__, (kind,), members)
-    return lambda: setattr(scheduler, "__class__", kind)
 
 
 def _is_each_peer_s_own(value: object) -> bool:

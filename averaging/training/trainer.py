@@ -28,6 +28,7 @@ from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
 from averaging.training.replica import Replica
 from averaging.training.safepoints import Safepoints
+from averaging.training.sampler import DataShares
 from averaging.training.saved_state import Unsent
 from averaging.training.source import steps_taken
 from averaging.training.synchronous import SynchronousWorker
@@ -72,6 +73,8 @@ class Trainer:
         )
         self.safepoints = Safepoints(self.session.lock, lambda: replica.shared_tensors().values(), replica.parameters)
         self._controller = Controller(self.history, self.session, self._perform)
+        self.data = DataShares(self.seat, self.session.post_taken)
+        self.session.on_taken = self.data.on_taken
         host = AttachedHost(replica, self.history, self._controller)
         self._worker = (SynchronousWorker if strategy.is_synchronous else Worker)(replica, strategy, host)
         self.history.rules = dataclasses.replace(
@@ -102,6 +105,7 @@ class Trainer:
         was_in_round = resume is not None and self._load(resume)
         resumed = self.history.progress
         self.session.open(listener=self._controller)
+        self.data.announce()
         self._run(self.history.enter())
         if was_in_round and self.history.progress is resumed:
             self._restart_round()
@@ -159,7 +163,11 @@ class Trainer:
         if self.history.has_round and not (strategy.is_synchronous or strategy.delays()[0] or self.session.failure):
             self._run(self.history.settle(time.monotonic() + self.history.straggler_wait))
         unsent = Unsent(
-            self._worker.unapplied, strategy.unsent_state(), self.history.has_round, self.session.compression
+            self._worker.unapplied,
+            strategy.unsent_state(),
+            self.history.has_round,
+            self.session.compression,
+            self.data.state_dict(),
         )
         return saved_state.to_checkpoint(
             saved_state.export(self._worker, self.history.progress, self._run_name), unsent
@@ -168,6 +176,14 @@ class Trainer:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if self._load(saved):
             self._restart_round()
+
+    def seat(self) -> tuple[int, int]:
+        """Return this peer's rank among the members that have not finished, and their number. Any thread."""
+        me = str(self.session.node.peer_id)
+        with self._controller.history() as history:
+            finished = {peer for peer, status in history.others.latest.items() if status.has_flushed}
+            others = history.others.members - finished
+        return sum(peer < me for peer in others), len(others) + 1
 
     @property
     def is_stepping_by_itself(self) -> bool:
@@ -186,6 +202,8 @@ class Trainer:
                 self._joining.install(state, unsent)
         except ValueError as error:
             raise ValueError(f"This state cannot be loaded, and nothing changed: {error}") from error
+        if unsent.data is not None:
+            self.data.load(unsent.data)
         return unsent.is_in_round
 
     def _restart_round(self) -> None:
