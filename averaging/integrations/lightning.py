@@ -2,17 +2,21 @@
 
 import dataclasses
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 
+from averaging.integrations.attached import AttachingCallback
 from averaging.strategies import Strategy, SyncGradients
-from averaging.training.attachment import Attachment, attach
+from averaging.training.attachment import attach
+from averaging.training.overriding import override
 
 
-class PeermeanCallback(Callback):
+class PeermeanCallback(AttachingCallback, Callback):
     """Attaches the optimizer for the length of `fit`, and ends it on one model. It takes the arguments of `attach`.
 
     Each batch counts with its size and loss. With `SyncGradients`, `gradient_clip_val` applies to the mean gradient.
@@ -21,68 +25,81 @@ class PeermeanCallback(Callback):
     """
 
     def __init__(self, *, run: str, strategy: Strategy, **options: Any) -> None:
-        self.averager: Attachment | None = None
-        self._strategy = strategy
-        self._options = {"run": run, **options}
+        super().__init__(run=run, strategy=strategy, **options)
         self._saved: dict[str, Any] | None = None
-        self._clip_value: float | None = None
         self._batch_size = 1
+        self._uncounted = 0  # samples since the last step, in batches that had no backward pass of Lightning's
         self._planned_steps = float("inf")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":  # Lightning starts to read its loaders before any hook sees them
+            self._cleanup.close()
+            self._cleanup.callback(self._order.close)
+            self._cleanup.callback(override(trainer.fit_loop._data_source, "dataloader", self._adopt))  # noqa: SLF001
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1 or trainer.world_size != 1:
             raise ValueError("PeermeanCallback needs one optimizer and one device. Run a peer for each device.")
         strategy = self._strategy
-        self._clip_value = trainer.gradient_clip_val
-        if isinstance(strategy, SyncGradients) and self._clip_value and trainer.gradient_clip_algorithm != "value":
-            strategy = dataclasses.replace(strategy, max_grad_norm=strategy.max_grad_norm or self._clip_value)
+        clip_value = trainer.gradient_clip_val
+        if isinstance(strategy, SyncGradients) and clip_value and trainer.gradient_clip_algorithm != "value":
+            strategy = dataclasses.replace(strategy, max_grad_norm=strategy.max_grad_norm or clip_value)
+            self._cleanup.callback(setattr, trainer, "gradient_clip_val", clip_value)
             trainer.gradient_clip_val = None
-        scheduler: Any = None
-        for config in trainer.lr_scheduler_configs[:1]:
-            scheduler = config.scheduler
-            if config.interval != "step":  # joiners get its state, but it must not follow swarm steps
-                scheduler = types.SimpleNamespace(
-                    state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict
-                )
         self._planned_steps = trainer.estimated_stepping_batches
-        optimizer = trainer.optimizers[0]
-        options = {"model": pl_module, "scheduler": scheduler, **self._options}
+        options = {"model": pl_module, "scheduler": _scheduler_of(trainer, strategy), **self._options}
         if self._saved:
             options |= {"resume": self._saved, "trained_steps": None}
         elif trainer.global_step and "resume" not in options:  # from a checkpoint that was saved without us
             options.setdefault("trained_steps", trainer.global_step)
-        self.averager = attach(optimizer, strategy=strategy, **options)
+        self.averager = self._cleanup.enter_context(attach(trainer.optimizers[0], strategy=strategy, **options))
         self._saved = None
+        self._needs_flush = True
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._order.warn_if_shared()
+        self._needs_flush = True
         if self.averager:
             self.averager.record(0)  # a batch that training_step skips weighs nothing
         try:
             self._batch_size = extract_batch_size(batch)
         except Exception:  # Lightning has no type of its own for a batch that it cannot measure
             self._batch_size = 1
+        self._uncounted += self._batch_size
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._uncounted = 0
         if self.averager:  # Lightning has already divided the loss for accumulation
             self.averager.record(self._batch_size, loss=loss.detach().mean() * trainer.accumulate_grad_batches)
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        uncounted, self._uncounted = self._uncounted, 0
+        if self.averager and not pl_module.automatic_optimization:  # the gradients were set by hand
+            self.averager.record(uncounted)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if (
-            self.averager
-            and self.averager.steps > trainer.global_step
-            and self.averager.steps >= self._planned_steps > 0
-        ):
+        if not self.averager:
+            return
+        steps = self.averager.steps
+        if self._strategy.accumulates():
+            _set_global_step(trainer, steps)
+        if steps > trainer.global_step and steps >= self._planned_steps > 0:
             trainer.should_stop = True  # a late peer ends with the others, and not past its schedule
+        if _is_ending(trainer):
+            self._flush()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _is_ending(trainer):
+            self._flush()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        try:
-            if self.averager:
-                self.averager.flush()
-        finally:
-            self._detach(trainer)
+        self._finish()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._detach(trainer)
+        self._cleanup.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._cleanup.close()
 
     def state_dict(self) -> dict[str, Any]:
         return self.averager.state_dict() if self.averager else {}
@@ -90,7 +107,35 @@ class PeermeanCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
-    def _detach(self, trainer: Trainer) -> None:
-        if self.averager:
-            self.averager.shutdown()
-        trainer.gradient_clip_val = trainer.gradient_clip_val or self._clip_value
+    def _adopt(self, make_loaders: Callable[[], Any]) -> Any:
+        loaders = make_loaders()
+        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+        for loader in combined.flattened:
+            self._order.adopt(loader)
+        return loaders
+
+
+def _scheduler_of(trainer: Trainer, strategy: Strategy) -> Any:
+    for config in trainer.lr_scheduler_configs[:1]:
+        scheduler = config.scheduler
+        is_manual = not trainer.lightning_module.automatic_optimization  # and then the interval means nothing
+        if (config.interval == "step" and config.frequency == 1) or (is_manual and not strategy.accumulates()):
+            return scheduler
+        # Joiners get its state, but it must not follow swarm steps.
+        return types.SimpleNamespace(state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict)
+    return None
+
+
+def _set_global_step(trainer: Trainer, steps: int) -> None:
+    """So `max_steps` and checkpoints count swarm steps, as they count real steps under Lightning's own accumulation."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
+    else:
+        loop.manual_optimization.optim_step_progress.total.completed = steps
+
+
+def _is_ending(trainer: Trainer) -> bool:
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    is_stopped = trainer.should_stop and not (trainer.min_epochs or trainer.min_steps)
+    return is_stopped or 0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch)
