@@ -3,11 +3,15 @@
 import asyncio
 import collections
 import contextlib
+import errno
 import logging
 import os
 import secrets
+import socket
+import stat
 import subprocess
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +57,7 @@ class Daemon(asyncio.Protocol):
         folder = tempfile.gettempdir()
         is_short = len(os.fsencode(folder)) <= MAX_SOCKET_FOLDER
         self.socket = Path(folder if is_short else "/tmp", f"peermean-{secrets.token_hex(8)}")
+        _remove_dead_sockets(self.socket.parent)
         self._output: collections.deque[bytes] = collections.deque(maxlen=4)
         self._listening: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._pipe: asyncio.BaseTransport | None = None
@@ -96,3 +101,15 @@ class Daemon(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._listening.done():
             self._listening.set_result(False)
+
+
+def _remove_dead_sockets(folder: Path) -> None:
+    """A daemon removes its socket once its node is gone, but not if it is killed along with it."""
+    for path in folder.glob("peermean-" + "[0-9a-f]" * 16):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            facts = path.lstat()
+            is_ours = stat.S_ISSOCK(facts.st_mode) and facts.st_uid == os.getuid()
+            has_started = facts.st_mtime < time.time() - STARTUP_SECONDS
+            if is_ours and has_started and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()

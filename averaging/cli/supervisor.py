@@ -17,6 +17,9 @@ from averaging.timeouts import INTERRUPT_SECONDS, POLL_SECONDS, RESTART_SECONDS
 
 LONGEST_LINE = 1 << 16
 
+# It waits on a pipe that only we hold, so it wakes if we are killed, and ends one trainer's process group.
+_WATCHDOG = 'read -r _; kill -s TERM -- "-$1" && sleep "$2" && kill -s KILL -- "-$1"'
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -27,6 +30,7 @@ class Supervisor:
         self._restarts = restarts
         self._keep_going = keep_going
         self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._watchdogs: dict[int, subprocess.Popen[bytes]] = {}
         self._due = dict.fromkeys(range(len(environments)), 0.0)  # when each is to start
         self._crashes = [0] * len(environments)
         self._readers: list[threading.Thread] = []
@@ -57,6 +61,13 @@ class Supervisor:
             stderr=subprocess.PIPE,
             start_new_session=True,  # so that its own children can be ended with it
         )
+        self._watchdogs[rank] = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "peermean-watchdog", str(process.pid), f"{INTERRUPT_SECONDS:.0f}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         self._readers = [reader for reader in self._readers if reader.is_alive()]
         for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
             self._readers.append(threading.Thread(target=self._copy_lines, args=[rank, source, target], daemon=True))
@@ -65,8 +76,15 @@ class Supervisor:
     def _reap(self) -> dict[int, int]:
         ended = {rank: process.returncode for rank, process in self._running.items() if process.poll() is not None}
         for rank in ended:
-            _signal_group(self._running.pop(rank), signal.SIGKILL)
+            self._kill(rank)
         return ended
+
+    def _kill(self, rank: int) -> None:
+        for process in (self._running.pop(rank), self._watchdogs.pop(rank, None)):
+            if process:
+                with process.stdin or contextlib.nullcontext():
+                    _signal_group(process, signal.SIGKILL)
+                    process.wait()
 
     def _on_exit(self, rank: int, status: int) -> int:
         """Return the status if the trainer has failed for good, and otherwise 0."""
@@ -89,9 +107,8 @@ class Supervisor:
         while self._running and len(stop.signals) < 2 and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
             self._reap()
-        for process in self._running.values():
-            _signal_group(process, signal.SIGKILL)
-            process.wait()
+        for rank in list(self._running):
+            self._kill(rank)
         deadline = time.monotonic() + 2
         for reader in self._readers:
             reader.join(max(0.0, deadline - time.monotonic()))

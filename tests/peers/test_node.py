@@ -1,10 +1,13 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
 import random
 import socket
 import stat
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -199,3 +202,16 @@ def test_a_duplicate_identity_on_a_client_is_found_through_its_peers(run, swarm,
     wait_for_links([run.averager([], dht=node) for node in nodes[:2]])
     with pytest.raises(AveragingError, match="Duplicate identity"):
         run.averager([], dht=nodes[2]).step(timeout=PATIENCE)
+
+
+def test_a_node_clears_away_the_socket_of_one_that_was_killed_with_its_daemon(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with Node() as living:
+            with socket.socket(socket.AF_UNIX) as dead:
+                dead.bind(f"{folder}/peermean-{'0' * 16}")
+            before = set(Path(folder).iterdir())
+            [os.utime(path, (0, 0)) for path in before]
+            with Node(living.get_visible_maddrs()):
+                pass
+            assert set(Path(folder).iterdir()) == before - {Path(folder, f"peermean-{'0' * 16}")} != set()

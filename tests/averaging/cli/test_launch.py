@@ -73,3 +73,19 @@ def test_ctrl_c_stops_every_trainer_and_what_they_started(script):
     out, err = launcher.communicate(timeout=60)
     assert launcher.returncode == 130 and out.count("saved") == 2 and "Traceback" not in err
     eventually(lambda: all(map(is_gone, family)))
+
+
+def test_a_killed_launcher_takes_its_trainers_and_what_they_started_with_it(script):
+    path = script("""
+        subprocess.Popen(["sleep", "3600"])
+        print("up")
+        time.sleep(3600)
+    """)
+    with start("launch", "--peers", 2, path) as launcher:
+        try:
+            assert sorted(launcher.stdout.readline() for _ in range(2)) == ["[0] up\n", "[1] up\n"]
+            family = psutil.Process(launcher.pid).children(recursive=True)
+        finally:
+            launcher.kill()
+    assert len(family) >= 4
+    eventually(lambda: all(map(is_gone, family)))
