@@ -8,6 +8,7 @@ STUCK_SECONDS = 12.0  # a peer may follow a frozen leader until its link to that
 LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip
 REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
 FIRST_REPORT_SECONDS = 3.0  # a search says why it still waits, sooner than a person gives up
+USUAL_START_SECONDS = 20.0  # between peers that were started together. A longer wait for them is worth a warning.
 MAX_REPORT_SECONDS = 60.0  # and then ever more rarely, so that it does not fill the log
 FIRST_BAN_SECONDS = 10.0  # short, because an honest peer with a bad moment gets it too
 MAX_BAN_SECONDS = 3600.0  # bans double up to this, so a peer that has been mended gets back in

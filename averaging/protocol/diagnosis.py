@@ -9,6 +9,7 @@ from averaging.protocol.attendance import Attendance
 from averaging.protocol.events import Begin
 from averaging.protocol.fields import Schema
 from averaging.protocol.messages import SETTING, AveragingMode
+from averaging.timeouts import MAX_STRAGGLER_SECONDS, USUAL_START_SECONDS
 
 MAX_LISTED = 8
 
@@ -42,6 +43,12 @@ class Findings:
             return False
         may_fit = 1 + len(self.attendance.peers.keys() - self.mismatches.keys())
         return may_fit < self.request.min_size and may_fit <= len(self.mismatches)
+
+    def is_usual(self, seconds: float) -> bool:
+        """Return whether this is only a wait for peers that are starting, or that are slower."""
+        members = 1 + sum(not attendee.is_assistant for attendee in self.attendance.peers.values())
+        patience = MAX_STRAGGLER_SECONDS if members >= self.request.min_size else USUAL_START_SECONDS
+        return seconds < patience and not (self.mismatches or self.shunned or self.last_abort)
 
     def summary(self) -> str:
         peers = self.attendance.peers

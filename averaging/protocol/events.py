@@ -145,6 +145,7 @@ class LeftOut:
 @dataclass(frozen=True)
 class Waiting:
     reason: str
+    is_usual: bool  # nothing suggests that the wait will not end
 
 
 @dataclass(frozen=True)

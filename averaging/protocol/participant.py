@@ -280,7 +280,7 @@ class Participant:
             self._start_round(step, self._search, next(plan for plan in plans if self._me in plan.peers), now)
         elif now >= step.next_report:
             step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
-            self._effects.append(events.Waiting(step.findings.summary()))
+            self._effects.append(events.Waiting(step.findings.summary(), step.findings.is_usual(now - step.started)))
 
     def _shunned(self, step: _Step, now: float) -> dict[str, float]:
         everyone = self._bans.shunned(now) | dict.fromkeys(sorted(step.request.avoided), NEVER)

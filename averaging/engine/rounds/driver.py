@@ -212,8 +212,9 @@ class Driver:
                 pass
             case events.Waiting(reason) if self._is_outvoted_by_another_version(step):
                 step.outcome.set_exception(NoGroupError(self._with_link_problems(reason)))
-            case events.Waiting(reason):
-                logger.warning("Waiting for a group. %s", self._with_link_problems(reason))
+            case events.Waiting(reason, is_usual):
+                level = logging.INFO if is_usual and not self._roster.problems.sentences(1) else logging.WARNING
+                logger.log(level, "Waiting for a group. %s", self._with_link_problems(reason))
             case events.Committed():
                 step.outcome.set_result(effect)
             case events.Failed(error):

@@ -47,10 +47,13 @@ def test_one_odd_peer_does_not_stop_the_others(run):
         odd.result(PATIENCE)
 
 
-def test_a_lone_peer_logs_why_it_waits_and_times_out(run, caplog):
+@pytest.mark.parametrize(("usual_seconds", "level"), [(20, "INFO"), (0.1, "WARNING")])
+def test_a_lone_peer_logs_why_it_waits_and_times_out(run, caplog, monkeypatch, usual_seconds, level):
+    monkeypatch.setattr("averaging.protocol.diagnosis.USUAL_START_SECONDS", usual_seconds)
+    caplog.set_level("INFO", "averaging")
     with pytest.raises(NoGroupError, match=r"no other peer.*same run name"):
         run.averager([torch.zeros(1)]).step(timeout=1)
-    assert "Waiting for a group" in caplog.text
+    assert [each.levelname for each in caplog.records if "Waiting for a group" in each.getMessage()] == [level]
 
 
 def test_a_timeout_names_the_peer_that_did_not_step(run):

@@ -83,7 +83,8 @@ for each in averagers + nodes:
 
 def test_ctrl_c_interrupts_a_step_and_the_averager_still_works():
     script = f"""
-import signal
+import logging, signal
+logging.basicConfig(level="INFO")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 {PAIR}
 try:
