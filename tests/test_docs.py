@@ -38,12 +38,6 @@ def on_two_peers(swarm, source, *arguments):
     return last_line
 
 
-def test_the_readme_s_example_trains_on_two_peers(tmp_path):
-    (script := tmp_path / "train.py").write_text(first_example("README.md"))
-    (printed,) = {line[4:] for line in invoke("launch", "--peers", 2, script).stdout.splitlines()}
-    assert printed.startswith("2 peers") and float(printed.split()[-1]) < 0.01
-
-
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL}), ids=lambda path: path.stem

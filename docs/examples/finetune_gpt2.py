@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import random
 import tempfile
 
 import torch
@@ -50,7 +49,6 @@ with tempfile.TemporaryDirectory() as folder:
             max_steps=options.steps,
             learning_rate=rate,
             per_device_train_batch_size=4,
-            seed=random.SystemRandom().randrange(1 << 31),  # each peer draws its own batches
             save_strategy="no",
             report_to="none",
         ),
