@@ -12,8 +12,8 @@ PROBE_VALUES = 1001  # odd, so that it fills no block
 class Codec(Named, abc.ABC):
     """Turns values into fewer bytes and back. Pass an instance as `compression=`, the same on every peer.
 
-    A round calls it from a background thread, with chunks of any length. It must keep no state: what its rounding
-    loses is added to the next round for it.
+    A round calls it from a background thread, with chunks of any length, on the host or on the model's device. It must
+    keep no state: what its rounding loses is added to the next round for it.
 
     :cvar name: what peers know it by. The default is the name of its class.
     :cvar version: raise it when the bytes change their meaning, so that old and new peers are told.
@@ -49,7 +49,7 @@ def encoded(codec: Codec, values: torch.Tensor) -> torch.Tensor:
             f"{codec.name}.encode must return {promised} uint8 for {len(values)} values, as its nbytes says, "
             f"but it returned {_kind_of(data)}"
         )
-    is_view = data.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
+    is_view = not data.is_cpu or data.untyped_storage().data_ptr() == values.untyped_storage().data_ptr()
     return data.clone() if is_view else data.contiguous()
 
 

@@ -12,7 +12,7 @@ from averaging.protocol.messages import Plan
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import Kind, Source, checked_slots
-from averaging.tensors.snapshot import Snapshot
+from averaging.tensors.snapshot import Keeping, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ class ApplyQueue:
         self._due: list[CommittedRound] = []
         self._undelivered: weakref.WeakSet[CommittedRound] = weakref.WeakSet()  # gradients, while somebody may ask
 
-    def capture(self, source: Source, *, has_values: bool) -> Snapshot:
+    def capture(self, source: Source, keeping: Keeping, *, has_values: bool) -> Snapshot:
         with self.lock, self.bookkeeping:
             self.apply()
-            snapshot = Snapshot(checked_slots(source), self.pool, has_values=has_values)
+            snapshot = Snapshot(checked_slots(source), self.pool, keeping, has_values=has_values)
             self._in_flight[snapshot] = None
             return snapshot
 

@@ -17,7 +17,7 @@ from averaging.errors import AveragingError, NoGroupError
 from averaging.protocol.events import Begin, Overtaken, Resize
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors.slots import Source, describe, digest_of, pack_flags
-from averaging.tensors.snapshot import Snapshot
+from averaging.tensors.snapshot import Keeping, Snapshot
 from peers import loop
 
 logger = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ class RoundStarter:
         self._driver = driver
         self._turn = asyncio.Lock()
 
-    def start(self, pending: PendingRound, request: Begin) -> None:
+    def start(self, pending: PendingRound, request: Begin, keeping: Keeping) -> None:
         """`request` lacks the parts that depend on the tensors."""
         queue = self._queue
         self._driver.resized_to = None
         has_values = request.offer.mode is not AveragingMode.AUX
         with queue.lock, queue.bookkeeping:  # so that rounds run in the order of their snapshots
-            snapshot = queue.capture(pending.source, has_values=has_values)
+            snapshot = queue.capture(pending.source, keeping, has_values=has_values)
             schema = request.schema + describe(snapshot.slots)
             active = pack_flags([slot.active and has_values for slot in snapshot.slots])
             offer = msgspec.structs.replace(request.offer, active=active, template=pending.source.template())
@@ -93,7 +93,7 @@ class RoundStarter:
 
 async def _checked(request: Begin, snapshot: Snapshot, deadline: float | None) -> Begin:
     offer = request.offer
-    if name := await compute(snapshot.first_non_finite, snapshot.buffer.nbytes + snapshot.pinned * (1 << 20)):
+    if name := await compute(snapshot.first_non_finite, snapshot.nbytes):
         logger.warning("%s holds NaN or infinity, so this peer contributes nothing and takes the average", name)
         offer = msgspec.structs.replace(offer, excluded=f"{name} holds NaN or infinity")
     timeout = None if deadline is None else max(0.0, deadline - time.monotonic())

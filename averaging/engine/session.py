@@ -29,6 +29,7 @@ from averaging.protocol.messages import SETTING, AveragingMode, Taken
 from averaging.protocol.positions import Status
 from averaging.settings import description_of
 from averaging.tensors.slots import Source
+from averaging.tensors.snapshot import ON_HOST, Keeping
 from peers import loop
 from peers.access import AccessKey, key_for
 from peers.host import Host, Options
@@ -177,7 +178,7 @@ class Session:
 
     # Rounds
 
-    def start(self, tensors: Source, request: Begin) -> PendingRound:
+    def start(self, tensors: Source, request: Begin, keeping: Keeping = ON_HOST) -> PendingRound:
         """Take a snapshot and start a round. Once that has committed, `accept` or `discard` it.
 
         The request's offer gives the weight and the position. Starting a round accepts the values of earlier ones.
@@ -187,7 +188,7 @@ class Session:
         assert self._starter is not None
         offer = msgspec.structs.replace(request.offer, mode=self.mode, bandwidth=self.bandwidth)
         try:
-            self._starter.start(pending, dataclasses.replace(request, offer=offer, schema=self._schema))
+            self._starter.start(pending, dataclasses.replace(request, offer=offer, schema=self._schema), keeping)
         except BaseException:
             pending.cancel()
             raise

@@ -34,6 +34,7 @@ class StartRound:
     is_alone: bool  # so the round needs no network, and is reported as committed at once
     checks_weights: bool  # the standing needs a fingerprint
     checks_remainder: bool  # and that must cover the remainder
+    is_awaited: bool  # training stands still until it ends
 
 
 @dataclass(frozen=True)

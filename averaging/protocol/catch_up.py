@@ -240,10 +240,10 @@ class CatchUp:
         history = self._history
         self.problem = failure.reason
         self.is_away = True
+        if failure.is_early and (history.has_met_others or history.progress.steps):
+            return False
         if failure.is_unfit and not history.has_met_others:
             raise SchemaMismatchError(f"This peer cannot take over the run's model: {failure.reason}.")
-        if failure.is_early:
-            return False
         if failure.is_unfit and not self._is_trailing:  # a stranger with another model must not stop a working swarm
             self._others.unfit.update(self._others.offers().keys() & set(donors))
             yield actions.Warn(f"This peer goes on without {', '.join(donors)}, because {failure.reason}")

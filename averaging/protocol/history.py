@@ -213,7 +213,7 @@ class History:
                     continue  # the run is about to stand still
                 if self.catch_up.donors():
                     return None
-                yield from self.start_round(deadline, compares_all=compares_all)
+                yield from self.start_round(deadline, compares_all=compares_all, is_awaited=True)
             try:
                 if record := (yield from self._finish_round(NEVER)):
                     return record
@@ -226,7 +226,7 @@ class History:
         raise AveragingError(f"None of {MAX_FAILED_ROUNDS} rounds in a row could be applied. The log says why.")
 
     def start_round(
-        self, deadline: float = NEVER, *, compares_all: bool = False, steps_ago: int = 0
+        self, deadline: float = NEVER, *, compares_all: bool = False, steps_ago: int = 0, is_awaited: bool = False
     ) -> Procedure[None]:
         position = self.progress.position
         # Unlike hardware replays to other bits, and would be sent back at once, again and again.
@@ -255,6 +255,7 @@ class History:
                 self.is_alone,
                 checks_weights=(is_check_due and self.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
+                is_awaited=is_awaited,
             )
         except BaseException:  # the trainer could not start it
             self._round = None

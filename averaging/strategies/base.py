@@ -23,6 +23,10 @@ class StrategyHost(Protocol):
         """The one that was given to `attach`, or None."""
 
     @property
+    def device(self) -> torch.device:
+        """Where to keep tensors that are as large as the model. `attach(work_on=)` chooses it."""
+
+    @property
     def rounds(self) -> int:
         """How many rounds the run has applied."""
 
@@ -53,6 +57,8 @@ class Payload:
     :ivar statistics_are_due: with False they are only listed, and are averaged if another member asks for it.
     :ivar statistics_may_be_absent: whether an optimizer that keeps no such statistic is fine.
     :ivar batch: what this peer weighs as. The default is all that was recorded since its last round.
+    :ivar origins: for some of `tensors`, what to subtract them from. That difference is averaged, in the origin's
+        dtype. Neither is copied, so leave both as they are until `apply` or `abort`.
     """
 
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -62,6 +68,7 @@ class Payload:
     statistics_are_due: bool = True
     statistics_may_be_absent: bool = False
     batch: Batch | None = None
+    origins: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,11 +96,13 @@ class Strategy(Named, abc.ABC):
     :cvar is_synchronous: rounds come before the optimizer's step, which is skipped unless one has brought samples.
         The weights must then stay the same on all peers, and that is checked. Otherwise rounds come after the step.
     :cvar needs_one_group: with False, a swarm that is too large for one round averages in groups.
+    :cvar work_on: the default for `attach(work_on=)`.
     :ivar host: the peer, from `setup` on.
     """
 
     is_synchronous: ClassVar[bool] = False
     needs_one_group: ClassVar[bool] = True
+    work_on: ClassVar[str] = "device"
     host: StrategyHost
 
     def setup(self) -> None:

@@ -23,6 +23,7 @@ class DiLoCo(Strategy):
     """
 
     name = "DiLoCo"
+    work_on = "host"
 
     every: int
     outer_lr: float = 0.7
@@ -47,7 +48,7 @@ class DiLoCo(Strategy):
             )
 
     def setup(self) -> None:
-        self._outer = OuterOptimizer(self.host.parameters, self.outer_lr, self.outer_momentum)
+        self._outer = OuterOptimizer(self.host, self.outer_lr, self.outer_momentum)
         self._fragment = 0
         self._sent: dict[str, torch.Tensor] = {}  # the parameters as the running round began
         self._sent_batch = Batch()  # in that round, or in one that failed
@@ -69,15 +70,14 @@ class DiLoCo(Strategy):
     def contribute(self) -> Payload:
         if not self._sent:  # otherwise a checkpoint held this round, and it starts again as it was
             self._outer.anchor_new_parameters()
-            self._sent = self._outer.copy_of_fragment(self._fragment, self.fragments)
+            fragment = self._outer.fragment(self._fragment, self.fragments)
+            self._sent = self._outer.copies(fragment) if self.delay else fragment  # which training then waits for
             self._sent_batch += self._unsent[self._fragment]
             self._unsent[self._fragment] = Batch()
-        return Payload(self._outer.changes(self._sent), batch=self._sent_batch)
+        return self._outer.changes(self._sent, self._sent_batch)
 
     def apply(self, outcome: Outcome) -> None:
-        if outcome.samples:
-            self._outer.step(outcome.means)
-        self._outer.move_parameters(outcome.means, {} if outcome.is_excluded else self._sent)
+        self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, has_samples=bool(outcome.samples))
         self._fragment = (self._fragment + 1) % self.fragments
         self._sent = {}
         self._sent_batch = Batch()

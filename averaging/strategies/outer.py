@@ -1,102 +1,120 @@
-"""DiLoCo's outer optimizer: the common weights, called anchors, and their momentum. Both live on the CPU."""
+"""DiLoCo's outer optimizer: the common weights, called anchors, and their momentum."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from averaging.tensors.average import write
-from averaging.tensors.slots import AVERAGED
-from averaging.tensors.snapshot import is_finite
+from averaging.strategies.base import Payload, StrategyHost
+from averaging.strategies.batch import Batch
+from averaging.tensors import devices
+from averaging.tensors.slots import AVERAGED, rounded_like
+from averaging.tensors.snapshot import first_non_finite
 
 Tensors = dict[str, torch.Tensor]
 
+HOST_BLOCK = 1 << 17  # values, so that all the passes of a step run in the processor's cache
+DEVICE_BLOCK = 1 << 24  # which only bounds the temporary memory
+
 
 class OuterOptimizer:
-    def __init__(self, parameters: Callable[[], Tensors], rate: float, momentum: float) -> None:
-        self._parameters = parameters
+    def __init__(self, host: StrategyHost, rate: float, momentum: float) -> None:
+        self._parameters = host.parameters
+        self._device = host.device
         self._rate = rate
         self._momentum = momentum
         self._anchors: Tensors = {}
         self._velocities: Tensors = {}
 
     def anchor_new_parameters(self) -> None:
-        for name, parameter in self._parameters().items():
-            if parameter.requires_grad and name not in self._anchors:
-                self._anchors[name] = _wide_copy(parameter)
+        self._anchor(name for name, parameter in self._parameters().items() if parameter.requires_grad)
 
-    def copy_of_fragment(self, wanted: int, fragments: int) -> Tensors:
+    def fragment(self, wanted: int, fragments: int) -> Tensors:
         """Fragments are runs of parameters with about equal sizes. A parameter goes where its middle falls."""
         parameters = self._parameters()
         total = sum(each.numel() for each in parameters.values()) + 1
         start = 0
-        copies = {}
+        chosen = {}
         for name, parameter in parameters.items():
             if (start + parameter.numel() // 2) * fragments // total == wanted and name in self._anchors:
-                copies[name] = parameter.detach().to("cpu", copy=True)
+                chosen[name] = parameter
             start += parameter.numel()
-        return copies
+        return chosen
 
-    def changes(self, sent: Tensors) -> Tensors:
-        """Return how far `sent` is from the anchors, with a placeholder for every other parameter."""
-        return {
-            name: _rounded(self._anchors[name], parameter) - sent[name]
-            if name in sent
-            else torch.empty(parameter.shape, dtype=_wide(parameter), device="meta")
+    def copies(self, tensors: Tensors) -> Tensors:
+        copies = [torch.empty(each.shape, dtype=each.dtype, device=self._device) for each in tensors.values()]
+        devices.copy_all(copies, tensors.values())
+        return dict(zip(tensors, copies, strict=True))
+
+    def changes(self, sent: Tensors, batch: Batch) -> Payload:
+        """Offer how far `sent` is from the anchors, with a placeholder for every other parameter."""
+        tensors = {
+            name: sent[name] if name in sent else torch.empty(parameter.shape, dtype=_wide(parameter), device="meta")
             for name, parameter in self._parameters().items()
         }
+        return Payload(tensors, batch=batch, origins={name: self._anchors[name] for name in sent})
 
     @torch.no_grad()
-    def step(self, changes: Tensors) -> None:
-        """Take a Nesterov step, and use `changes` up."""
+    def step(self, changes: Tensors, sent: Tensors, *, has_samples: bool) -> None:
+        """Take a Nesterov step, and use `changes` up. A parameter keeps what it has moved since a copy was `sent`."""
         parameters = self._parameters()
-        for name, change in changes.items():
-            anchor = self._anchor_of(name, parameters[name])
-            if name not in self._velocities:
-                self._velocities[name] = torch.zeros_like(anchor)
-            # No fused multiply-add, which would round differently on different processors.
-            velocity = self._velocities[name].mul_(self._momentum).add_(change)
-            anchor.sub_(change.add_(velocity * self._momentum).mul_(self._rate))
+        self._anchor(changes)  # some may train only on other peers
+        copied = [name for name in changes if name in sent and sent[name] is not parameters[name]]
+        now = devices.moved((parameters[name] for name in copied), self._device)
 
-    @torch.no_grad()
-    def move_parameters(self, names: Iterable[str], sent: Tensors) -> None:
-        """Put them on their anchors, plus what they have moved since they were `sent`."""
-        parameters = self._parameters()
-        for name in names:
-            parameter = parameters[name]
-            anchor = _rounded(self._anchor_of(name, parameter), parameter)
-            write(parameter, _wide_copy(parameter).sub_(sent[name]).add_(anchor) if name in sent else anchor)
+        def new_value(name: str) -> torch.Tensor:
+            anchor = self._anchors[name]
+            if has_samples:
+                self._descend(name, changes[name].to(self._device))
+            if name not in sent or sent[name] is parameters[name]:
+                return anchor.to(parameters[name].dtype)
+            progress = next(now).to(anchor.dtype, copy=True).sub_(sent[name])
+            return progress.add_(rounded_like(anchor, sent[name])).to(sent[name].dtype)
+
+        devices.copy_all([parameters[name] for name in changes], map(new_value, changes))
 
     def state_dict(self) -> dict[str, Any]:
         return {"anchors": dict(sorted(self._anchors.items())), "velocities": dict(sorted(self._velocities.items()))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         expected = {name: (each.shape, _wide(each)) for name, each in self._parameters().items()}
-        for name, tensor in [*state["anchors"].items(), *state["velocities"].items()]:
-            if (tensor.shape, tensor.dtype) != expected.get(name) or not is_finite(tensor):
-                raise ValueError(f"its outer optimizer does not fit {name}, or holds NaN or infinity there")
-        self._anchors = {name: each.cpu() for name, each in state["anchors"].items()}
-        self._velocities = {name: each.cpu() for name, each in state["velocities"].items()}
+        named = [*state["anchors"].items(), *state["velocities"].items()]
+        unfit = [name for name, tensor in named if (tensor.shape, tensor.dtype) != expected.get(name)]
+        if not unfit and (position := first_non_finite([tensor for _, tensor in named])) is not None:
+            unfit = [named[position][0]]
+        if unfit:
+            raise ValueError(f"its outer optimizer does not fit {unfit[0]}, or holds NaN or infinity there")
+        self._anchors = self._here(state["anchors"])
+        self._velocities = self._here(state["velocities"])
 
     def checked_copy(self, sent: Tensors) -> Tensors:
         if any(name not in self._anchors or each.shape != self._anchors[name].shape for name, each in sent.items()):
             raise ValueError("the round that it was in does not fit this model")
-        return {name: each.cpu() for name, each in sent.items()}
+        return self._here(sent)
 
-    def _anchor_of(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
-        if name not in self._anchors:  # it trains only on other peers
-            self._anchors[name] = _wide_copy(parameter)
-        return self._anchors[name]
+    def _descend(self, name: str, change: torch.Tensor) -> None:
+        anchor = self._anchors[name]
+        if name not in self._velocities:
+            self._velocities[name] = torch.zeros_like(anchor)
+        size = HOST_BLOCK if anchor.is_cpu else DEVICE_BLOCK
+        blocks = (each.reshape(-1).split(size) for each in (anchor, self._velocities[name], change))
+        for position, velocity, step in zip(*blocks, strict=True):
+            # No fused multiply-add, which would round differently on different processors.
+            velocity.mul_(self._momentum).add_(step)
+            position.sub_(step.add_(velocity * self._momentum).mul_(self._rate))
+
+    def _anchor(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self._anchors]:
+            parameters = self._parameters()
+            values = [parameters[name] for name in new]
+            anchors = [torch.empty(each.shape, dtype=_wide(each), device=self._device) for each in values]
+            devices.copy_all(anchors, values)
+            self._anchors.update(zip(new, anchors, strict=True))
+
+    def _here(self, tensors: Tensors) -> Tensors:
+        values = devices.moved(tensors.values(), self._device)
+        return {name: each.contiguous() for name, each in zip(tensors, values, strict=True)}
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.dtype in AVERAGED else tensor.dtype
-
-
-def _rounded(anchor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """Return where training starts from. Were that rounding counted as a change, it would undo all small ones."""
-    return anchor.to(parameter.dtype).to(anchor.dtype)
-
-
-def _wide_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", _wide(tensor), copy=True)

@@ -9,6 +9,7 @@ from averaging import arguments
 from averaging.strategies.base import Outcome, Payload, Strategy
 from averaging.strategies.batch import Batch
 from averaging.tensors.slots import AVERAGED, slot_for
+from averaging.tensors.snapshot import first_non_finite
 
 MOST_SAMPLES = 1e30  # times a gradient, it must fit float32
 
@@ -78,7 +79,7 @@ class SyncGradients(Strategy):
         gradients = {name: each.grad for name, each in self.host.parameters().items() if each.grad is not None}
         for name, gradient in gradients.items():
             slot_for(f"{name}.grad", gradient.resolve_conj())  # it raises for one that no round could take
-        if not all(gradient.isfinite().all() for gradient in gradients.values()):
+        if first_non_finite(list(gradients.values())) is not None:
             return
         for name, gradient in gradients.items():
             if name not in self._sums:

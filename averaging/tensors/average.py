@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from averaging.errors import AveragingError
+from averaging.tensors import devices
 from averaging.tensors.buffers import Buffer
 from averaging.tensors.slots import Floor, Kind, Slot, Source
 from averaging.tensors.snapshot import Snapshot
@@ -26,6 +27,7 @@ class Average:
     alpha: float
     on_remember: Callable[[], None] | None
     record: Callable[[], list[Any]]  # a copy for joiners, which must come before any merge too
+    delivered: Callable[[], Buffer]  # `buffer`, or the same on the snapshot's device where that saves traffic
     writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property
@@ -42,9 +44,10 @@ class Average:
     def apply(self, source: Source, kinds: Sequence[Kind]) -> None:
         """Write the tensors with these kinds into `source`. Each kind can be applied once."""
         live = {slot.name: slot for slot in source.slots()}
-        writes = []
+        targets = {}
+        values = {}
         missing = {}
-        # All merging happens in our own buffer, so nothing is written until nothing more can fail.
+        self.snapshot.stream.join()
         for index, slot, average in self._tensors():
             if slot.kind not in kinds:
                 continue
@@ -54,18 +57,25 @@ class Average:
             if now.tensor is None:
                 missing[slot.name] = average
             else:
-                self._merge(index, average, now.tensor, out=average)
-                writes.append((now.tensor, average))
+                targets[index] = now.tensor
+                values[index] = average
+        # All merging happens in our own buffers, so nothing is written until nothing more can fail.
+        merging = [index for index in targets if self._needs_merge(index)]
+        averages = devices.moved([values[index] for index in merging], self.snapshot.device)
+        locals_ = devices.moved((targets[index] for index in merging), self.snapshot.device)
+        for index, average, local in zip(merging, averages, locals_, strict=True):
+            values[index] = average if average.is_cpu else self.snapshot.tensor(index)
+            self._merge(index, average, local, out=values[index])
+        writes = list(targets.values()), list(values.values())
         try:
-            self._write(source, writes, missing)
+            self._write(source, *writes, missing)
         except KeyboardInterrupt:
-            self._write(source, writes, missing)
+            self._write(source, *writes, missing)
             raise
 
     @torch.no_grad()
     def rebase(self, later: Snapshot) -> None:
         """Bring this result into the snapshot of a queued step, which would otherwise count the change twice."""
-        later.wait_for_devices()
         positions = {slot.name: index for index, slot in enumerate(later.slots)}
         for index, slot, average in self._tensors():
             position = positions.get(slot.name)
@@ -77,38 +87,38 @@ class Average:
                 later.add_copy(position, average)
 
     def _tensors(self) -> Iterator[tuple[int, Slot, torch.Tensor]]:
+        buffer = self.delivered()
         for index, offset in self.offsets.items():
             slot = self.snapshot.slots[index]
-            yield index, slot, self.buffer.tensor(offset, slot.dtype, slot.shape)
+            yield index, slot, buffer.tensor(offset, slot.dtype, slot.shape)
+
+    def _needs_merge(self, index: int) -> bool:
+        may_have_moved = self.snapshot.slots[index].kind is not Kind.GRADIENT and not self.snapshot.borrows
+        return index in self.snapshot and not self.heals and (may_have_moved or self.alpha != 1)
 
     def _merge(self, index: int, average: torch.Tensor, local: torch.Tensor, out: torch.Tensor) -> None:
         slot = self.snapshot.slots[index]
         merged = average
-        if index in self.snapshot and not self.heals:
+        if self._needs_merge(index):
             before = self.snapshot.tensor(index)
             if self.alpha != 1:
                 merged = torch.lerp(before, average, self.alpha)
-            if slot.kind is not Kind.GRADIENT and not _same_bits(local := _on_cpu(local), before):
-                merged = _with_progress(merged, local, before, slot.floor)
+            # On a device, asking would cost a wait.
+            if slot.kind is not Kind.GRADIENT and not (
+                before.is_cpu and _same_bits(local := devices.dense(local), before)
+            ):
+                merged = _with_progress(merged, devices.dense(local), before, slot.floor)
         if merged is not out:
             out.copy_(merged)
 
     def _write(
-        self, source: Source, writes: list[tuple[torch.Tensor, torch.Tensor]], missing: dict[str, torch.Tensor]
+        self, source: Source, targets: list[torch.Tensor], values: list[torch.Tensor], missing: dict[str, torch.Tensor]
     ) -> None:
-        for tensor, value in writes:
-            write(tensor, value)
+        devices.copy_all(targets, values)
         source.adopt(missing, self.templates)
         if self.heals:
             source.heal()
-        for device in {tensor.device for tensor, _ in writes if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # the buffer is about to be reused
         self.writes_done += 1
-
-
-def write(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-        tensor.copy_(value, non_blocking=tensor.is_cuda)
 
 
 def _with_progress(average: torch.Tensor, local: torch.Tensor, before: torch.Tensor, floor: Floor) -> torch.Tensor:
@@ -117,15 +127,10 @@ def _with_progress(average: torch.Tensor, local: torch.Tensor, before: torch.Ten
     merged = (local.to(wide) - before).add_(average)
     if floor is Floor.ALWAYS:
         return torch.maximum(merged, torch.minimum(average, local))
-    if floor is Floor.IF_NON_NEGATIVE and merged.min() < 0 <= min(average.min(), local.min(), before.min()):
-        return torch.where(merged < 0, torch.minimum(average, local), merged)
+    if floor is Floor.IF_NON_NEGATIVE and merged.numel():
+        was_non_negative = torch.stack([average.min(), local.min(), before.min()]).min() >= 0
+        return torch.where((merged < 0) & was_non_negative, torch.minimum(average, local), merged)
     return merged
-
-
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu and not hasattr(tensor, "__tensor_flatten__"):  # a copy also turns 8-bit statistics into floats
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

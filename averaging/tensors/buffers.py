@@ -1,13 +1,17 @@
-"""Flat CPU memory, seen both as tensors and as bytes."""
+"""Flat memory, seen as tensors and, on the host, as bytes."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from averaging.tensors.devices import HOST
+
 ALIGNMENT = 8  # the widest element
-MAX_KEPT_VIEWS = 1 << 14
+CACHE_LINE = 64
+MAX_KEPT_VIEWS = 1 << 17
 
 
 def aligned(offset: int, width: int = ALIGNMENT) -> int:
@@ -20,13 +24,18 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
 
 
 class Buffer:
-    def __init__(self, nbytes: int, *, pinned: bool = False) -> None:
+    def __init__(self, nbytes: int, device: torch.device = HOST) -> None:
         self.nbytes = nbytes
-        self.pinned = pinned
-        # A buffer outlives the caller's inference mode and default device.
-        with torch.inference_mode(False):
-            raw = torch.empty(aligned(nbytes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self.bytes = raw.numpy().data
+        self.device = device
+        # Unlike torch, NumPy asks for huge pages, which are several times quicker to touch.
+        memory = np.empty(aligned(nbytes + 1) * (device == HOST) + CACHE_LINE, np.uint8)
+        memory = memory[-memory.ctypes.data % CACHE_LINE :][: len(memory) - CACHE_LINE]
+        self.bytes = memory.data
+        with torch.inference_mode(False):  # a buffer outlives the caller's mode
+            is_here = device == HOST
+            raw = (
+                torch.from_numpy(memory) if is_here else torch.empty(aligned(nbytes), dtype=torch.uint8, device=device)
+            )
         self._typed = {torch.uint8: raw}
         self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], torch.Tensor] = {}
 
@@ -52,24 +61,29 @@ class Buffer:
 
 
 class BufferPool:
-    """Keeps the buffers of the last round, because touching fresh pages costs more than filling them."""
+    """Keeps the buffers of the last round, because touching fresh pages costs more than filling them.
+
+    A device's are not kept: its own allocator does that, and lends them to the model in between.
+    """
 
     def __init__(self) -> None:
         self._spare: collections.deque[Buffer] = collections.deque(maxlen=2)
 
-    def take(self, nbytes: int, *, pinned: bool) -> Buffer:
-        try:
+    def take(self, nbytes: int, device: torch.device = HOST) -> Buffer:
+        """The buffer may be larger."""
+        if device != HOST or not nbytes:
+            return Buffer(nbytes, device)
+        with contextlib.suppress(IndexError):
             spare = self._spare.popleft()
-        except IndexError:
-            return Buffer(nbytes, pinned=pinned)
-        if (spare.nbytes, spare.pinned) == (nbytes, pinned):
-            return spare
-        del spare  # before its replacement is allocated
-        return Buffer(nbytes, pinned=pinned)
+            if nbytes <= spare.nbytes <= 2 * nbytes:
+                return spare
+            del spare  # before its replacement is allocated
+        return Buffer(nbytes)
 
     def give(self, buffer: Buffer) -> None:
         """Take back a buffer that nothing will read or write again."""
-        self._spare.append(buffer)
+        if buffer.device == HOST and buffer.nbytes:
+            self._spare.append(buffer)
 
     def clear(self) -> None:
         self._spare.clear()

@@ -41,6 +41,7 @@ class Slot:
     active: bool  # whether this peer wants it averaged
     kind: Kind = Kind.VALUE
     floor: Floor = Floor.NONE
+    origin: torch.Tensor | None = None  # what travels is then `change_from(origin, tensor)`, in its dtype
 
     @property
     def nbytes(self) -> int:
@@ -105,6 +106,15 @@ def absent_slot(name: str, like: torch.Tensor, kind: Kind) -> Slot:
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() and tensor.layout == torch.strided else tensor
+
+
+def change_from(origin: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return rounded_like(origin, tensor) - tensor
+
+
+def rounded_like(origin: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Return where `tensor` started from. Were that rounding counted as a change, it would undo all small ones."""
+    return origin.to(tensor.dtype).to(origin.dtype)
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:

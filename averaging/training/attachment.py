@@ -56,6 +56,7 @@ def attach(
     resume: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     trained_steps: int | None = None,
     start_run: bool = True,
+    work_on: str | None = None,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
@@ -82,6 +83,8 @@ def attach(
         file or folder, or a file of `peermean checkpoint`.
     :param trained_steps: the weights come from elsewhere, and have this many steps behind them. `steps` starts there.
     :param start_run: with False, wait up to `timeout` for a peer or keeper that has the run's state.
+    :param work_on: `"device"` or `"host"`: where rounds compute and keep their copies. The host saves a GPU's memory,
+        and the device its bus. The default is the host for `DiLoCo`, and otherwise the device. Peers may differ.
     """
     stepping = stepping_part(optimizer)
     if stepping is None:
@@ -99,7 +102,10 @@ def attach(
         raise ValueError("This optimizer is already attached. Shut the other attachment down first.")
     if node is not None and initial_peers:
         raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
-    replica = Replica(stepping, model, scheduler, as_tuple(extra_tensors, "extra_tensors"))
+    work_on = strategy.work_on if work_on is None else work_on
+    if work_on not in ("device", "host"):
+        raise ValueError(f'work_on must be "device" or "host", not {work_on!r}')
+    replica = Replica(stepping, model, scheduler, as_tuple(extra_tensors, "extra_tensors"), work_on == "device")
     replica.check()
     refusals.check(replica, strategy)
     run = arguments.run_name(run, "run")

@@ -20,6 +20,7 @@ from averaging.protocol.messages import Offer, Plan, Seat
 from averaging.protocol.positions import MOST_SAMPLES, RoundRecord, Standing
 from averaging.tensors import trees
 from averaging.tensors.slots import checked_slots
+from averaging.tensors.snapshot import Keeping
 from averaging.training.worker import Worker
 
 End = RoundRecord | AveragingError | None  # None if it was cancelled
@@ -51,7 +52,7 @@ class Attempt:
             timeout=action.timeout,
             avoided=action.avoided,
         )
-        self._pending = session.start(self._tensors, request)
+        self._pending = session.start(self._tensors, request, Keeping(worker.replica.device, action.is_awaited))
 
     def when_ended(self, report: Callable[[End], None]) -> None:
         """`report` may be called at once, or later on any thread."""
@@ -87,7 +88,7 @@ def _completed(action: StartRound, worker: Worker, samples: float) -> Standing:
     if action.standing.is_flushing and not action.is_alone:
         remainder = worker.replica.fingerprint_of_remainder()
     if action.checks_weights and not action.is_alone:
-        fingerprint = worker.replica.fingerprint() + remainder * action.checks_remainder
+        fingerprint = worker.replica.checksum() + remainder * action.checks_remainder
     standing = worker.completed(action.standing)
     return msgspec.structs.replace(standing, samples=samples, fingerprint=fingerprint, remainder=remainder)
 

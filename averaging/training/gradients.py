@@ -41,9 +41,10 @@ class Scaling:
         attributes.update(grad_scale=None, found_inf=None)
         if found_inf.item():
             return False
-        for parameter in parameters if scale is not None else ():
-            if parameter.grad is not None and scale is not None:
-                parameter.grad.mul_(scale.double().reciprocal().float().to(parameter.grad.device))
+        if scale is not None:
+            factor = 1 / scale.item()
+            for gradient in (each.grad for each in parameters if each.grad is not None):
+                gradient.mul_(factor)
         return True
 
 

@@ -24,6 +24,10 @@ class AttachedHost:
         return self._replica.scheduler
 
     @property
+    def device(self) -> torch.device:
+        return self._replica.device
+
+    @property
     def rounds(self) -> int:
         return self._history.progress.position.rounds
 

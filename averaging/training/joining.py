@@ -192,8 +192,7 @@ class Joining:
         replica.schedule.load(tail.schedule)
         groups.set_options(replica.optimizer, tail.groups)
         replica.schedule.resume(tail.schedule)
-        for name, tensor in tail.tensors.items():
-            optimizer_state.overwrite(own[name], tensor)
+        optimizer_state.overwrite([own[name] for name in tail.tensors], list(tail.tensors.values()))
         self._move_to(tail.progress)
 
     def _move_to(self, progress: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from averaging.engine.state.image import State
-from averaging.tensors.average import write
+from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import AVERAGED, repeats_elements
 from averaging.tensors.snapshot import is_finite
 from averaging.training import groups, portable
@@ -51,8 +51,9 @@ def fits(source: OptimizerSource, name: str, own: torch.Tensor, theirs: object) 
     return own.shape == theirs.shape or source.may_resize(name)
 
 
-def overwrite(own: torch.Tensor, theirs: torch.Tensor) -> None:
-    write(own if own.shape == theirs.shape else own.resize_(theirs.shape), theirs)
+def overwrite(own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
+    pairs = zip(own, theirs, strict=True)
+    copy_all([each if each.shape == value.shape else each.resize_(value.shape) for each, value in pairs], theirs)
 
 
 def validate(source: OptimizerSource, state: State) -> None:
@@ -133,10 +134,8 @@ def install(source: OptimizerSource, state: State) -> None:
     _keep_containers(holder, *before)
     vars(optimizer).update(counters)
     source.has_trained = False
-    for parameter, key, value in copies:
-        write(optimizer.state[parameter][key], value)
-    for own_tensor, their_tensor in zip(receivers.values(), tensors, strict=True):
-        overwrite(own_tensor, their_tensor)
+    copy_all([optimizer.state[parameter][key] for parameter, key, _ in copies], (value for *_, value in copies))
+    overwrite(list(receivers.values()), tensors)
 
 
 def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:

@@ -9,6 +9,8 @@ from torch import nn
 
 from averaging.limits import MAX_NAME
 from averaging.tensors.buffers import bytes_to_read
+from averaging.tensors.checksums import checksums
+from averaging.tensors.devices import HOST, common_device, moved
 from averaging.tensors.slots import AVERAGED, checked_slots, slot_for
 from averaging.tensors.snapshot import is_finite
 from averaging.training import names, portable
@@ -23,8 +25,10 @@ class Replica(OptimizerSource):
         model: nn.Module | None,
         scheduler: Any,
         extra_tensors: Iterable[torch.Tensor],
+        works_on_device: bool,
     ) -> None:
         super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
+        self.device = common_device(self.parameters()) if works_on_device else HOST  # where rounds work
         self.model = model
         self.scheduler = scheduler
         self.schedule = Schedule(scheduler)
@@ -36,7 +40,7 @@ class Replica(OptimizerSource):
         self._model_parameters = {self.unwrapped(name): each for name, each in parameters.items()}
         self._shared_buffers = list(buffers)
         self._averaged_buffers = [name for name, each in buffers.items() if self._can_average(name, each)]
-        self._frozen_hashes: dict[str, tuple[tuple[int, int], bytes]] = {}
+        self._frozen_checksums: dict[torch.Tensor, tuple[tuple[int, int], bytes]] = {}
 
     def check(self) -> None:
         """Raise now for a tensor that no round could take."""
@@ -63,10 +67,22 @@ class Replica(OptimizerSource):
         spelled |= self.known_names
         return [spelled.get(each, name) for name, each in self.shared_tensors().items()]
 
-    def fingerprint(self, *, whole_model: bool = False) -> bytes:
-        tensors = {**self.named_parameters(), **(self._other_parameters() if whole_model else {})}
-        hashes = [self._hash(name, each, fresh=whole_model) for name, each in tensors.items()]
-        return blake3.blake3(b"".join(hashes)).digest(16)
+    def fingerprint(self) -> bytes:
+        """Return what a history knows these weights by, before any round."""
+        return _hash_of({**self.named_parameters(), **self._other_parameters()}.values())
+
+    def checksum(self) -> bytes:
+        """Of the optimizer's parameters, for the check of each round. A frozen one is read once."""
+        parameters = self.parameters()
+        frozen = [
+            each for each in parameters if not (each.requires_grad or each.grad is not None or each.is_inference())
+        ]
+        marks = {each: (each._version, each.data_ptr()) for each in frozen}
+        kept = {each: digest for each, (mark, digest) in self._frozen_checksums.items() if marks.get(each) == mark}
+        stale = [each for each in parameters if each not in kept]
+        digests = kept | dict(zip(stale, checksums(stale), strict=True))
+        self._frozen_checksums = {each: (mark, digests[each]) for each, mark in marks.items()}
+        return blake3.blake3(b"".join(digests[each] for each in parameters)).digest(16)
 
     def remainder(self) -> dict[str, torch.Tensor]:
         """Return the tensors that a joiner receives and rounds do not average."""
@@ -75,8 +91,7 @@ class Replica(OptimizerSource):
         return {**frozen, **{name: each for name, each in self.shared_extras().items() if name not in averaged}}
 
     def fingerprint_of_remainder(self) -> bytes:
-        hashes = [self._hash(name, each, fresh=True) for name, each in self.remainder().items()]
-        return blake3.blake3(b"".join(hashes)).digest(16)
+        return _hash_of(self.remainder().values())
 
     def _other_parameters(self) -> dict[str, torch.Tensor]:
         trained = set(self.parameters())
@@ -97,12 +112,7 @@ class Replica(OptimizerSource):
             self.unwrapped(name)[-MAX_NAME:]: self.model.get_buffer(name) for name in paths if self.model is not None
         }
 
-    def _hash(self, name: str, tensor: torch.Tensor, *, fresh: bool) -> bytes:
-        may_keep = not (fresh or tensor.requires_grad or tensor.grad is not None or tensor.is_inference())
-        mark = (tensor._version, tensor.data_ptr()) if may_keep else None
-        kept_mark, digest = self._frozen_hashes.pop(name, (None, b""))
-        if mark is None or mark != kept_mark:
-            digest = blake3.blake3(bytes_to_read(tensor)).digest()
-        if mark:
-            self._frozen_hashes[name] = mark, digest
-        return digest
+
+def _hash_of(tensors: Iterable[torch.Tensor]) -> bytes:
+    hashes = [blake3.blake3(bytes_to_read(each)).digest() for each in moved(tensors, HOST)]
+    return blake3.blake3(b"".join(hashes)).digest(16)

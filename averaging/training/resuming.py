@@ -45,7 +45,7 @@ def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bo
     prior = (
         0 if trained_steps is not None else max(steps_taken(replica.optimizer), epochs if type(epochs) is int else 0)
     )
-    fingerprint = replica.fingerprint(whole_model=True)
+    fingerprint = replica.fingerprint()
     position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded)
     return Progress(position, steps=trained_steps or 0, prior_steps=prior, groups=replica.first_groups)
 

@@ -37,7 +37,10 @@ class StepGate:
         self._scopes: list[contextlib.ExitStack] = []  # one for each guard on the stack
         self._hidden = Hidden()
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(StepHooks(optimizer, self._before, self._after).remove)
+        before, after = map(
+            torch.compiler.disable, (self._before, self._after)
+        )  # a compiled step must not trace a round
+        self._cleanup.callback(StepHooks(optimizer, before, after).remove)
         self._guard(optimizer, "step")
         for name in _KEPT_STEPS:
             if name in vars(given):
@@ -58,7 +61,7 @@ class StepGate:
                 return step(*args, **kwargs)
             except _SkipError as skip:
                 vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that it was called first
-                self._listener.after_step()
+                torch.compiler.disable(self._listener.after_step)()
                 return skip.loss
             finally:
                 self._scopes.pop().close()

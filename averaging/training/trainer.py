@@ -110,7 +110,7 @@ class Trainer:
         if was_in_round and self.history.progress is resumed:
             self._restart_round()
         is_as_given = resume is None and not self.history.has_met_others
-        self._weights_at_entry = resumed.position.id if is_as_given else self.replica.fingerprint(whole_model=True)
+        self._weights_at_entry = resumed.position.id if is_as_given else self.replica.fingerprint()
         self._optimizer_steps_at_entry = steps_taken(self.replica.optimizer)
         self._step_ended = time.monotonic()
 
@@ -214,7 +214,7 @@ class Trainer:
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
         self._controller.check_alive()
         at_entry, self._weights_at_entry = self._weights_at_entry, None
-        if at_entry is None or self.replica.fingerprint(whole_model=True) == at_entry:
+        if at_entry is None or self.replica.fingerprint() == at_entry:
             return False
         # An optimizer's state that came from a donor says nothing about these weights.
         is_restored = steps_taken(self.replica.optimizer) != self._optimizer_steps_at_entry

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from averaging.limits import MAX_NAME
 from averaging.protocol.positions import RoundRecord, Standing
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
-from averaging.tensors.average import write
-from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, slot_for
+from averaging.tensors.devices import copy_all, moved
+from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
 from averaging.training.replica import Replica
 from averaging.training.source import Selection
 
@@ -30,9 +30,14 @@ class RoundTensors:
         )
         self.means: dict[str, torch.Tensor] = {}
         self._replica = replica
-        self._slots = {name: _slot_for(name, tensor) for name, tensor in payload.tensors.items()}
+        self._slots = {
+            name: _slot_for(name, tensor, payload.origins.get(name)) for name, tensor in payload.tensors.items()
+        }
         self._complex = {name for name, each in payload.tensors.items() if each.is_complex()}
-        self._devices = {name: "cpu" if each.is_meta else each.device for name, each in payload.tensors.items()}
+        self._devices = {
+            name: replica.device if each.is_meta else payload.origins.get(name, each).device
+            for name, each in payload.tensors.items()
+        }
 
     def slots(self) -> list[Slot]:
         # A snapshot empties our own slots, so their means come to `adopt`.
@@ -43,7 +48,8 @@ class RoundTensors:
 
     def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         own = {name: values[slot.name] for name, slot in self._slots.items() if slot.name in values}
-        self.means = {name: self._as_given(name, mean.to(self._devices[name])) for name, mean in own.items()}
+        means = moved(own.values(), (self._devices[name] for name in own))
+        self.means = {name: self._as_given(name, mean) for name, mean in zip(own, means, strict=True)}
         self._replica.adopt(values, templates)
 
     def heal(self) -> None:
@@ -51,9 +57,14 @@ class RoundTensors:
 
     def average_alone(self) -> None:
         """With no other member, the means are our own values."""
-        for name, slot in self._slots.items():
-            if slot.tensor is not None:
-                self.means[name] = self._as_given(name, slot.tensor.detach().clone())
+        own = {name: slot for name, slot in self._slots.items() if slot.tensor is not None}
+        values = moved(
+            (slot.tensor for slot in own.values() if slot.tensor is not None), map(self._devices.__getitem__, own)
+        )
+        for (name, slot), value in zip(own.items(), values, strict=True):
+            mean = value.detach().clone() if slot.origin is None else change_from(slot.origin, value.detach())
+            self.means[name] = self._as_given(name, mean)
+        for slot in own.values():
             slot.tensor = None
 
     def held(self) -> dict[str, torch.Tensor]:
@@ -66,8 +77,8 @@ class RoundTensors:
     def replace_with(self, means: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         """Take the means of a round that this peer was not in."""
         live = {slot.name: slot.tensor for slot in self._replica.slots() if slot.tensor is not None}
-        for name in live.keys() & means.keys():
-            write(live[name], means[name])
+        names = [name for name in live if name in means]
+        copy_all([live[name] for name in names], (means[name] for name in names))
         self.adopt({name: mean for name, mean in means.items() if name not in live}, templates)
 
     def _as_given(self, name: str, mean: torch.Tensor) -> torch.Tensor:
@@ -162,11 +173,16 @@ class Worker:
         self.strategy.abort()
 
 
-def _slot_for(name: str, tensor: torch.Tensor) -> Slot:
+def _slot_for(name: str, tensor: torch.Tensor, origin: torch.Tensor | None) -> Slot:
     label = f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
     if isinstance(tensor, torch.Tensor) and tensor.is_meta:
         return absent_slot(label, tensor, Kind.GRADIENT)
     slot = slot_for(label, tensor, kind=Kind.GRADIENT)
     if not slot.active:
         raise TypeError(f"{label} has dtype {tensor.dtype}, and only floats can be averaged")
+    if origin is not None:
+        slot.origin = as_real(origin.detach())
+        slot.dtype = slot.origin.dtype
+        if slot.origin.shape != slot.shape or torch.promote_types(tensor.dtype, origin.dtype) != origin.dtype:
+            raise TypeError(f"{label} needs an origin of its own shape, and of a dtype that is no narrower")
     return slot

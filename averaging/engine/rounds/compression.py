@@ -7,8 +7,9 @@ import torch
 
 from averaging.codecs.base import Codec
 from averaging.codecs.feedback import ErrorFeedback
-from averaging.engine.rounds.layout import Layout
+from averaging.engine.rounds.layout import Chunk, Layout
 from averaging.tensors.buffers import Buffer, BufferPool
+from averaging.tensors.devices import HOST, moved
 from averaging.tensors.slots import FLOATS, Slot, pack_flags
 from averaging.tensors.snapshot import is_finite
 
@@ -21,31 +22,61 @@ class Compression:
         self.feedback = ErrorFeedback(codec)
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
+        # Where the rest is on a device: the references again, and what this peer has rounded away as a reducer.
+        self.mirrors: dict[str, torch.Tensor] = {}
+        self.debts: dict[str, torch.Tensor] = {}
         self.scratch = BufferPool()  # for an attempt's residuals
 
     def known(self, slots: Sequence[Slot]) -> bytes:
         return pack_flags([fitting(self.references, slot) is not None for slot in slots])
 
-    def commit(self, digest: bytes, slots: Sequence[Slot], layout: Layout, result: Buffer, residuals: Buffer) -> None:
+    def commit(
+        self, digest: bytes, slots: Sequence[Slot], layout: Layout, results: tuple[Buffer, Buffer], residuals: Buffer
+    ) -> None:
+        """`results` are the same, on the host and where the round works."""
         if not layout.shares_references:
             self.references = {}
+            self.mirrors = {}
         for index, offset in layout.offsets.items():
             slot = slots[index]
             if index in layout.remembered:
-                _keep(self.references, slot, result.tensor(offset, slot.dtype, slot.shape))
+                _keep(self.references, slot, results[0].tensor(offset, slot.dtype, slot.shape))
+                if results[1] is results[0]:
+                    self.mirrors.pop(slot.name, None)
+                else:
+                    _keep(self.mirrors, slot, results[1].tensor(offset, slot.dtype, slot.shape))
             if index in layout.with_feedback:
                 _keep(self.feedback.residuals, slot, residuals.tensor(offset, slot.dtype, slot.shape))
             else:
                 self.feedback.residuals.pop(slot.name, None)
+                self.debts.pop(slot.name, None)
         self.round = digest
         self.scratch.clear()
         self.scratch.give(residuals)
+
+    def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:
+        width = chunk.dtype.itemsize
+        counts = [(stop - start) // width for _, start, stop in chunk.pieces]
+        for (index, start, stop), part in zip(chunk.pieces, debts.split(counts), strict=True):
+            if fitting(self.debts, slot := slots[index]) is None:
+                with torch.inference_mode(False):
+                    self.debts[slot.name] = torch.zeros(slot.shape, dtype=slot.dtype, device="cpu")
+            self.debts[slot.name].view(-1)[start // width : stop // width] = part
+
+    def bring_to(self, device: torch.device) -> None:
+        """Move what a round on `device` needs there. It is there already, except after a load."""
+        residuals = self.feedback.residuals
+        residuals.update(zip(list(residuals), moved(list(residuals.values()), device), strict=True))
+        if device != HOST:
+            missing = {name: each for name, each in self.references.items() if name not in self.mirrors}
+            self.mirrors.update(zip(missing, moved(missing.values(), device), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "round": self.round.hex(),
             "references": dict(self.references),
             "residuals": dict(self.feedback.residuals),
+            "debts": dict(self.debts),
         }
 
     def restored(self, state: Mapping[str, Any] | None) -> Self:
@@ -55,6 +86,7 @@ class Compression:
             other.round = bytes.fromhex(state["round"])[:32]
             other.references = _copies(state["references"])
             other.feedback.residuals = _copies(state["residuals"])
+            other.debts = _copies(state.get("debts", {}))
         return other
 
 
@@ -66,7 +98,7 @@ def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:
 def _keep(kept: dict[str, torch.Tensor], slot: Slot, value: torch.Tensor) -> None:
     with torch.inference_mode(False):
         place = fitting(kept, slot)
-        kept[slot.name] = value.clone() if place is None else place.copy_(value)
+        kept[slot.name] = value.clone() if place is None or place.device != value.device else place.copy_(value)
 
 
 @torch.inference_mode(False)

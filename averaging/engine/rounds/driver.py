@@ -90,7 +90,7 @@ class Driver:
         """Return a committed round. An auxiliary peer gets no average."""
         given = weight = request.offer.weight
         if self._carry:
-            weight = await compute(functools.partial(self._carry.weight_for, given, snapshot), snapshot.buffer.nbytes)
+            weight = await compute(functools.partial(self._carry.weight_for, given, snapshot), snapshot.nbytes)
         step = self._step = _Step(snapshot, request)
         try:
             offer = self._completed(request.offer, weight, snapshot)
@@ -159,6 +159,7 @@ class Driver:
             self.settings.alpha,
             remember,
             exchange.workspace.record,
+            exchange.workspace.delivered,
         )
 
     def _completed(self, offer: Offer, weight: float, snapshot: Snapshot) -> Offer:

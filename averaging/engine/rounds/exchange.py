@@ -186,7 +186,7 @@ class Exchange:
             due += range(shard.sent, limit)
             shard.sent = max(shard.sent, limit)
         ours = [index for index in due if self._rank in chunks[index].scales]
-        to_encode = sum(chunks[index].nbytes for index in ours if chunks[index].codec)
+        to_encode = sum(chunks[index].nbytes for index in ours if self.workspace.needs_work(index))
         parts = await compute(lambda: [self.workspace.contribution(index) for index in ours], to_encode)
         for index, values in zip(ours, parts, strict=True):
             if (reducer := chunks[index].reducer) == self._rank:

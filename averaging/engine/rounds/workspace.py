@@ -13,14 +13,20 @@ from averaging.engine.rounds.clipping import clipped_mean
 from averaging.engine.rounds.compression import Compression, fitting
 from averaging.engine.rounds.layout import Chunk, Layout
 from averaging.engine.rounds.reduction import NonFiniteContributionError, Reducer
-from averaging.tensors.buffers import Buffer, BufferPool, copy_bytes
+from averaging.tensors import devices
+from averaging.tensors.buffers import Buffer, BufferPool, bytes_to_read, copy_bytes
 from averaging.tensors.snapshot import Snapshot, is_finite
 
 TELLING_BYTES = 1024
 
+Kept = dict[str, torch.Tensor]
+
 
 class Workspace:
-    """Nothing here changes `compression`, so a retry starts from the same residuals."""
+    """Nothing here changes `compression`, so a retry starts from the same residuals.
+
+    A contribution is made where the snapshot is. Reducing is always the host's work, because the bytes arrive there.
+    """
 
     def __init__(
         self, layout: Layout, rank: int, snapshot: Snapshot, pool: BufferPool, compression: Compression | None
@@ -32,37 +38,91 @@ class Workspace:
         self._rank = rank
         self._snapshot = snapshot
         self._compression = compression
-        self._references = dict(compression.references) if compression else {}
-        self._owed = dict(compression.feedback.residuals) if compression else {}
+        self._device = snapshot.device
+        self._is_on_host = snapshot.device == devices.HOST
         self._reducer = Reducer(min(layout.chunk_bytes, layout.nbytes))
-        self.result = pool.take(layout.nbytes, pinned=snapshot.pinned) if snapshot.has_values else None
-        has_residuals = self.result and layout.with_feedback
-        self._residuals = (
-            compression.scratch.take(layout.nbytes, pinned=False) if compression and has_residuals else Buffer(0)
-        )
+        self._prepared: dict[int, memoryview] = {}  # contributions that have left the device
+        self._debts: dict[int, torch.Tensor] = {}
+        self._travelled: dict[int, torch.Tensor] = {}  # the coded means, for the device
+        self._delivered: Buffer | None = None
+        self.result = pool.take(layout.nbytes) if snapshot.has_values else None
+        self._residuals = Buffer(0)
+        with snapshot.stream.entered():
+            if compression and self.result and layout.with_feedback:
+                compression.bring_to(self._device)
+                self._residuals = compression.scratch.take(layout.nbytes, self._device)
+        self._references = dict(compression.references) if compression else {}
+        self._bases = dict(compression.mirrors) if compression and not self._is_on_host else self._references
+        self._owed = dict(compression.feedback.residuals) if compression else {}
 
     def commit(self, digest: bytes) -> None:
         if self._compression and self.result:
-            self._compression.commit(digest, self._snapshot.slots, self.layout, self.result, self._residuals)
+            slots = self._snapshot.slots
+            self._snapshot.stream.join()
+            self._compression.commit(digest, slots, self.layout, (self.result, self.delivered()), self._residuals)
+            for index, debts in self._debts.items():
+                self._compression.note_debts(slots, self.layout.chunks[index], debts)
+
+    def delivered(self) -> Buffer:
+        """Return the result on the device if it can get there in a codec's bytes, and otherwise on the host."""
+        assert self.result is not None
+        if self._travelled and self._delivered is None:
+            chunks = self.layout.chunks
+            buffer = Buffer(self.layout.nbytes, self._device)
+            sources = (
+                self._travelled[index] if chunk.codec else self.result.tensor(chunk.start, chunk.dtype, chunk.shape)
+                for index, chunk in enumerate(chunks)
+            )
+            for chunk, data in zip(chunks, devices.moved(sources, self._device), strict=True):
+                out = buffer.tensor(chunk.start, chunk.dtype, chunk.shape)
+                if chunk.codec:
+                    self._finish(chunk, decoded(chunk.codec, data.clone(), len(out), wide(out.dtype)), self._bases, out)
+                else:
+                    out.copy_(data)
+            self._delivered = buffer
+        return self._delivered or self.result
 
     def record(self) -> list[Any]:
         assert self.result is not None
         codec = self._compression.codec if self._compression else None
         return recording.record(self._snapshot.slots, self.layout, self.result, self.coded or {}, codec)
 
+    def needs_work(self, index: int) -> bool:
+        """Return whether `contribution` is too slow for the event loop."""
+        return self.layout.chunks[index].codec is not None or not self._is_on_host
+
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
-        parts = self._snapshot.read(chunk.pieces)
+        if self._is_on_host:
+            return [bytes_to_read(self._as_it_travels(chunk))] if chunk.codec else self._snapshot.read(chunk.pieces)
+        if index not in self._prepared:
+            self._prepare_bucket(index)
+        return [self._prepared.pop(index)]
+
+    def _prepare_bucket(self, first: int) -> None:
+        """Fetch this chunk and the next ones of its shard with one wait."""
+        chunks = self.layout.chunks
+        ahead = range(first, min(len(chunks), first + max(1, devices.BUCKET_BYTES // self.layout.chunk_bytes)))
+        ours = [
+            each
+            for each in ahead
+            if chunks[each].reducer == chunks[first].reducer and self._rank in chunks[each].scales
+        ]
+        with self._snapshot.stream.entered():
+            parts = (self._as_it_travels(chunks[each]).view(torch.uint8) for each in ours)
+            self._prepared.update(zip(ours, map(bytes_to_read, devices.moved(parts, devices.HOST)), strict=True))
+
+    def _as_it_travels(self, chunk: Chunk) -> torch.Tensor:
+        values = self._snapshot.values(chunk.pieces)
         if chunk.codec is None:
-            return parts
-        values = _joined(parts).view(chunk.dtype).to(wide(chunk.dtype))
+            return values
+        values = values.to(wide(chunk.dtype))
         if chunk.is_change:
-            values -= self._gather(self._references, chunk)
+            values -= self._gather(self._bases, chunk, self._device)
         if not (self._compression and chunk.has_feedback):
-            return [encoded(chunk.codec, values).numpy().data]
-        owed = self._gather(self._owed, chunk)
-        data = self._compression.feedback.encode(values, owed, chunk.scales[self._rank], self._residual_of(chunk))
-        return [data.numpy().data]
+            return encoded(chunk.codec, values)
+        owed = self._gather(self._owed, chunk, self._device)
+        return self._compression.feedback.encode(values, owed, chunk.scales[self._rank], self._residual_of(chunk))
 
     def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         """Return the mean as it travels. Our own copy is decoded from those same bytes."""
@@ -92,15 +152,22 @@ class Workspace:
             values = _received(chunk.codec, chunk, [mean])
             if not is_finite(values):
                 return False
-            if chunk.is_change:
-                values += self._gather(self._references, chunk)
-            recording.rounded(values, out)
+            self._finish(chunk, values, self._references, out)
             if self.coded is not None and not chunk.is_change:
                 self.coded[index] = _joined([mean])
+            if not self._is_on_host:
+                self._travelled[index] = _joined([mean])
             if chunk.has_feedback and self._rank not in chunk.scales:
-                self._residual_of(chunk).copy_(self._gather(self._owed, chunk))
+                with self._snapshot.stream.entered():
+                    self._residual_of(chunk).copy_(self._gather(self._owed, chunk, self._device))
         self.hashes[index] = blake3.blake3(place).digest()
         return chunk.codec is not None or is_finite(out)
+
+    def _finish(self, chunk: Chunk, mean: torch.Tensor, references: Kept, out: torch.Tensor) -> None:
+        """Only exactly rounded operations, so that every device gets the same bits."""
+        if chunk.is_change:
+            mean += self._gather(references, chunk, out.device)
+        recording.rounded(mean, out)
 
     def _reduce_coded(self, index: int, codec: Codec, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         chunk = self.layout.chunks[index]
@@ -111,11 +178,18 @@ class Workspace:
         else:
             for rank, values in terms:
                 total.add_(_finite(rank, values), alpha=chunk.scales[rank])
+        # Shards move between rounds, so a reducer's error joins its own as a sender. On a device it waits here instead.
+        keeps_debts = chunk.has_feedback and not self._is_on_host
+        if keeps_debts and self._compression:
+            total += self._gather(self._compression.debts, chunk)
         mean = encoded(codec, total.nan_to_num_()).numpy().data
         if self.result:
             self.store(index, mean)
-            if chunk.has_feedback:  # shards move between rounds, so the reducer's error joins its own as a sender
-                total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
+        if self.result and chunk.has_feedback:
+            total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
+            if keeps_debts:
+                self._debts[index] = total.to(chunk.dtype).nan_to_num_()
+            else:
                 self._residual_of(chunk).add_(total).nan_to_num_()
         return mean
 
@@ -139,14 +213,14 @@ class Workspace:
     def _residual_of(self, chunk: Chunk) -> torch.Tensor:
         return self._residuals.tensor(chunk.start, chunk.dtype, chunk.shape)
 
-    def _gather(self, kept: dict[str, torch.Tensor], chunk: Chunk) -> torch.Tensor:
+    def _gather(self, kept: Kept, chunk: Chunk, device: torch.device = devices.HOST) -> torch.Tensor:
         """Return this chunk's part of the kept tensors, for reading, with zeros for those that are missing."""
         width = chunk.dtype.itemsize
         parts = []
         for index, start, stop in chunk.pieces:
             tensor = fitting(kept, self._snapshot.slots[index])
             if tensor is None:
-                parts.append(torch.zeros((stop - start) // width, dtype=chunk.dtype, device="cpu"))
+                parts.append(torch.zeros((stop - start) // width, dtype=chunk.dtype, device=device))
             else:
                 parts.append(tensor.view(-1)[start // width : stop // width])
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -13,6 +13,7 @@ from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TEN
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
 from averaging.tensors.buffers import bytes_to_read, copy_bytes
+from averaging.tensors.devices import HOST, copy_all, moved
 
 State = tuple[Any, list[torch.Tensor]]
 
@@ -69,8 +70,7 @@ class Image:
         return Image(Manifest(packed, kinds, b"")).holding(everything)
 
     def holding(self, tensors: Sequence[torch.Tensor]) -> Self:
-        for index, tensor in enumerate(tensors):
-            self._tensor(index)[0].copy_(tensor.to_dense())
+        copy_all([self._tensor(index)[0] for index in range(len(tensors))], (each.to_dense() for each in tensors))
         self.missing.clear()
         return self
 
@@ -110,8 +110,9 @@ class Image:
                 for index in wanted.pop(image.hash_of(theirs), ()):
                     self.fill(index, image.piece(theirs))
         kinds = {self.kinds[self.pieces[index].tensor] for index in self.missing}
-        for tensor in tensors:
-            for data in _pieces_of(tensor) if (tensor.dtype, tuple(tensor.shape)) in kinds else ():
+        alike = (each for each in tensors if (each.dtype, tuple(each.shape)) in kinds)
+        for tensor in moved((each for each in alike if each.layout == torch.strided and not each.is_meta), HOST):
+            for data in _pieces_of(tensor):
                 for index in wanted.pop(_hash(data), ()):
                     self.fill(index, data)
 
@@ -149,6 +150,5 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
-    if tensor.layout == torch.strided and not tensor.is_meta:
-        data = bytes_to_read(tensor)
-        yield from (data[start : start + STATE_CHUNK_BYTES] for start in range(0, len(data), STATE_CHUNK_BYTES))
+    data = bytes_to_read(tensor)
+    return (data[start : start + STATE_CHUNK_BYTES] for start in range(0, len(data), STATE_CHUNK_BYTES))

@@ -30,7 +30,7 @@ def test_a_shuffle_has_each_item_once(size, key):
 
 
 def test_a_shuffle_is_even_and_needs_no_memory():
-    firsts = collections.Counter(shuffled(range(1), 10, str(key))[0] for key in range(500))
+    firsts = collections.Counter(shuffled(range(1), 250, str(key))[0] // 25 for key in range(5000))
     assert scipy.stats.chisquare([firsts[item] for item in range(10)]).pvalue > 0.001
     sample = torch.tensor(shuffled(range(10**11, 10**11 + 4000), 10**12, "key")) / 10**12
     assert sample.mean() == pytest.approx(0.5, abs=0.02) and abs(torch.corrcoef(sample.unfold(0, 2, 1).T)[0, 1]) < 0.05

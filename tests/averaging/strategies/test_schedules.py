@@ -183,7 +183,7 @@ def growing_team(run, **options):
         return model
 
     details = {"model": build, "optimizer": lambda each: torch.optim.Adam(list(each)[:4], 0.02)}
-    return team(run, LocalSGD(2, **options), 2, options={"min_peers": 1, "min_matchmaking_time": 30}, **details)
+    return team(run, LocalSGD(2, **options), 2, options={"min_matchmaking_time": 1}, **details)
 
 
 def grow(trainee):
