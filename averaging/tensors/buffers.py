@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from averaging.tensors.devices import HOST
 
 ALIGNMENT = 8  # the widest element
-CACHE_LINE = 64
+LEAST_MAPPED_BYTES = 256 << 10
 MAX_KEPT_VIEWS = 1 << 17
 
 
@@ -23,19 +25,28 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
     np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
+def unshared_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Return a host tensor whose memory goes back to the system with it. The heap would keep a whole state's worth."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < LEAST_MAPPED_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and they are much quicker to touch
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
 class Buffer:
     def __init__(self, nbytes: int, device: torch.device = HOST) -> None:
         self.nbytes = nbytes
         self.device = device
-        # Unlike torch, NumPy asks for huge pages, which are several times quicker to touch.
-        memory = np.empty(aligned(nbytes + 1) * (device == HOST) + CACHE_LINE, np.uint8)
-        memory = memory[-memory.ctypes.data % CACHE_LINE :][: len(memory) - CACHE_LINE]
-        self.bytes = memory.data
         with torch.inference_mode(False):  # a buffer outlives the caller's mode
+            shape = (aligned(nbytes + 1),)
             is_here = device == HOST
             raw = (
-                torch.from_numpy(memory) if is_here else torch.empty(aligned(nbytes), dtype=torch.uint8, device=device)
+                unshared_empty(shape, torch.uint8) if is_here else torch.empty(shape, dtype=torch.uint8, device=device)
             )
+        self.bytes = raw.numpy().data if is_here else memoryview(b"")
         self._typed = {torch.uint8: raw}
         self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], torch.Tensor] = {}
 

@@ -20,6 +20,8 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[bytes]:
 
 
 def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes <= 8 * ROW:
+        return tensor
     raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
     whole = len(raw) - len(raw) % (8 * ROW)
     rows = raw[:whole] if raw.storage_offset() % 8 == 0 else raw[:whole].clone()

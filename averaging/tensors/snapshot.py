@@ -10,6 +10,8 @@ from averaging.tensors import devices
 from averaging.tensors.buffers import Buffer, BufferPool, aligned, bytes_to_read
 from averaging.tensors.slots import Kind, Slot, as_real, change_from
 
+LEAST_BORROWED_BYTES = 32 << 10  # smaller tensors are quicker to copy side by side than to send one by one
+
 Pieces = Iterable[tuple[int, int, int]]  # each a slot, and a range of bytes within it
 
 
@@ -80,7 +82,11 @@ class Snapshot:
     def first_non_finite(self, indices: Sequence[int] | None = None) -> str | None:
         """Return the name of a tensor that holds NaN or infinity, if there is one."""
         indices = sorted([*self._places, *self._borrowed]) if indices is None else indices
+        copied = [(index, 0, self.slots[index].nbytes) for index in indices if index in self._places]
         with self.stream.entered():
+            runs = [self._piece(*run) for run in self._runs(copied)]
+            if first_non_finite(runs + [self._borrowed[index] for index in indices if index in self._borrowed]) is None:
+                return None
             position = first_non_finite([self.tensor(index) for index in indices])
         return None if position is None else self.slots[indices[position]].name
 
@@ -90,11 +96,11 @@ class Snapshot:
         end: object = None
         for index, start, stop in pieces:
             buffer, offset = self._places.get(index, (None, 0))
-            if buffer and end == (buffer, offset + start):
+            if buffer and end == (buffer, offset + start, self.slots[index].dtype):
                 runs[-1] = *runs[-1][:2], runs[-1][2] + stop - start
             else:
                 runs.append((index, start, stop))
-            end = buffer, offset + stop
+            end = buffer, offset + stop, self.slots[index].dtype
         return runs
 
     def _piece(self, index: int, start: int, stop: int) -> torch.Tensor:
@@ -114,7 +120,7 @@ class Snapshot:
         for index in indices:
             slot = self.slots[index]
             assert slot.tensor is not None
-            if self._borrow(index, slot.tensor, slot.origin):
+            if slot.nbytes >= LEAST_BORROWED_BYTES and self._borrow(index, slot.tensor, slot.origin):
                 continue
             offsets[index] = aligned(end, slot.dtype.itemsize)
             end = offsets[index] + slot.nbytes

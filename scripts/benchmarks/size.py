@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import multiprocessing
 import os
 import statistics
@@ -71,9 +72,10 @@ def train(rank: int, options: argparse.Namespace, address: str, barrier: Barrier
     if on_device is not None:
         torch.cuda.reset_peak_memory_stats(device)
     with Node([address]) as node:
-        attach = averaging.attach
+        attach = averaging.attach  # which imports it
         peak = Peak()
         settings = {"compression": options.compression, "work_on": options.work_on, "min_matchmaking_time": 300}
+        logging.getLogger("averaging").setLevel(logging.ERROR)
         if rank == 0:
             averager = attach(optimizer, run="size", strategy=strategy, node=node, **settings)
             seconds_for(4 * every if options.strategy == "streaming" else every)

@@ -12,7 +12,7 @@ from averaging.background import finished_before_exit
 from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
-from averaging.tensors.buffers import bytes_to_read, copy_bytes
+from averaging.tensors.buffers import bytes_to_read, copy_bytes, unshared_empty
 from averaging.tensors.devices import HOST, copy_all, moved
 
 State = tuple[Any, list[torch.Tensor]]
@@ -130,7 +130,7 @@ class Image:
         if index not in self._tensors:
             dtype, shape = self.kinds[index]
             with torch.inference_mode(False):  # it outlives the caller's mode and default device
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                tensor = unshared_empty(shape, dtype)
                 self._tensors[index] = tensor, _bytes_of(tensor)
         return self._tensors[index]
 
