@@ -1,6 +1,7 @@
 """The latest reasons why there is no link to a peer, kept to explain a failed step."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 
@@ -27,6 +28,8 @@ class Problems:
         problem = str(error) or "it did not answer in time"
         if isinstance(error, VersionError):
             self._other_versions[peer] = time.monotonic()
+        elif self._other_versions.get(peer, -math.inf) > time.monotonic() - VERSION_MEMORY_SECONDS:
+            return  # it has left because of that, which is the reason worth giving
         if self.latest.get(peer) == problem:
             return
         logger.log(
