@@ -114,7 +114,7 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
         self._loss = 0.0
         self._needs_flush = True
 
-    def _save(self, save_model: Callable[..., Any], output_dir: str | None = None, **kwargs: Any) -> Any:
+    def _save(self, save_model: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """Our state comes first, because taking it may let a round finish."""
         trainer = self._trainer
         is_checkpoint = output_dir and Path(output_dir).name == f"checkpoint-{trainer.state.global_step}"
@@ -124,7 +124,7 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
             saved = without_bulk(self.averager.state_dict(), trainer.model.parameters())
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             torch.save({**saved, "batches_read": self._batches_read}, Path(output_dir, STATE_FILE))
-        return save_model(output_dir, **kwargs)
+        return save_model(output_dir, *args, **kwargs)
 
     def _read_without_end(self, loader: Any) -> None:
         """A step takes any number of batches, so Trainer's epochs no longer match the loader's."""

@@ -13,7 +13,7 @@ from averaging.tensors.devices import HOST
 
 ALIGNMENT = 8  # the widest element
 LEAST_MAPPED_BYTES = 256 << 10
-MAX_KEPT_VIEWS = 1 << 17
+MAX_KEPT_VIEWS = 1 << 16
 
 
 def aligned(offset: int, width: int = ALIGNMENT) -> int:
@@ -60,15 +60,19 @@ class Buffer:
                 view = self._views[offset, dtype, shape] = self._view(offset, dtype, shape)
         return view
 
-    def _view(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    def flat(self, dtype: torch.dtype) -> torch.Tensor:
         if dtype not in self._typed:
-            self._typed[dtype] = self._typed[torch.uint8].view(dtype)
+            with torch.inference_mode(False):
+                self._typed[dtype] = self._typed[torch.uint8].view(dtype)
+        return self._typed[dtype]
+
+    def _view(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
         strides = []
         count = 1
         for size in reversed(shape):
             strides.append(count)
             count *= max(size, 1)
-        return self._typed[dtype].as_strided(shape, strides[::-1], offset // dtype.itemsize)
+        return self.flat(dtype).as_strided(shape, strides[::-1], offset // dtype.itemsize)
 
 
 class BufferPool:

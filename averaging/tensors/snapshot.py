@@ -107,7 +107,7 @@ class Snapshot:
         dtype = self.slots[index].dtype
         if index in self._places:
             buffer, offset = self._places[index]
-            return buffer.tensor(offset + start, dtype, ((stop - start) // dtype.itemsize,))
+            return buffer.flat(dtype)[(offset + start) // dtype.itemsize : (offset + stop) // dtype.itemsize]
         span = slice(start // dtype.itemsize, stop // dtype.itemsize)
         values = self._borrowed[index][span]
         return change_from(self._origins[index][span], values) if index in self._origins else values

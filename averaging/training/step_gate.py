@@ -37,9 +37,8 @@ class StepGate:
         self._scopes: list[contextlib.ExitStack] = []  # one for each guard on the stack
         self._hidden = Hidden()
         self._cleanup = contextlib.ExitStack()
-        before, after = map(
-            torch.compiler.disable, (self._before, self._after)
-        )  # a compiled step must not trace a round
+        # A compiled step must not trace a round.
+        before, after = map(torch.compiler.disable, (self._before, self._after))
         self._cleanup.callback(StepHooks(optimizer, before, after).remove)
         self._guard(optimizer, "step")
         for name in _KEPT_STEPS:

@@ -2,12 +2,14 @@
 
 import argparse
 import asyncio
+import importlib
 import logging
 import multiprocessing
 import os
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.synchronize import Barrier
 from typing import Any
 
@@ -47,10 +49,25 @@ class Peak:
             time.sleep(0.005)
 
 
+def open_device(name: str) -> tuple[torch.device, Callable[[], tuple[int, int]]]:
+    """Return it, and what tells the bytes that it holds now and has held at most since the last call."""
+    if name == "stand-in":
+        stand_in = importlib.import_module("tests.devices.stand_in")
+        return stand_in.DEVICE, lambda: (stand_in.memory["now"], stand_in.memory.pop("peak", 0))
+    device = torch.device(name)
+
+    def held() -> tuple[int, int]:
+        figures = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return figures
+
+    return device, held if device.type == "cuda" else lambda: (0, 0)
+
+
 def train(rank: int, options: argparse.Namespace, address: str, barrier: Barrier, reports: Any) -> None:
     torch.set_num_threads(1)
     strategy, every = STRATEGIES[options.strategy]
-    device = torch.device(options.device if rank == 0 else options.other_device or options.device)
+    device, device_peak = open_device(options.device if rank == 0 else options.other_device or options.device)
     count = int(options.millions * 1e6)
     weights = [
         torch.empty(count // options.tensors, dtype=getattr(torch, options.dtype), device=device)
@@ -68,9 +85,7 @@ def train(rank: int, options: argparse.Namespace, address: str, barrier: Barrier
         return time.perf_counter() - started
 
     alone = min(seconds_for(every) for _ in range(2))
-    on_device = torch.cuda.memory_allocated(device) if device.type == "cuda" else None
-    if on_device is not None:
-        torch.cuda.reset_peak_memory_stats(device)
+    held_before = device_peak()[0]
     with Node([address]) as node:
         attach = averaging.attach  # which imports it
         peak = Peak()
@@ -90,8 +105,8 @@ def train(rank: int, options: argparse.Namespace, address: str, barrier: Barrier
         peak.take()
         report["round"] = statistics.median(seconds_for(every) - alone for _ in range(ROUNDS))
         report["round bytes"] = peak.take() / count
-        if on_device is not None:
-            report["device bytes"] = (torch.cuda.max_memory_allocated(device) - on_device) / count
+        if device.type != "cpu":
+            report["device bytes"] = (device_peak()[1] - held_before) / count
         averager.flush()
         report["members"] = len(averager.last_round or ())
         report["sum"] = sum(
@@ -171,7 +186,9 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--optimizer", choices=["AdamW", "SGD"], default="AdamW")
     parser.add_argument("--compression")
-    parser.add_argument("--device", default="cpu", help="such as cuda:0")
+    parser.add_argument(
+        "--device", default="cpu", help="such as cuda:0. With stand-in, only the device's memory means anything."
+    )
     parser.add_argument("--other-device", help="of the second peer, if it differs")
     parser.add_argument("--work-on", choices=["host", "device"])
     options = parser.parse_args()

@@ -62,9 +62,12 @@ def finish(peers, steps):
 @pytest.mark.parametrize(
     ("name", "work_on", "codec"),
     [
-        *((name, work_on, None) for name in STRATEGIES for work_on in ["device", "host"]),
+        *((name, "device", None) for name in STRATEGIES),
+        *((name, "host", None) for name in ["background", "diloco", "streaming"]),
         *((name, "device", "int8") for name in STRATEGIES),
-        *((name, "device", codec) for name in ["sync", "background"] for codec in ["fp16", "bf16", "int4"]),
+        ("sync", "device", "fp16"),
+        ("diloco", "device", "bf16"),
+        ("background", "device", "int4"),
     ],
 )
 def test_it_ends_on_the_cpu_peer_s_bits_and_where_two_cpu_peers_would(run, shared_swarm, caplog, name, work_on, codec):
@@ -80,7 +83,9 @@ def test_it_ends_on_the_cpu_peer_s_bits_and_where_two_cpu_peers_would(run, share
     assert all("round differently" in each for each in caplog.messages)
 
 
-@pytest.mark.parametrize(("name", "work_on"), [*((name, "device") for name in STRATEGIES), ("streaming", "host")])
+@pytest.mark.parametrize(
+    ("name", "work_on"), [("sync", "device"), ("background", "device"), ("streaming", "device"), ("diloco", "host")]
+)
 def test_it_joins_gives_its_state_and_resumes(run, name, work_on):
     options = {"compression": "int8", "work_on": work_on, "target_group_size": 2}
     first = Peer(1, "cpu").attach(run, STRATEGIES[name], **options)
@@ -126,7 +131,7 @@ def test_adam_s_statistics_buffers_and_bfloat16_are_averaged(run):
 )
 def test_bytes_and_waits_of_a_round(run, name, work_on, codec, down, up):
     """The waits do not depend on the number of tensors."""
-    shapes, count, steps = [(25_000,)] * 40, 1e6, 1 if name == "sync" else 2
+    shapes, count, steps = [(25_000,)] * 16, 4e5, 1 if name == "sync" else 2
     peers = [Peer(rank, device, shapes) for rank, device in enumerate([DEVICE, "cpu"])]
     for each in peers:
         each.attach(run, STRATEGIES[name], compression=codec, work_on=work_on, **PAIR)

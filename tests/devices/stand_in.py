@@ -4,6 +4,7 @@ It changes torch for the whole process, so only a process of its own may import 
 """
 
 import collections
+import weakref
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -13,7 +14,9 @@ _setup_privateuseone_for_python_backend("standin")
 
 DEVICE = torch.device("standin:0")
 traffic = collections.Counter()  # bytes "up" and "down", and "waits"
+memory = collections.Counter()  # bytes held "now", and at the "peak"
 
+_storages = weakref.WeakSet()
 _ANSWERS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, torch.ops.aten.nonzero.default}
 
 
@@ -27,6 +30,7 @@ class OnDevice(torch.Tensor):
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset()}
         tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=DEVICE, **layout)
         tensor.held = held
+        _note(held.untyped_storage())
         return tensor
 
     def __repr__(self):
@@ -54,6 +58,14 @@ class OnDevice(torch.Tensor):
             return given[id(value)] if id(value) in given else cls(value) if isinstance(value, torch.Tensor) else value
 
         return result if leaves else tree_map(wrapped, result)
+
+
+def _note(storage):
+    if storage not in _storages:
+        _storages.add(storage)
+        memory.update(now=storage.nbytes())
+        memory["peak"] = max(memory["peak"], memory["now"])
+        weakref.finalize(storage, memory.subtract, now=storage.nbytes())
 
 
 def _both_here(args):

@@ -29,9 +29,15 @@ def lead(peer, prefix):
             assert torch.equal(averager._live_tensors()[0], PATTERN * value)
 
 
-@pytest.mark.parametrize("route", ["grpc", "libp2p"])
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("phase", PHASES)
+def strikes():
+    """Without the thorough ones, every phase still meets both faults and both routes."""
+    for (i, phase), (j, fault), (k, route) in itertools.product(
+        *map(enumerate, [PHASES, ["kill", "freeze"], ["grpc", "libp2p"]])
+    ):
+        yield pytest.param(phase, fault, route, marks=[pytest.mark.thorough] * ((i + j + k) % 2))
+
+
+@pytest.mark.parametrize(("phase", "fault", "route"), list(strikes()))
 def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swarm, phase, fault, route):
     direct = route == "grpc"
     victim = swarm.add_peer(lead, run.prefix, initial_peers=[], direct=direct)

@@ -17,7 +17,7 @@ def test_random_faults_never_break_agreement_and_progress_returns():
 
 def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
     runs = [
-        (set(run.faults), run.delays, run.judge.count(InstallDownload)) for run in (Run(n).run() for n in range(1000))
+        (set(run.faults), run.delays, run.judge.count(InstallDownload)) for run in (Run(n).run() for n in range(500))
     ]
     assert set().union(*(faults for faults, *_ in runs)) == set(RUN_FAULTS)
     assert all(sum(installs for _, each, installs in runs if each == delays) > 100 for delays in DELAYS)

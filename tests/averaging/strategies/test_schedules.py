@@ -94,6 +94,21 @@ def test_accelerate_s_wrappers_follow_swarm_steps(run):
     assert_one_model([trainee], reference)
 
 
+def test_accelerate_with_a_grad_scaler_keeps_the_optimizer_from_steps_that_only_accumulate(run):
+    accelerate.Accelerator(cpu=True)
+    trainee, reference, scaler, real_steps = Trainee(), Trainee(), torch.amp.GradScaler("cpu"), []
+    trainee.optimizer.register_step_post_hook(lambda *_: real_steps.append(None))
+    trainee.optimizer = accelerate.optimizer.AcceleratedOptimizer(trainee.optimizer, scaler=scaler)
+    trainee.attach(run, SyncGradients(target_batch_size=2))
+    for step in [0, 0, 1, 1, 2, 2]:
+        trainee.optimizer.zero_grad()
+        scaler.scale(trainee.loss(batch(0, step))).backward()
+        trainee.optimizer.step()
+    reference.train(range(3))
+    assert_one_model([trainee], reference)
+    assert len(real_steps) == 3
+
+
 def test_a_loop_that_says_where_the_schedule_is_keeps_it(run):
     trainee = Trainee()
     scheduler = schedules.CosineAnnealingWarmRestarts(trainee.optimizer, 4)

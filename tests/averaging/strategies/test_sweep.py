@@ -26,6 +26,7 @@ OPTIMIZERS |= {
     name: getattr(pytorch_optimizer, name) for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC")
 }
 WRAPPERS = {"Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"}
+USUAL = {*TORCH, *WRAPPERS, "kron", "magma", "spam", "soap", "adafactor", "prodigy", "schedulefreeadamw"}
 ARGUMENTS = {"ranger21": {"num_iterations": 100}, "bsam": {"num_data": 100}}
 REFUSED = {
     "torch.LBFGS": "evaluates the loss",
@@ -99,7 +100,14 @@ def test_an_optimizer_accumulates_joins_and_resumes_as_one_process_would_or_is_r
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in REFUSED])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in USUAL else pytest.mark.thorough)
+        for name in OPTIMIZERS
+        if name not in REFUSED
+    ],
+)
 def test_two_peers_with_the_same_batches_train_as_one_process(shared_swarm, caplog, name):
     expected = Learner(name).train(range(4))
     is_random = not all_same([expected, Learner(name).train(range(4), seed=100)])
