@@ -4,13 +4,12 @@ from tests.simulation.crowd import Crowd
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("size", [256, pytest.param(1024, marks=pytest.mark.thorough)])
-def test_groups_of_32_shrink_the_spread_100_times_in_4_rounds_while_5_percent_fail(size):
-    crowd = Crowd(size, 32)
+def test_1024_peers_in_groups_of_32_shrink_the_spread_100_times_in_4_rounds_while_5_percent_fail():
+    crowd = Crowd(1024, 32)
     before, total = crowd.spread(), sum(crowd.values.values())
     for _ in range(4):
         crowd.round(failing=0.05)
-        assert len(crowd.groups) >= 0.94 * size and all(2 <= len(group) <= 32 for group in crowd.groups.values())
+        assert len(crowd.groups) >= 0.94 * 1024 and all(2 <= len(group) <= 32 for group in crowd.groups.values())
     assert crowd.spread() < before / 100 and sum(crowd.values.values()) == pytest.approx(total)
 
 
