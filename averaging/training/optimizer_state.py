@@ -244,10 +244,8 @@ def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[
 def _restore_precision_and_format(source: OptimizerSource, saved: dict[Any, Any]) -> None:
     """load_state_dict casts every statistic to its parameter's dtype, and rebuilds whatever it can iterate over.
 
-    Fused steps need the parameter's memory format. An optimizer with a layout of its own has done all this itself.
+    Fused steps need the parameter's memory format.
     """
-    if type(_holder_of_state(source.optimizer)).state_dict is not torch.optim.Optimizer.state_dict:
-        return
     for index, parameter in enumerate(source.parameters()):
         for key, value in saved.get(index, {}).items():
             loaded = source.optimizer.state[parameter].get(key)
