@@ -23,9 +23,16 @@ from tests.averaging.strategies.trainee import (
     through_a_file,
 )
 from tests.conftest import Run
-from tests.helpers import all_same, random, small_model, together, wait_for_links
+from tests.helpers import all_same, eventually, random, small_model, together, wait_for_links
 
 ALONE = LocalSGD(1000)
+
+
+def finish_together(donor, joiner, steps):
+    """A donor that has yet to hear that the download is over would hold its next round alone."""
+    others = donor.handle._trainer.history.others
+    eventually(lambda: others.latest and not any(each.is_away for each in list(others.latest.values())))
+    finish([donor, joiner], steps)
 
 
 def with_norm(seed):
@@ -150,7 +157,7 @@ def test_quantisation_aware_training_joins_and_ends_on_one_model(run, strategy):
     donor.train(range(2))
     joiner = Quantised(1).attach(run, strategy)
     assert all_same(each.model.state_dict().values() for each in (donor, joiner))
-    finish([donor, joiner], range(4))
+    finish_together(donor, joiner, range(4))
     assert all_same(each.model.state_dict().values() for each in (donor, joiner)) and joiner.handle.steps == 6
 
 
@@ -176,7 +183,7 @@ def test_8_bit_state_stays_8_bit_on_a_joiner_through_rounds_and_in_a_file(run, s
         joiner = Wide(1).attach(run, strategy)
         joiner.handle.load_state_dict(through_a_file(joiner.handle.state_dict()))
         assert all_same([donor.codes(), joiner.codes()]) and joiner.codes()[0].dtype == torch.uint8
-        finish([donor, joiner], range(4))
+        finish_together(donor, joiner, range(4))
     assert_one_model([donor, joiner])
     assert torch.equal(donor.codes()[1], joiner.codes()[1]) and joiner.handle.steps == 6
 
@@ -292,6 +299,6 @@ def test_complex_parameters_with_adam_and_compression_join_resume_and_end_as_one
     donor.handle.load_state_dict(through_a_file(donor.handle.state_dict()))
     joiner = Fourier(1).attach(run, strategy, compression="int8")
     before = donor.loss(batch(0, 0)).item()
-    finish([donor, joiner], range(6))
+    finish_together(donor, joiner, range(6))
     assert_one_model([donor, joiner])
     assert donor.loss(batch(0, 0)).item() < before
