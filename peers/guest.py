@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import sys
+import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,17 @@ def process_settings_kept() -> Iterator[None]:
         logger.handlers = handlers
         logger.propagate = propagate
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def import_deferred(name: str) -> Iterator[None]:
+    """Make `import name` do nothing in this block. Its package must load it on first use, as SciPy does."""
+    placeholder = sys.modules.setdefault(name, empty := types.ModuleType(name))
+    try:
+        yield
+    finally:
+        if placeholder is empty:
+            del sys.modules[name]
 
 
 @functools.cache

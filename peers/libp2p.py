@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 
 from peers import forks
 from peers.errors import LinkError, NodeError
-from peers.guest import process_settings_kept
+from peers.guest import import_deferred, process_settings_kept
 from peers.text import printable
 from peers.timeouts import DHT_SECONDS, DIAL_SECONDS
 
-with process_settings_kept():
+# Only hivemind's own averager uses SciPy's solver, which takes 33 MB and a third of a second to load.
+with process_settings_kept(), import_deferred("scipy.optimize"):
     import hivemind
     from hivemind.dht import DHTID as DHTID
     from hivemind.dht import DHTNode as DHTNode

@@ -28,7 +28,7 @@ _HEADER = struct.Struct("!BI")
 _COUNT = struct.Struct("!Q")
 
 
-class TensorSpec(enum.IntEnum):
+class Record(enum.IntEnum):
     CONTROL = 0
     BULK = 1
     CONTROL_PART = 2  # more of the same message follows
@@ -137,7 +137,7 @@ class Packer:
         self.window = Window()
         self._control: collections.deque[_Outgoing] = collections.deque()
         self._bulk: collections.deque[_Outgoing] = collections.deque()
-        self._partial = {TensorSpec.CONTROL: bytearray(), TensorSpec.BULK: bytearray()}
+        self._partial = {Record.CONTROL: bytearray(), Record.BULK: bytearray()}
         self._received = self._reported = self._control_bytes = self._bulk_bytes = 0
 
     @property
@@ -177,21 +177,21 @@ class Packer:
         may_send_bulk = self.window.is_open(now)
         room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self.window.packet_bytes)
         pieces: list[Buffer] = []
-        control_bytes = self._fill(pieces, self._control, TensorSpec.CONTROL, TensorSpec.CONTROL_PART, room)
+        control_bytes = self._fill(pieces, self._control, Record.CONTROL, Record.CONTROL_PART, room)
         room = room - control_bytes
         self._control_bytes = self._control_bytes - control_bytes
-        if may_send_bulk and (count := self._fill(pieces, self._bulk, TensorSpec.BULK, TensorSpec.BULK_PART, room)):
+        if may_send_bulk and (count := self._fill(pieces, self._bulk, Record.BULK, Record.BULK_PART, room)):
             self.window.on_sent(count, now)
             self._bulk_bytes -= count
         unreported = self._received - self._reported
         if heartbeat or unreported >= ACK_BYTES or (pieces and unreported):
-            pieces += [_HEADER.pack(TensorSpec.ACK, _COUNT.size), _COUNT.pack(self._received)]
+            pieces += [_HEADER.pack(Record.ACK, _COUNT.size), _COUNT.pack(self._received)]
             self._reported = self._received
         return b"".join(pieces) if pieces else None
 
     @staticmethod
     def goodbye() -> bytes:
-        return _HEADER.pack(TensorSpec.GOODBYE, 0)
+        return _HEADER.pack(Record.GOODBYE, 0)
 
     def unpack(self, packet: bytes, now: float) -> list[memoryview]:
         """Return the messages that `packet` completes. Raises LinkError if it is malformed."""
@@ -212,20 +212,20 @@ class Packer:
         return messages
 
     def _read_record(self, kind: int, body: memoryview, now: float) -> memoryview | None:
-        if kind == TensorSpec.ACK and len(body) == _COUNT.size:
+        if kind == Record.ACK and len(body) == _COUNT.size:
             self.window.on_acknowledged(_COUNT.unpack(body)[0], now)
-        elif kind == TensorSpec.GOODBYE:
+        elif kind == Record.GOODBYE:
             self.said_goodbye = True
-        elif kind in (TensorSpec.CONTROL, TensorSpec.CONTROL_PART):
-            return self._assemble(TensorSpec.CONTROL, body, complete=kind == TensorSpec.CONTROL)
-        elif kind in (TensorSpec.BULK, TensorSpec.BULK_PART):
+        elif kind in (Record.CONTROL, Record.CONTROL_PART):
+            return self._assemble(Record.CONTROL, body, complete=kind == Record.CONTROL)
+        elif kind in (Record.BULK, Record.BULK_PART):
             self._received += len(body)
-            return self._assemble(TensorSpec.BULK, body, complete=kind == TensorSpec.BULK)
+            return self._assemble(Record.BULK, body, complete=kind == Record.BULK)
         else:
             raise LinkError("it sent a record of an unknown kind")
         return None
 
-    def _assemble(self, lane: TensorSpec, body: memoryview, *, complete: bool) -> memoryview | None:
+    def _assemble(self, lane: Record, body: memoryview, *, complete: bool) -> memoryview | None:
         partial = self._partial[lane]
         if complete and not partial:
             return body
@@ -238,9 +238,7 @@ class Packer:
         return memoryview(partial)
 
     @staticmethod
-    def _fill(
-        pieces: list[Buffer], lane: collections.deque[_Outgoing], whole: TensorSpec, part: TensorSpec, room: int
-    ) -> int:
+    def _fill(pieces: list[Buffer], lane: collections.deque[_Outgoing], whole: Record, part: Record, room: int) -> int:
         """Move up to `room` bytes from `lane` to `pieces`, and return how many."""
         used = 0
         for _ in range(MAX_RECORDS // 2 - 1):

@@ -96,9 +96,7 @@ class OuterOptimizer:
         anchor = self._anchors[name]
         if name not in self._velocities:
             self._velocities[name] = torch.zeros_like(anchor)
-        size = HOST_BLOCK if anchor.is_cpu else DEVICE_BLOCK
-        blocks = (each.reshape(-1).split(size) for each in (anchor, self._velocities[name], change))
-        for position, velocity, step in zip(*blocks, strict=True):
+        for position, velocity, step in _in_blocks(anchor, self._velocities[name], change):
             # No fused multiply-add, which would round differently on different processors.
             velocity.mul_(self._momentum).add_(step)
             position.sub_(step.add_(velocity * self._momentum).mul_(self._rate))
@@ -114,6 +112,13 @@ class OuterOptimizer:
     def _here(self, tensors: Tensors) -> Tensors:
         values = devices.moved(tensors.values(), self._device)
         return {name: each.contiguous() for name, each in zip(tensors, values, strict=True)}
+
+
+def _in_blocks(*tensors: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
+    size = HOST_BLOCK if tensors[0].is_cpu else DEVICE_BLOCK
+    if tensors[0].numel() <= size:
+        return [tensors]
+    return zip(*(each.reshape(-1).split(size) for each in tensors), strict=True)
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:

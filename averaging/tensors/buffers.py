@@ -25,15 +25,25 @@ def copy_bytes(target: memoryview, source: memoryview) -> None:
     np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
-def unshared_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Return a host tensor whose memory goes back to the system with it. The heap would keep a whole state's worth."""
-    nbytes = math.prod(shape) * dtype.itemsize
+def unshared_bytes(nbytes: int) -> memoryview:
+    """Return memory that goes back to the system when it is let go. The heap would keep a whole state's worth."""
     if nbytes < LEAST_MAPPED_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return memoryview(bytearray(nbytes))
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and they are much quicker to touch
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return memoryview(memory)
+
+
+def tensor_in(memory: memoryview, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if not memory:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(memory, dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
+
+
+def unshared_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return tensor_in(unshared_bytes(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
 class Buffer:

@@ -32,14 +32,11 @@ def moved(tensors: Iterable[torch.Tensor], devices: torch.device | Iterable[torc
     yield from _moved_together(bucket)
 
 
+@torch.no_grad()
 def copy_all(targets: Sequence[torch.Tensor], values: Iterable[torch.Tensor]) -> None:
     for target, value in zip(targets, moved(values, (each.device for each in targets)), strict=True):
-        write(target, value)
-
-
-def write(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-        tensor.copy_(value)
+        with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+            target.copy_(value)
 
 
 def common_device(tensors: Iterable[torch.Tensor]) -> torch.device:

@@ -114,7 +114,7 @@ def change_from(origin: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def rounded_like(origin: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Return where `tensor` started from. Were that rounding counted as a change, it would undo all small ones."""
-    return origin.to(tensor.dtype).to(origin.dtype)
+    return origin if origin.dtype is tensor.dtype else origin.to(tensor.dtype).to(origin.dtype)
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Tensors' names without what a wrapper adds, so that it may wrap the model on one peer only."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -10,7 +11,7 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|module|_checkpoint_wrapped_module)\.")
 def unwrapper(names: Iterable[str]) -> Callable[[str], str]:
     """Return what strips the wrappers from a name. It strips nothing if two of `names` would become one."""
     distinct = set(names)
-    return _unwrapped if len(set(map(_unwrapped, distinct))) == len(distinct) else str
+    return functools.cache(_unwrapped) if len(set(map(_unwrapped, distinct))) == len(distinct) else str
 
 
 def _unwrapped(name: str) -> str:

@@ -1,5 +1,6 @@
 """A trainer's whole state: how a donor lists it, and how a joiner checks and installs it."""
 
+import functools
 import itertools
 from collections.abc import Collection
 from typing import Any
@@ -21,6 +22,17 @@ _LOCAL_ATTRIBUTES = (*groups.LOCAL_OPTIONS, "_opt", "_warned", "_step_", "_accel
 
 class MoreGroupsError(ValueError):
     """The donor has added a parameter group that this peer has not."""
+
+
+class _Ids(list[int]):
+    """torch searches a group's ids once for each tensor that it loads, which in a plain list takes quadratic time."""
+
+    @functools.cached_property
+    def _members(self) -> frozenset[int]:
+        return frozenset(self)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._members
 
 
 def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -122,6 +134,7 @@ def install(source: OptimizerSource, state: State) -> None:
             theirs = groups.decoded(optimizer, metadata["groups"])
             options = [{**ours, **other} for ours, other in zip(own["param_groups"], theirs, strict=False)]
             options += own["param_groups"][len(options) :]
+            options = [{**group, "params": _Ids(group["params"])} for group in options]
             saved, copies = _in_own_memory(source, _decoded_state(source, metadata, own["state"]))
             optimizer.load_state_dict({**own, **more, "state": saved, "param_groups": options})
             _restore_precision_and_format(source, saved)

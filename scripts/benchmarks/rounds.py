@@ -3,6 +3,7 @@
 import argparse
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from scripts.benchmarks import network
@@ -89,15 +90,27 @@ def overlap(library: str) -> Iterator[tuple[str, str]]:
         team.prepare(32)
         team.seconds(0)
         for core, worker in enumerate(team.workers):
-            call([worker], "pin", core)
-        kept = []
-        for number in range(5):
-            call(team.workers, "fill", number)
-            alone = call(team.workers, "train", 2.0)
-            during = call(team.workers, "train", None)
-            team.check(number)
-            kept.append(sum(during) / sum(alone))
-    yield "training speed during a round at 100 Mbit/s", f"{median(kept):.0%}"
+            call([worker], "pin", core, core)
+        yield "training during a round, on the averager's core", f"{_pace_kept(team, 2):.0%}"
+        for core, worker in enumerate(team.workers):
+            call([worker], "pin", core, 1)
+        yield "training during a round, on a core of its own", f"{_pace_kept(team, 1):.0%}"
+
+
+def _pace_kept(team: Team, trainers: int) -> float:
+    """The other workers only average."""
+    training = team.workers[:trainers]
+    kept = []
+    for number in range(5):
+        call(team.workers, "fill", number)
+        alone = call(training, "train", 2.0)
+        with ThreadPoolExecutor() as pool:
+            averaging = pool.submit(call, team.workers[trainers:], "step")
+            during = call(training, "train", None)
+            averaging.result()
+        team.check(number)
+        kept.append(sum(during) / sum(alone))
+    return median(kept)
 
 
 SCENARIOS = {

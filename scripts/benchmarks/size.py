@@ -96,14 +96,18 @@ def train(rank: int, options: argparse.Namespace, address: str, barrier: Barrier
             seconds_for(4 * every if options.strategy == "streaming" else every)
         barrier.wait()
         started = time.perf_counter()
+        spent = time.process_time()
         if rank == 1:
             averager = attach(optimizer, run="size", strategy=strategy, node=node, **settings)
         barrier.wait()
         report = {"join": time.perf_counter() - started, "join bytes": peak.take() / count}
+        report["join cpu"] = time.process_time() - spent
         time.sleep(0.5)  # for the donor to let go of its copy
         seconds_for(WARM_UP * every)
         peak.take()
+        spent = time.process_time()
         report["round"] = statistics.median(seconds_for(every) - alone for _ in range(ROUNDS))
+        report["round cpu"] = (time.process_time() - spent) / ROUNDS - alone
         report["round bytes"] = peak.take() / count
         if device.type != "cpu":
             report["device bytes"] = (device_peak()[1] - held_before) / count
@@ -138,7 +142,9 @@ def measure(options: argparse.Namespace) -> None:
         f"{options.strategy}: a round adds {max(donor['round'], joiner['round']):.2f} s, and "
         f"{max(donor['round bytes'], joiner['round bytes']):.1f} bytes a parameter on the host{on_device}. "
         f"The join takes {joiner['join']:.1f} s, with {donor['join bytes']:.1f} bytes on the donor "
-        f"and {joiner['join bytes']:.1f} on the joiner."
+        f"and {joiner['join bytes']:.1f} on the joiner. "
+        f"Both together use the processor for {donor['round cpu'] + joiner['round cpu']:.2f} s in a round, "
+        f"and {donor['join cpu'] + joiner['join cpu']:.2f} s in the join."
     )
 
 

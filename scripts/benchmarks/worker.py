@@ -89,9 +89,10 @@ class Worker:
                 total = total + truth.square().sum().item()
         return (wrong / total) ** 0.5
 
-    def pin(self, core: int) -> None:
+    def pin(self, training_core: int, background_core: int) -> None:
+        cores = sorted(os.sched_getaffinity(os.getppid()))
         for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, [sorted(os.sched_getaffinity(os.getppid()))[core]])
+            os.sched_setaffinity(thread.id, [cores[training_core if thread.id == os.getpid() else background_core]])
 
     def train(self, seconds: float | None) -> float:
         """Return the steps a second of a small model: for a fixed time or, with None, during a background round."""

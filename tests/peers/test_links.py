@@ -73,7 +73,7 @@ def test_answers_pile_up_only_so_far_for_a_peer_that_does_not_read():
 
 
 def test_a_message_that_never_ends_is_refused_at_the_limit():
-    receiver, part = Packer(), bytes([packets.TensorSpec.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
+    receiver, part = Packer(), bytes([packets.Record.CONTROL_PART]) + (1 << 20).to_bytes(4, "big") + bytes(1 << 20)
     with pytest.raises(LinkError, match="more than"):
         for _ in range(MAX_MESSAGE // (1 << 20) + 1):
             receiver.unpack(part, 0.0)

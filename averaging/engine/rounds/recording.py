@@ -1,6 +1,6 @@
 """A round's means as a joiner gets them. What travelled in a codec's bytes stays in those bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,8 @@ import torch
 from averaging.codecs.base import Codec, decoded, wide
 from averaging.engine.rounds.layout import MAX_CHUNK, Chunk, Layout
 from averaging.protocol.fields import Count, Name
-from averaging.tensors.buffers import Buffer
+from averaging.tensors.buffers import Buffer, unshared_empty
+from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import Slot
 from averaging.tensors.snapshot import is_finite
 
@@ -28,20 +29,27 @@ def record(
 ) -> list[Any]:
     """`coded` has the chunks that can be decoded with no reference to an earlier round."""
 
+    plain = [chunk for index, chunk in enumerate(layout.chunks) if index not in coded]
+    copies = _host_copies([result.tensor(chunk.start, chunk.dtype, chunk.shape) for chunk in plain])
+
     def part(index: int, chunk: Chunk) -> list[Any]:
         counts = [[slots[slot].name, (stop - start) // chunk.dtype.itemsize] for slot, start, stop in chunk.pieces]
         if index in coded:
             return [counts, True, chunk.codec is not codec, coded[index]]
-        return [counts, False, False, result.tensor(chunk.start, chunk.dtype, chunk.shape).clone()]
+        return [counts, False, False, next(copies)]
 
     return [part(index, chunk) for index, chunk in enumerate(layout.chunks)]
 
 
 def record_whole(means: Mapping[str, torch.Tensor]) -> list[Any]:
-    return [
-        [[[name, each.numel()]], False, False, each.detach().to("cpu", copy=True).reshape(-1)]
-        for name, each in means.items()
-    ]
+    copies = zip(means, _host_copies(list(means.values())), strict=True)
+    return [[[[name, each.numel()]], False, False, each.view(-1)] for name, each in copies]
+
+
+def _host_copies(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    copies = [unshared_empty(each.shape, each.dtype) for each in tensors]
+    copy_all(copies, tensors)
+    return iter(copies)
 
 
 def recorded_bytes(parts: Sequence[Any]) -> int:
@@ -61,7 +69,7 @@ def means_in(recording: object, slots: Sequence[Slot], codec: Codec | None) -> d
         values = _values_of(part, sum(counts), known[names[0]].dtype, codec)
         for name, piece in zip(names, values.split(counts), strict=True):
             if name not in means:
-                means[name] = torch.empty(known[name].shape, dtype=known[name].dtype, device="cpu")
+                means[name] = unshared_empty(known[name].shape, known[name].dtype)
             start = filled.get(name, 0)
             filled[name] = start + len(piece)
             if filled[name] > means[name].numel():

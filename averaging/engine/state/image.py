@@ -12,7 +12,7 @@ from averaging.background import finished_before_exit
 from averaging.limits import MAX_METADATA_BYTES, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.state_messages import HASH_BYTES, STATE_CHUNK_BYTES, Manifest
 from averaging.tensors import trees
-from averaging.tensors.buffers import bytes_to_read, copy_bytes, unshared_empty
+from averaging.tensors.buffers import bytes_to_read, copy_bytes, tensor_in, unshared_bytes
 from averaging.tensors.devices import HOST, copy_all, moved
 
 State = tuple[Any, list[torch.Tensor]]
@@ -53,7 +53,8 @@ class Image:
                 self.pieces.append(Piece(index, start, min(STATE_CHUNK_BYTES, size - start), offset + start))
             offset += size
         self.missing = set(range(len(self.pieces)))
-        self._tensors: dict[int, tuple[torch.Tensor, memoryview]] = {}
+        self._sizes = sizes
+        self._memory: dict[int, memoryview] = {}
 
     @staticmethod
     @finished_before_exit()
@@ -70,7 +71,7 @@ class Image:
         return Image(Manifest(packed, kinds, b"")).holding(everything)
 
     def holding(self, tensors: Sequence[torch.Tensor]) -> Self:
-        copy_all([self._tensor(index)[0] for index in range(len(tensors))], (each.to_dense() for each in tensors))
+        copy_all(self._tensors(), (each if each.layout is torch.strided else each.to_dense() for each in tensors))
         self.missing.clear()
         return self
 
@@ -84,7 +85,7 @@ class Image:
 
     def piece(self, index: int) -> memoryview:
         piece = self.pieces[index]
-        return self._tensor(piece.tensor)[1][piece.start : piece.start + piece.nbytes]
+        return self._memory_of(piece.tensor)[piece.start : piece.start + piece.nbytes]
 
     def hash_of(self, index: int) -> bytes:
         return self.manifest.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
@@ -118,21 +119,23 @@ class Image:
 
     def preview(self) -> State:
         """Return the state with tensors on the meta device, to check it before it is downloaded."""
-        return self._state([torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in self.kinds])
+        blanks = {(dtype, shape): torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in set(self.kinds)}
+        return self._state([blanks[kind] for kind in self.kinds])
 
     def state(self) -> State:
-        return self._state([self._tensor(index)[0] for index in range(len(self.kinds))])
+        return self._state(self._tensors())
 
     def _write(self, index: int, data: memoryview) -> None:
         copy_bytes(self.piece(index), data)
 
-    def _tensor(self, index: int) -> tuple[torch.Tensor, memoryview]:
-        if index not in self._tensors:
-            dtype, shape = self.kinds[index]
-            with torch.inference_mode(False):  # it outlives the caller's mode and default device
-                tensor = unshared_empty(shape, dtype)
-                self._tensors[index] = tensor, _bytes_of(tensor)
-        return self._tensors[index]
+    def _memory_of(self, index: int) -> memoryview:
+        if index not in self._memory:
+            self._memory[index] = unshared_bytes(self._sizes[index])
+        return self._memory[index]
+
+    @torch.inference_mode(False)  # they outlive the caller's mode
+    def _tensors(self) -> list[torch.Tensor]:
+        return [tensor_in(self._memory_of(index), shape, dtype) for index, (dtype, shape) in enumerate(self.kinds)]
 
     def _state(self, everything: list[torch.Tensor]) -> State:
         match trees.unpack(self.manifest.metadata, everything):
@@ -143,10 +146,6 @@ class Image:
 
 def _hash(data: memoryview) -> bytes:
     return blake3.blake3(data.cast("B")).digest(HASH_BYTES)
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
 
 
 def _pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:

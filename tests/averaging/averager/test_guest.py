@@ -23,6 +23,16 @@ def start_round():
 """
 
 
+def test_scipy_s_solver_is_not_loaded_until_hivemind_s_own_averager_needs_it():
+    script = """
+        import sys, peers
+        was_loaded = "scipy.optimize" in sys.modules
+        from hivemind.averaging.load_balancing import load_balance_peers
+        print(was_loaded, *load_balance_peers(90, [10, 10, 10]))
+    """
+    assert output_of(start_script(script)).split() == ["False", "30", "30", "30"]
+
+
 def test_settings_seeds_and_children_are_left_as_they_were():
     script = f"""
 import asyncio, json, logging, multiprocessing, random, signal, warnings, numpy, psutil, torch
