@@ -18,10 +18,9 @@ class ErrorFeedback:
         self.residuals: dict[str, torch.Tensor] = {}
 
     def encode(self, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor) -> torch.Tensor:
-        """Encode `values`, which it uses up, for a mean that multiplies them by `scale`. It fills `still_owed`."""
+        """Encode `values` for a mean that multiplies them by `scale`. It fills `still_owed`."""
         repays = scale >= LEAST_SCALE_TO_REPAY
-        if repays:
-            values.add_(owed, alpha=1 / scale)
+        values = torch.add(values, owed, alpha=1 / scale if repays else 0)
         data = encoded(self.codec, values.nan_to_num_())
         values -= decoded(self.codec, data, len(values), values.dtype)
         if repays:

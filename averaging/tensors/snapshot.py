@@ -58,11 +58,9 @@ class Snapshot:
         return buffer.tensor(offset, self.slots[index].dtype, self.slots[index].shape)
 
     def values(self, pieces: Pieces) -> torch.Tensor:
-        """Return a flat copy, on our device."""
-        parts = [(self._piece(*piece), piece[0] in self._origins) for piece in self._runs(pieces)]
-        if len(parts) == 1:
-            return parts[0][0] if parts[0][1] else parts[0][0].clone()
-        return torch.cat([part for part, _ in parts])
+        """Return them flat, on our device, for reading."""
+        parts = [self._piece(*piece) for piece in self._runs(pieces)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def read(self, pieces: Pieces) -> list[memoryview]:
         """Return their bytes, with no copy where they lie on the host."""

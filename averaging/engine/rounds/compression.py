@@ -26,6 +26,7 @@ class Compression:
         self.mirrors: dict[str, torch.Tensor] = {}
         self.debts: dict[str, torch.Tensor] = {}
         self.scratch = BufferPool()  # for an attempt's residuals
+        self._homes: dict[str, Buffer] = {}  # of each residual: the buffer of the last round that changed it
 
     def known(self, slots: Sequence[Slot]) -> bytes:
         return pack_flags([fitting(self.references, slot) is not None for slot in slots])
@@ -37,6 +38,7 @@ class Compression:
         if not layout.shares_references:
             self.references = {}
             self.mirrors = {}
+        earlier = set(self._homes.values())
         for index, offset in layout.offsets.items():
             slot = slots[index]
             if index in layout.remembered:
@@ -46,13 +48,16 @@ class Compression:
                 else:
                     _keep(self.mirrors, slot, results[1].tensor(offset, slot.dtype, slot.shape))
             if index in layout.with_feedback:
-                _keep(self.feedback.residuals, slot, residuals.tensor(offset, slot.dtype, slot.shape))
+                self.feedback.residuals[slot.name] = residuals.tensor(offset, slot.dtype, slot.shape)
+                self._homes[slot.name] = residuals
             else:
+                self._homes.pop(slot.name, None)
                 self.feedback.residuals.pop(slot.name, None)
                 self.debts.pop(slot.name, None)
         self.round = digest
         self.scratch.clear()
-        self.scratch.give(residuals)
+        for buffer in earlier - set(self._homes.values()):
+            self.scratch.give(buffer)
 
     def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:
         width = chunk.dtype.itemsize
@@ -72,10 +77,12 @@ class Compression:
             self.mirrors.update(zip(missing, moved(missing.values(), device), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
+        residuals = self.feedback.residuals
         return {
             "round": self.round.hex(),
             "references": dict(self.references),
-            "residuals": dict(self.feedback.residuals),
+            # Each with a storage of its own, because torch.save refuses views of one that differ in dtype.
+            "residuals": dict(zip(residuals, map(torch.from_dlpack, moved(residuals.values(), HOST)), strict=True)),
             "debts": dict(self.debts),
         }
 

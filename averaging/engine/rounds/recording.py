@@ -83,7 +83,7 @@ def means_in(recording: object, slots: Sequence[Slot], codec: Codec | None) -> d
 def rounded(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """Write decoded values as every member does: within the type's range, and with no -0.0."""
     limit = torch.finfo(out.dtype).max
-    return out.copy_(values.clamp_(-limit, limit)).add_(0.0)
+    return torch.add(values.clamp_(-limit, limit).to(out.dtype), 0.0, out=out)
 
 
 def _values_of(part: _Part, count: int, dtype: torch.dtype, codec: Codec | None) -> torch.Tensor:

@@ -118,7 +118,7 @@ class Workspace:
             return values
         values = values.to(wide(chunk.dtype))
         if chunk.is_change:
-            values -= self._gather(self._bases, chunk, self._device)
+            values = values - self._gather(self._bases, chunk, self._device)
         if not (self._compression and chunk.has_feedback):
             return encoded(chunk.codec, values)
         owed = self._gather(self._owed, chunk, self._device)
