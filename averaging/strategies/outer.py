@@ -8,6 +8,7 @@ import torch
 from averaging.strategies.base import Payload, StrategyHost
 from averaging.strategies.batch import Batch
 from averaging.tensors import devices
+from averaging.tensors.buffers import empty_on
 from averaging.tensors.slots import AVERAGED, rounded_like
 from averaging.tensors.snapshot import first_non_finite
 
@@ -42,7 +43,7 @@ class OuterOptimizer:
         return chosen
 
     def copies(self, tensors: Tensors) -> Tensors:
-        copies = [torch.empty(each.shape, dtype=each.dtype, device=self._device) for each in tensors.values()]
+        copies = [empty_on(self._device, each.shape, each.dtype) for each in tensors.values()]
         devices.copy_all(copies, tensors.values())
         return dict(zip(tensors, copies, strict=True))
 
@@ -95,7 +96,7 @@ class OuterOptimizer:
     def _descend(self, name: str, change: torch.Tensor) -> None:
         anchor = self._anchors[name]
         if name not in self._velocities:
-            self._velocities[name] = torch.zeros_like(anchor)
+            self._velocities[name] = empty_on(self._device, anchor.shape, anchor.dtype).zero_()
         for position, velocity, step in _in_blocks(anchor, self._velocities[name], change):
             # No fused multiply-add, which would round differently on different processors.
             velocity.mul_(self._momentum).add_(step)
@@ -105,7 +106,7 @@ class OuterOptimizer:
         if new := [name for name in names if name not in self._anchors]:
             parameters = self._parameters()
             values = [parameters[name] for name in new]
-            anchors = [torch.empty(each.shape, dtype=_wide(each), device=self._device) for each in values]
+            anchors = [empty_on(self._device, each.shape, _wide(each)) for each in values]
             devices.copy_all(anchors, values)
             self._anchors.update(zip(new, anchors, strict=True))
 

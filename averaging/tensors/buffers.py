@@ -46,17 +46,17 @@ def unshared_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return tensor_in(unshared_bytes(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
+def empty_on(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return unshared_empty(shape, dtype) if device == HOST else torch.empty(shape, dtype=dtype, device=device)
+
+
 class Buffer:
     def __init__(self, nbytes: int, device: torch.device = HOST) -> None:
         self.nbytes = nbytes
         self.device = device
         with torch.inference_mode(False):  # a buffer outlives the caller's mode
-            shape = (aligned(nbytes + 1),)
-            is_here = device == HOST
-            raw = (
-                unshared_empty(shape, torch.uint8) if is_here else torch.empty(shape, dtype=torch.uint8, device=device)
-            )
-        self.bytes = raw.numpy().data if is_here else memoryview(b"")
+            raw = empty_on(device, (aligned(nbytes + 1),), torch.uint8)
+        self.bytes = raw.numpy().data if device == HOST else memoryview(b"")
         self._typed = {torch.uint8: raw}
         self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], torch.Tensor] = {}
 

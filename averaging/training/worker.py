@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from averaging.limits import MAX_NAME
 from averaging.protocol.positions import RoundRecord, Standing
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
+from averaging.tensors.buffers import empty_on
 from averaging.tensors.devices import copy_all, moved
 from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
 from averaging.training.replica import Replica
@@ -62,7 +63,8 @@ class RoundTensors:
             (slot.tensor for slot in own.values() if slot.tensor is not None), map(self._devices.__getitem__, own)
         )
         for (name, slot), value in zip(own.items(), values, strict=True):
-            mean = value.detach().clone() if slot.origin is None else change_from(slot.origin, value.detach())
+            mean = empty_on(value.device, slot.shape, slot.dtype)
+            mean.copy_(value.detach() if slot.origin is None else change_from(slot.origin, value.detach()))
             self.means[name] = self._as_given(name, mean)
         for slot in own.values():
             slot.tensor = None

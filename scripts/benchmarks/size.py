@@ -19,7 +19,7 @@ import torch
 import averaging
 from peers import Node, grpc_link
 
-WARM_UP = 2
+WARM_UP = 3  # rounds, by when the joiner's log is gone
 ROUNDS = 3
 PACKET = 1 << 20
 STRATEGIES = {

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from averaging.codecs.base import Codec
 from averaging.codecs.feedback import ErrorFeedback
@@ -82,7 +83,7 @@ class Compression:
             "round": self.round.hex(),
             "references": dict(self.references),
             # Each with a storage of its own, because torch.save refuses views of one that differ in dtype.
-            "residuals": dict(zip(residuals, map(torch.from_dlpack, moved(residuals.values(), HOST)), strict=True)),
+            "residuals": dict(zip(residuals, map(from_dlpack, moved(residuals.values(), HOST)), strict=True)),
             "debts": dict(self.debts),
         }
 

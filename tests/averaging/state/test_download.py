@@ -78,9 +78,15 @@ def test_joiner_and_donor_take_an_identical_next_step(run, tmp_path):
     assert all_same([model.parameters(), donor_model.parameters()])
 
 
-def test_state_that_is_wider_than_its_parameter_keeps_its_precision(run):
+class WithItsOwnStateDict(torch.optim.SGD):
+    def state_dict(self):
+        return {**super().state_dict(), "more": 1}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, WithItsOwnStateDict])
+def test_state_that_is_wider_than_its_parameter_keeps_its_precision(run, kind):
     parameters = [nn.Parameter(torch.zeros(3, dtype=torch.bfloat16)) for _ in range(2)]
-    optimizers = [torch.optim.SGD([each], 0.1) for each in parameters]
+    optimizers = [kind([each], 0.1) for each in parameters]
     optimizers[0].state[parameters[0]]["master"] = master = random(3, seed=0)
     run.trainer(optimizers[0])
     assert run.trainer(optimizers[1]).load_state_from_peers()

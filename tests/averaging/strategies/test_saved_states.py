@@ -29,6 +29,22 @@ def test_a_compressed_run_resumes_with_all_that_its_rounding_owes(run, strategy)
         assert owed and is_equal(each.handle._trainer.session.compression.feedback.residuals, owed)
 
 
+def test_residuals_of_several_dtypes_go_into_one_file(run):
+    def peer(rank):
+        weights = [torch.nn.Parameter(torch.zeros(500, dtype=each)) for each in (torch.float32, torch.bfloat16)]
+        optimizer = torch.optim.SGD(weights, 1.0)
+        handle = run.attach(optimizer, SyncGradients(), compression="int4", min_peers=2, target_group_size=2)
+        for each in weights:
+            each.grad = torch.linspace(rank, 2, 500, dtype=each.dtype)
+        return optimizer, handle
+
+    peers = [peer(rank) for rank in range(2)]
+    together(lambda each: each[0].step(), peers)
+    owed = peers[0][1]._trainer.session.compression.feedback.residuals
+    saved = through_a_file(peers[0][1].state_dict())["unsent"]["compression"]["residuals"]
+    assert len(owed) == 2 and is_equal(saved, owed)
+
+
 def test_what_is_too_small_for_int4_arrives_however_often_the_run_resumes(run, shared_swarm):
     gradient = torch.full([64, 256], 0.01)
     gradient[:, ::16] = 1
