@@ -8,6 +8,7 @@ from averaging.errors import (
     AveragingError,
     NoGroupError,
     NonFiniteError,
+    RankError,
     RoundInDoubtError,
     SchemaMismatchError,
 )
@@ -15,6 +16,8 @@ from averaging.errors import (
 if TYPE_CHECKING:
     from averaging.codecs.base import Codec
     from averaging.compat.decentralized import DecentralizedAverager
+    from averaging.compat.optimizer.grad_scaler import GradScaler
+    from averaging.compat.optimizer.optimizer import Optimizer
     from averaging.compat.training_averager import TrainingAverager
     from averaging.engine.rounds.result import RoundResult
     from averaging.protocol.messages import AveragingMode
@@ -29,9 +32,12 @@ __all__ = [
     "Codec",
     "DecentralizedAverager",
     "DiLoCo",
+    "GradScaler",
     "LocalSGD",
     "NoGroupError",
     "NonFiniteError",
+    "Optimizer",
+    "RankError",
     "RoundInDoubtError",
     "RoundResult",
     "SchemaMismatchError",
@@ -52,6 +58,8 @@ _HOMES = {
     "SyncGradients": "averaging.strategies",
     "AveragingMode": "averaging.protocol.messages",
     "DecentralizedAverager": "averaging.compat.decentralized",
+    "GradScaler": "averaging.compat.optimizer.grad_scaler",
+    "Optimizer": "averaging.compat.optimizer.optimizer",
     "RoundResult": "averaging.engine.rounds.result",
     "TrainingAverager": "averaging.compat.training_averager",
 }

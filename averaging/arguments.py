@@ -116,15 +116,15 @@ def aggregator(choice: object) -> str:
     return choice.strip().lower()
 
 
-def codec(choice: object) -> Codec | None:
-    """Accept a `Codec`, the name of one of ours, or one of hivemind's codec objects."""
+def codec(choice: object, role: str = "PARAMETER") -> Codec | None:
+    """Accept a `Codec`, the name of one of ours, or one of hivemind's codec objects for tensors of this role."""
     if isinstance(choice, Codec):
         base.check(choice)
         return choice
     if isinstance(choice, str):
         name = _OTHER_NAMES.get(choice.strip().lower(), choice.strip().lower())
     else:
-        name = _nearest_to(choice)
+        name = _nearest_to(choice, role)
     if name != "none" and name not in CODECS:
         raise ValueError(
             f"compression must be None, an instance of Codec, or one of {', '.join(CODECS)}, not {choice!r}"
@@ -132,13 +132,16 @@ def codec(choice: object) -> Codec | None:
     return CODECS.get(name)
 
 
-def _nearest_to(codec: object) -> str:
-    # hivemind's adaptive codecs hold others. We take the one that they use for large tensors, or for parameters.
+def _nearest_to(codec: Any, role: str) -> str:
+    # hivemind's adaptive codecs hold others. We take the one for large tensors, for this role, or for most tensors.
     for _ in range(4):
-        inner = getattr(codec, "greater_equal", None) or getattr(codec, "role_compressions", None)
-        if isinstance(inner, Mapping):
-            inner = next((each for role, each in inner.items() if role.name == "PARAMETER"), None)
-        codec = inner or codec
+        if hasattr(codec, "role_compressions"):
+            codec = next((each for key, each in codec.role_compressions.items() if key.name == role), None)
+        elif listed := getattr(codec, "tensor_compressions", None):
+            choices = list(listed.values() if isinstance(listed, Mapping) else listed)
+            kinds_listed = list(map(type, choices))
+            codec = max(choices, key=lambda each: kinds_listed.count(type(each)))
+        codec = getattr(codec, "greater_equal", codec)
     kinds = (_OTHER_NAMES.get(kind.__name__) for kind in type(codec).__mro__)
     return next(filter(None, kinds), "")
 

@@ -23,6 +23,10 @@ class RoundInDoubtError(AveragingError):
     """This peer applied nothing, and could not learn whether the others applied the round."""
 
 
+class RankError(AveragingError):
+    """Another rank of this peer has gone, or is out of step with this one. The peer has left the run."""
+
+
 class TooManyPeersError(NoGroupError):
     def __init__(self, strategy: str, limit: int) -> None:
         super().__init__(

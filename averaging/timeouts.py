@@ -60,7 +60,8 @@ SAFEPOINT_SECONDS = 15.0  # for a trainer to come between two steps, where its s
 NEXT_STEP_SECONDS = 2.0  # a trainer that takes no step for this long is idle, and is copied at once
 PARKING_SECONDS = 1.0  # a trainer waits this long for the copy to begin, in case that needs its lock
 
-# Threads
+# Threads and ranks
+RANK_WAIT_SECONDS = 600.0  # for another rank to make the same call, which is what NCCL allows by default
 LOCK_WARNING_SECONDS = 10.0  # a data_lock that is held this long is probably held while waiting for us
 EXIT_SECONDS = 5.0  # at exit, for a thread that is inside torch, which would abort the process
 POLL_SECONDS = 0.05  # for what cannot wake us: a user's lock, a signal, a child's exit

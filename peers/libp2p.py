@@ -27,6 +27,7 @@ with process_settings_kept(), import_deferred("scipy.optimize"):
     from hivemind.proto import crypto_pb2 as crypto_pb2
     from hivemind.proto import p2pd_pb2
     from hivemind.utils import MSGPackSerializer as MSGPackSerializer
+    from hivemind.utils.performance_ema import PerformanceEMA as PerformanceEMA
 
 HivemindDHT: TypeAlias = hivemind.DHT
 Multiaddr: TypeAlias = hivemind.utils.multiaddr.Multiaddr

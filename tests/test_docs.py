@@ -20,6 +20,7 @@ from tests.helpers import output_of, small_model, start_script
 
 ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = ROOT / "docs/examples/language_model.py"
+SEVERAL_GPUS = ROOT / "docs/examples/several_gpus.py"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -40,7 +41,7 @@ def on_two_peers(swarm, source, *arguments):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL}), ids=lambda path: path.stem
+    "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS}), ids=lambda path: path.stem
 )
 def test_each_example_learns_and_ends_on_one_model(swarm, example):
     printed = on_two_peers(swarm, example.read_text(), *["--tiny"] * ("gpt2" in example.name))

@@ -19,6 +19,12 @@ from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VAR
 @click.option(
     "--peers", type=click.IntRange(1, 512), default=1, show_default=True, metavar="N", help="How many to start."
 )
+@click.option(
+    "--ranks",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="Processes in each peer, for DDP or FSDP2. They get torchrun's variables, and one GPU each.",
+)
 @join_option(required=False)
 @click.option(
     "--host", metavar="IP", help="Where a new swarm listens. The default, 127.0.0.1, admits only this machine."
@@ -39,6 +45,7 @@ from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VAR
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def launch(
     peers: int,
+    ranks: int | None,
     join: tuple[str, ...],
     host: str | None,
     port: int,
@@ -56,6 +63,7 @@ def launch(
     \b
     Examples:
       peermean launch --peers 4 train.py --epochs 3
+      peermean launch --ranks 4 --join ADDRESS train.py
       peermean launch --peers 2 --join ADDRESS --restarts 5 train.py
     """
     if not module and not os.path.exists(script):
@@ -83,23 +91,23 @@ def launch(
             say(f"Started a swarm. Join or watch it with --join {initial_peers[0]}")
         shared[PEERS_VARIABLE] = ",".join(initial_peers)
         command = [sys.executable, *["-m"] * module, script, *arguments]
-        supervisor = Supervisor(
-            command, [{**os.environ, **shared, **own} for own in _places(peers)], restarts, keep_going
-        )
+        environments = [{**os.environ, **shared, **own} for own in _places(peers, ranks or 1)]
+        supervisor = Supervisor(command, environments, ranks, restarts, keep_going)
         status = supervisor.run(stop)
     sys.exit(status)
 
 
-def _places(peers: int) -> list[dict[str, str]]:
-    """torchrun's RANK and WORLD_SIZE are left unset, because Lightning and transformers would start DDP on them."""
+def _places(peers: int, ranks: int) -> list[dict[str, str]]:
     import torch
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = (
         visible.replace(",", " ").split() if visible is not None else list(map(str, range(torch.cuda.device_count())))
     )
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // peers))
-    places = [{RANK_VARIABLE: str(rank), "OMP_NUM_THREADS": threads} for rank in range(peers)]
-    for rank, place in enumerate(places if gpus else ()):
-        place["CUDA_VISIBLE_DEVICES"] = gpus[rank % len(gpus)]
+    if 0 < len(gpus) < ranks:
+        raise click.UsageError(f"--ranks is {ranks}, and this machine has {len(gpus)} visible GPU(s). Each needs one.")
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // (peers * ranks)))
+    places = [{RANK_VARIABLE: str(peer), "OMP_NUM_THREADS": threads} for peer in range(peers)]
+    for peer, place in enumerate(places if gpus else ()):
+        place["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(peer * ranks + rank) % len(gpus)] for rank in range(ranks))
     return places

@@ -3,10 +3,12 @@
 import contextlib
 from typing import Any
 
+import torch.distributed as dist
+
 from averaging.errors import AveragingError
 from averaging.integrations.order import OwnOrder
 from averaging.strategies import Strategy
-from averaging.training.attachment import Attachment, has_company
+from averaging.training.attachment import Attachment, trainer_of
 
 
 class AttachingCallback:
@@ -22,7 +24,14 @@ class AttachingCallback:
         self._flush_error: AveragingError | None = None
 
     def _has_company(self) -> bool:
-        return self._options.get("min_peers", 1) > 1 or bool(self.averager and has_company(self.averager))
+        return self._options.get("min_peers", 1) > 1 or bool(self.averager and trainer_of(self.averager).has_company)
+
+    def _ranks(self, world_size: int) -> dict[str, Any]:
+        """Return what `attach` needs to make the framework's processes one peer."""
+        group = self._options.get("process_group") or (dist.group.WORLD if world_size > 1 else None)
+        if group:
+            self._order.share_with(group)
+        return {"process_group": group}
 
     def _flush(self) -> None:
         """It comes before the last checkpoint. That must be written even if this fails, so the error waits."""

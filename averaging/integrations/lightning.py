@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from averaging.integrations.attached import AttachingCallback
@@ -28,18 +28,22 @@ class PeermeanCallback(AttachingCallback, Callback):
         super().__init__(run=run, strategy=strategy, **options)
         self._saved: dict[str, Any] | None = None
         self._batch_size = 1
+        self._group: dict[str, Any] = {}
         self._uncounted = 0  # samples since the last step, in batches that had no backward pass of Lightning's
         self._planned_steps = float("inf")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":  # Lightning starts to read its loaders before any hook sees them
-            self._cleanup.close()
-            self._cleanup.callback(self._order.close)
-            self._cleanup.callback(override(trainer.fit_loop._data_source, "dataloader", self._adopt))  # noqa: SLF001
+        if stage != "fit":
+            return
+        self._cleanup.close()
+        self._cleanup.callback(self._order.close)
+        self._group = self._ranks(trainer.world_size)
+        # Lightning starts to read its loaders before any hook sees them, and gives those of several ranks new samplers.
+        self._cleanup.callback(override(trainer._data_connector, "_prepare_dataloader", self._adopt))  # noqa: SLF001
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if len(trainer.optimizers) != 1 or trainer.world_size != 1:
-            raise ValueError("PeermeanCallback needs one optimizer and one device. Run a peer for each device.")
+        if len(trainer.optimizers) != 1:
+            raise ValueError("PeermeanCallback needs one optimizer. For several, call attach in on_train_start.")
         strategy = self._strategy
         clip_value = trainer.gradient_clip_val
         if isinstance(strategy, SyncGradients) and clip_value and trainer.gradient_clip_algorithm != "value":
@@ -47,7 +51,7 @@ class PeermeanCallback(AttachingCallback, Callback):
             self._cleanup.callback(setattr, trainer, "gradient_clip_val", clip_value)
             trainer.gradient_clip_val = None
         self._planned_steps = trainer.estimated_stepping_batches
-        options = {"model": pl_module, "scheduler": _scheduler_of(trainer, strategy), **self._options}
+        options = {"model": pl_module, "scheduler": _scheduler_of(trainer, strategy), **self._options, **self._group}
         if self._saved:
             options |= {"resume": self._saved, "trained_steps": None}
         elif trainer.global_step and "resume" not in options:  # from a checkpoint that was saved without us
@@ -107,12 +111,11 @@ class PeermeanCallback(AttachingCallback, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
-    def _adopt(self, make_loaders: Callable[[], Any]) -> Any:
-        loaders = make_loaders()
-        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
-        for loader in combined.flattened:
-            self._order.adopt(loader)
-        return loaders
+    def _adopt(self, prepare: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        prepared = prepare(loader, shuffle=shuffle, mode=mode)
+        if mode is RunningStage.TRAINING:
+            self._order.adopt(prepared)
+        return prepared
 
 
 def _scheduler_of(trainer: Trainer, strategy: Strategy) -> Any:

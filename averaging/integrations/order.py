@@ -6,7 +6,8 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from averaging.training.overriding import override
 from averaging.training.sampler import SwarmSampler
@@ -25,10 +26,18 @@ class OwnOrder:
         self._samplers: list[object] = []
         self._is_fixed = False  # some loader's order is not ours to change
         self._has_warned = False
+        self._random = random.Random()
+
+    def share_with(self, group: "dist.ProcessGroup") -> None:
+        """Ranks that deal out one order among them must also shuffle it alike."""
+        seeds = [self._random.getrandbits(64)]
+        dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group)
+        self._random.seed(seeds[0])
 
     def adopt(self, loader: object) -> None:
         sampler = _sampler_of(loader)
-        if not isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+        is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        if not (is_random or (isinstance(sampler, DistributedSampler) and sampler.shuffle)):
             self._is_fixed |= not isinstance(sampler, SwarmSampler)
         elif sampler not in self._samplers:
             self._samplers.append(sampler)
@@ -51,7 +60,7 @@ class OwnOrder:
         for index in indices:
             if self._has_company():
                 rest = [index, *indices]
-                random.Random().shuffle(rest)
+                self._random.shuffle(rest)
                 yield from rest
             else:
                 yield index

@@ -40,11 +40,12 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._cleanup.close()  # Trainer has no callback for a `train` that raised
-        if args.world_size != 1 or args.n_gpu > 1:
-            raise ValueError("PeermeanCallback needs one device. Run a peer for each device.")
+        if args.n_gpu > 1:
+            raise ValueError("PeermeanCallback needs one device a process. Start it with `peermean launch --ranks N`.")
         self._trainer, checkpoint = _calling_trainer()
         strategy = self._strategy
         options = {"model": parts["model"], "scheduler": parts["lr_scheduler"], **self._options}
+        options |= self._ranks(args.world_size)
         self._batches_read = 0
         if checkpoint and (path := Path(checkpoint, STATE_FILE)).exists():
             saved = torch.load(path, "cpu", weights_only=True)
@@ -101,7 +102,9 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
 
     def _count(self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         tokens = kwargs.get("num_items_in_batch", args[0] if args else None)  # of all the batches of this step
-        self._samples = self._samples + _examples_in(inputs) if tokens is None else float(tokens)
+        settings = self._trainer.args
+        sharers = settings.world_size if settings.average_tokens_across_devices else 1
+        self._samples = self._samples + _examples_in(inputs) if tokens is None else float(tokens) / sharers
         loss = training_step(model, inputs, *args, **kwargs)
         self._loss = self._loss + loss.detach().mean()  # each is its batch's share of the step's mean
         return loss
@@ -121,9 +124,11 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
         if is_checkpoint and trainer.control.should_training_stop:
             self._flush()
         if self.averager and output_dir and is_checkpoint and not trainer.args.save_only_model:
-            saved = without_bulk(self.averager.state_dict(), trainer.model.parameters())
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            torch.save({**saved, "batches_read": self._batches_read}, Path(output_dir, STATE_FILE))
+            saved = self.averager.state_dict()
+            if trainer.args.process_index == 0:
+                saved = without_bulk(saved, trainer.model.parameters())
+                Path(output_dir).mkdir(parents=True, exist_ok=True)
+                torch.save({**saved, "batches_read": self._batches_read}, Path(output_dir, STATE_FILE))
         return save_model(output_dir, *args, **kwargs)
 
     def _read_without_end(self, loader: Any) -> None:

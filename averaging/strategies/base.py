@@ -1,7 +1,7 @@
 """What a strategy decides, and all that it can see. The built-in ones use nothing else."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -16,7 +16,7 @@ class StrategyHost(Protocol):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The one that is attached."""
+        """The one that is attached. Several appear as one, whose `members` they are."""
 
     @property
     def scheduler(self) -> Any:
@@ -47,7 +47,7 @@ class StrategyHost(Protocol):
 
 @dataclass(frozen=True)
 class Payload:
-    """What a peer brings to a round. The model's float buffers and `extra_tensors` always take part too.
+    """What a peer brings to a round. The model's float buffers and `extra_tensors` take part too.
 
     :ivar tensors: the strategy's own, whose means come back in `Outcome.means`. Every peer must give the same names,
         shapes and dtypes. One on the meta device counts as zeros, and has no mean if it is so on every peer.
@@ -59,6 +59,7 @@ class Payload:
     :ivar batch: what this peer weighs as. The default is all that was recorded since its last round.
     :ivar origins: for some of `tensors`, what to subtract them from. That difference is averaged, in the origin's
         dtype. Neither is copied, so leave both as they are until `apply` or `abort`.
+    :ivar buffers_are_due: like `statistics_are_due`, for the model's buffers and `extra_tensors`.
     """
 
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -69,6 +70,7 @@ class Payload:
     statistics_may_be_absent: bool = False
     batch: Batch | None = None
     origins: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    buffers_are_due: bool = True
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,13 @@ class Strategy(Named, abc.ABC):
     def final_rounds(self) -> int:
         """Return how many rounds without training make the peers' models one."""
         return 1
+
+    def uses(self, in_round: bool) -> Collection[str]:
+        """Return which of "parameters", "gradients" and "state" it reads or writes: in a round, or else at each step.
+
+        A peer with several ranks moves only those between them. Without this method, it moves them all.
+        """
+        return "parameters", "gradients", "state"
 
     # A step
 

@@ -63,6 +63,9 @@ class DiLoCo(Strategy):
     def final_rounds(self) -> int:
         return self.fragments
 
+    def uses(self, in_round: bool) -> list[str]:
+        return ["parameters"] * in_round  # a new one is anchored before it has moved
+
     def before_step(self, batch: Batch) -> None:
         self._outer.anchor_new_parameters()
         self._unsent = [each + batch for each in self._unsent]

@@ -43,6 +43,9 @@ class LocalSGD(Strategy):
     def delays(self) -> tuple[int, float]:
         return 0, math.inf if self.max_delay is None else self.max_delay
 
+    def uses(self, in_round: bool) -> list[str]:
+        return ["parameters", *["state"] * (self.statistics != ())] * in_round
+
     def contribute(self) -> Payload:
         steps = (self.host.rounds + 1) * self.every
         return Payload(

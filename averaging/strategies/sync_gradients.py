@@ -39,6 +39,9 @@ class SyncGradients(Strategy):
     def accumulates(self) -> bool:
         return bool(self.target_batch_size)
 
+    def uses(self, in_round: bool) -> list[str]:
+        return ["gradients"] * (in_round or self.accumulates())
+
     def before_step(self, batch: Batch) -> None:
         if self.target_batch_size and batch.samples:
             self._accumulate(batch)

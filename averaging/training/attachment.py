@@ -1,10 +1,8 @@
 """`attach`: one line that makes a training loop collaborative."""
 
 import contextlib
-import logging
 import os
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,28 +11,23 @@ from averaging import arguments
 from averaging.codecs.base import Codec
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import SessionOptions
-from averaging.environment import PEERS_VARIABLE
 from averaging.limits import MAX_DATASET_SIZE
 from averaging.protocol.progress import Rules
 from averaging.strategies import Batch, Strategy
-from averaging.tensors.sources import as_tuple
-from averaging.training import refusals, resuming
-from averaging.training.hooks import stepping_part
-from averaging.training.replica import Replica
+from averaging.training import randomness
+from averaging.training.entering import Entry, Peer, Setup, enter
+from averaging.training.gradients import Scaling
+from averaging.training.joint import JointOptimizer, members_of
+from averaging.training.joint_gate import JointGate
 from averaging.training.step_gate import StepGate, StepListener
-from averaging.training.trainer import Trainer
 from peers import Node
 from peers.access import AccessKey
-from peers.addresses import Addresses, is_loopback, parse_peers
+from peers.addresses import Addresses
 from peers.libp2p import HivemindDHT, PeerID
-
-logger = logging.getLogger(__name__)
-
-_attached: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def attach(
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
     run: str,
     strategy: Strategy,
@@ -57,16 +50,18 @@ def attach(
     trained_steps: int | None = None,
     start_run: bool = True,
     work_on: str | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
-    :param optimizer: any PyTorch optimizer. It stays your own object.
+    :param optimizer: any PyTorch optimizer, or a list of those that step once each after the same backward pass.
+        They stay your own objects.
     :param run: the name that the peers of one training run share.
     :param strategy: `SyncGradients`, `LocalSGD`, `DiLoCo` or a `Strategy`, with the same settings on every peer.
     :param initial_peers: addresses in the swarm. The default is `PEERMEAN_INITIAL_PEERS`, or else a new swarm.
     :param node: a node of your own, instead of `initial_peers`, to choose where it listens.
     :param model: gives tensors their real names. Its buffers are averaged, and joiners receive all of it.
-    :param scheduler: the learning rate scheduler, whose state joiners receive.
+    :param scheduler: the learning rate scheduler, or a list of them, whose state joiners receive.
     :param min_peers: the fewest peers in a round. With 1, a peer that is alone trains on.
     :param extra_tensors: more tensors to average and to give to joiners.
     :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
@@ -85,30 +80,8 @@ def attach(
     :param start_run: with False, wait up to `timeout` for a peer or keeper that has the run's state.
     :param work_on: `"device"` or `"host"`: where rounds compute and keep their copies. The host saves a GPU's memory,
         and the device its bus. The default is the host for `DiLoCo`, and otherwise the device. Peers may differ.
+    :param process_group: the ranks of a DDP model, which all call `attach` and are one peer. FSDP2 implies its own.
     """
-    stepping = stepping_part(optimizer)
-    if stepping is None:
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if not isinstance(strategy, Strategy):
-        raise TypeError(
-            f"strategy must be like SyncGradients(), LocalSGD(every=20) or DiLoCo(every=100), not {strategy!r}"
-        )
-    if scheduler is not None and not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
-        raise TypeError(
-            f"scheduler must have state_dict and load_state_dict, and a {type(scheduler).__name__} has not. "
-            "Wrap a function in torch.optim.lr_scheduler.LambdaLR."
-        )
-    if stepping in _attached:
-        raise ValueError("This optimizer is already attached. Shut the other attachment down first.")
-    if node is not None and initial_peers:
-        raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
-    work_on = strategy.work_on if work_on is None else work_on
-    if work_on not in ("device", "host"):
-        raise ValueError(f'work_on must be "device" or "host", not {work_on!r}')
-    replica = Replica(stepping, model, scheduler, as_tuple(extra_tensors, "extra_tensors"), work_on == "device")
-    replica.check()
-    refusals.check(replica, strategy)
-    run = arguments.run_name(run, "run")
     least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
     rules = Rules(
         min_peers=least,
@@ -117,43 +90,39 @@ def attach(
         timeout=arguments.seconds(timeout, "timeout"),
         may_start_run=bool(start_run),
     )
-    if resume is not None and trained_steps is not None:
-        raise ValueError("Pass resume or trained_steps, not both. A saved state knows its steps.")
-    steps = None if trained_steps is None else arguments.count(trained_steps, "trained_steps", least=0)
-    saved = None if resume is None else resuming.opened(resume, run)
     options = SessionOptions(access_key, compression, aggregator, bandwidth, max_state_bytes)
-    listener = arguments.listener(on_round)
-    with contextlib.ExitStack() as cleanup:
-        _attached.add(stepping)
-        cleanup.callback(_attached.discard, stepping)
-        node = cleanup.enter_context(_own_node(initial_peers)) if node is None else node
-        trainer = Trainer(replica, strategy, rules, node, run, options, listener, steps)
-        cleanup.callback(trainer.close)
-        trainer.enter(saved)
-        return Attachment(trainer, optimizer, cleanup)
-
-
-def _own_node(initial_peers: Addresses) -> Node:
-    addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if initial_peers is None else initial_peers)
-    node = Node(addresses)
-    if not addresses:
-        # A warning, because Python shows nothing milder unless logging is set up.
-        address = str(node.get_visible_maddrs()[0])
-        scope = " on this machine" if is_loopback(address) else ""
-        logger.warning("Started a new swarm. Peers%s join it with %s=%s", scope, PEERS_VARIABLE, address)
-    return node
+    entry = Entry(run, strategy, rules, options, initial_peers, node, resume, trained_steps)
+    setup = Setup(optimizer, model, scheduler, extra_tensors, strategy.work_on if work_on is None else work_on)
+    return Attachment(setup, entry, arguments.listener(on_round), process_group)
 
 
 class Attachment:
-    """What `attach` returns. Call its methods on the training thread."""
+    """What `attach` returns. Call its methods on the training thread, and with several ranks on each of them."""
 
-    def __init__(self, trainer: Trainer, optimizer: object, cleanup: contextlib.ExitStack) -> None:
-        self._trainer = trainer
+    def __init__(
+        self,
+        setup: Setup,
+        entry: Entry,
+        on_round: Callable[[RoundResult], None],
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
+        self._optimizer = setup.optimizer
+        self._is_synchronous = entry.strategy.is_synchronous
         self._batch: Batch | None = None
         self._is_local = False
-        listener = StepListener(lambda: trainer.is_stepping_by_itself, self._before_step, self._after_step)
-        cleanup.callback(StepGate(trainer.replica.optimizer, optimizer, listener).remove)
-        self._cleanup = cleanup.pop_all()
+        self._is_dropped = False  # this step, because its gradients overflowed
+        members = members_of(setup.optimizer)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(setup.claimed())
+            trainer = self._trainer = enter(setup, entry, on_round, process_group, cleanup)
+            self._scaling = Scaling(members if self._is_synchronous or len(members) > 1 else ())
+            cleanup.callback(self._scaling.close)
+            listener = StepListener(lambda: trainer.is_stepping_by_itself, self._before_step, self._after_step)
+            if isinstance(setup.optimizer, JointOptimizer):
+                cleanup.callback(JointGate(setup.optimizer, setup.given, listener).remove)
+            else:
+                cleanup.callback(StepGate(setup.optimizer, setup.given[0], listener).remove)
+            self._cleanup = cleanup.pop_all()
 
     def record(self, samples: float = 1, **metrics: Any) -> None:
         """Count a batch, before the `optimizer.step()` that uses it. Without this, each step weighs 1.
@@ -173,7 +142,7 @@ class Attachment:
         size = arguments.count(size, "size")
         if size > MAX_DATASET_SIZE:
             raise ValueError(f"size must be at most {MAX_DATASET_SIZE}, but it is {size}")
-        return self._trainer.data.sampler(size, arguments.count(seed, "seed", least=0))
+        return self._trainer.sampler(size, arguments.count(seed, "seed", least=0))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -196,22 +165,25 @@ class Attachment:
     @property
     def steps(self) -> int:
         """The optimizer steps that led to the current weights, including those of a peer whose state was loaded."""
-        return self._trainer.history.progress.steps
+        return self._trainer.steps
 
     @property
     def peer_id(self) -> PeerID:
         """The id that stands for this peer in `last_round`."""
-        return self.node.peer_id
+        return self._trainer.peer_id
 
     @property
     def node(self) -> Node | HivemindDHT:
-        """The node, whose `get_visible_maddrs()` others can join."""
-        return self._trainer.session.node
+        """The node, whose `get_visible_maddrs()` others can join. Of several ranks, only rank 0 has one."""
+        if (node := self._trainer.node) is None:
+            raise AttributeError("Only rank 0 has a node.")
+        return node
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that this peer needs to resume: weights, optimizer, scheduler, and its place in the run and data.
 
         As with a module's, the tensors are live. It loads under `torch.load(weights_only=True)`.
+        Of several ranks, rank 0 gets it all, with whole tensors, and the others get a placeholder.
         """
         return self._trainer.state_dict()
 
@@ -235,12 +207,18 @@ class Attachment:
 
     def _before_step(self) -> contextlib.AbstractContextManager[object] | None:
         batch, self._batch = self._batch or Batch(1.0), None
-        return self._trainer.before_step(batch, is_local=self._is_local)
+        is_usable = self._scaling.unscale()
+        self._is_dropped = not is_usable and (self._is_local or not self._is_synchronous)
+        if self._is_dropped:
+            return None
+        seed = self._trainer.before_step(batch if is_usable else Batch(), is_local=self._is_local)
+        return None if seed is None else randomness.step_scope(seed, self._optimizer)
 
     def _after_step(self) -> None:
-        self._trainer.after_step(is_local=self._is_local)
+        if not self._is_dropped:
+            self._trainer.after_step(is_local=self._is_local)
 
 
-def has_company(attachment: Attachment) -> bool:
-    """For the callbacks. Any thread."""
-    return bool(attachment._trainer.history.others.members)  # noqa: SLF001
+def trainer_of(attachment: Attachment) -> Peer:
+    """For the callbacks and hivemind's `Optimizer`."""
+    return attachment._trainer  # noqa: SLF001

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from averaging.engine.session import Session
-from averaging.errors import AveragingError
+from averaging.errors import AveragingError, RankError
 from averaging.protocol import actions
 from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.history import History
@@ -23,8 +23,11 @@ T = TypeVar("T")
 
 
 class Controller:
-    def __init__(self, history: History, session: Session, perform: Callable[[Action], bool | None]) -> None:
-        """`perform` carries out the actions that touch tensors."""
+    def __init__(
+        self, history: History, session: Session, perform: Callable[[Action], bool | None], check: Callable[[], None]
+    ) -> None:
+        """`perform` carries out the actions that touch tensors. `check` raises if waiting is of no use any more."""
+        self._check = check
         self._history = history
         self._session = session
         self._perform = perform
@@ -52,6 +55,8 @@ class Controller:
                     continue
                 try:
                     answer = self._perform(action)
+                except RankError:
+                    raise
                 except AveragingError as error:  # the history knows which of these training survives
                     answer = error
         except StopIteration as end:
@@ -89,6 +94,7 @@ class Controller:
                 self._post_status()
                 if not isinstance(action, actions.Wait):
                     return action
+                self._check()
                 self._changed.wait(min(action.until - self._history.now, WAKE_SECONDS))
 
     def _post_status(self) -> None:

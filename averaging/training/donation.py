@@ -72,6 +72,7 @@ class Donation:
 
     def _snapshot(self) -> State:
         with self._lock:
+            self._worker.replica.refresh()
             applied, shared, pending = self._moment()
             if not (self.log and self._marks):
                 self._marks = {name: _mark(each) for name, each in self._worker.replica.remainder().items()}

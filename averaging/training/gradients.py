@@ -1,7 +1,8 @@
 """Gradients on their way into a synchronous step: unscaled, or hidden from the optimizer."""
 
+import contextlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -20,32 +21,48 @@ class _OnlyForGradScaler:
 class Scaling:
     """Does GradScaler's work inside the step, so that a peer that overflows still takes the swarm's step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._was_set = getattr(optimizer, _HANDLES_SCALING, False)
-        if not self._was_set:
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._marked = [each for each in optimizers if not getattr(each, _HANDLES_SCALING, False)]
+        for optimizer in self._marked:
             setattr(optimizer, _HANDLES_SCALING, _OnlyForGradScaler())
 
     def close(self) -> None:
-        if not self._was_set:
-            vars(self._optimizer).pop(_HANDLES_SCALING, None)
+        for optimizer in self._marked:
+            vars(optimizer).pop(_HANDLES_SCALING, None)
 
     @torch.no_grad()
-    def unscale(self, parameters: Iterable[torch.Tensor]) -> bool:
-        """Return whether the gradients are usable."""
-        attributes = vars(self._optimizer)
-        scale = attributes.get("grad_scale")
-        found_inf = attributes.get("found_inf")
-        if found_inf is None:
+    def unscale(self) -> bool:
+        """Return whether the gradients are usable. One optimizer's step is under way, and it stands for all."""
+        stepping = next((each for each in self._optimizers if vars(each).get("found_inf") is not None), None)
+        if stepping is None:
             return True
+        attributes = vars(stepping)
+        scale = attributes.get("grad_scale")
+        found_inf = attributes["found_inf"]
         attributes.update(grad_scale=None, found_inf=None)
-        if found_inf.item():
+        are_finite = [_unscale_early(each) for each in self._optimizers if each is not stepping]
+        if found_inf or not all(are_finite):
             return False
         if scale is not None:
             factor = 1 / scale.item()
-            for gradient in (each.grad for each in parameters if each.grad is not None):
-                gradient.mul_(factor)
+            for parameter in (each for group in stepping.param_groups for each in group["params"]):
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
         return True
+
+
+def _unscale_early(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether its gradients are finite. Only the scaler knows whether the loop has unscaled them already."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), torch.amp.GradScaler):
+        frame = frame.f_back
+    if frame is None:
+        raise RuntimeError("Several optimizers can be attached together only under torch's own GradScaler.")
+    scaler = frame.f_locals["self"]
+    with contextlib.suppress(RuntimeError):
+        scaler.unscale_(optimizer)
+    return not any(scaler._found_inf_per_device(optimizer).values())  # noqa: SLF001
 
 
 class Hidden:

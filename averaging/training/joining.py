@@ -22,6 +22,7 @@ from averaging.strategies import Batch, Outcome
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
 from averaging.training import groups, optimizer_state, saved_state
 from averaging.training.controller import Controller
+from averaging.training.replica import Part
 from averaging.training.safepoints import Safepoints
 from averaging.training.saved_state import Unsent, as_value_error
 from averaging.training.worker import Worker
@@ -138,6 +139,7 @@ class Joining:
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+        self._worker.replica.fetch(Part.SAVED)
         with self._session.replacing_state(unsent.compression if unsent else self._session.compression):
             with as_value_error():
                 replay = msgspec.convert({"rounds": state[0].get("rounds", [])}, _Replay)
@@ -184,6 +186,7 @@ class Joining:
 
     def _install_tail(self, tail: _Tail) -> None:
         replica = self._worker.replica
+        replica.fetch(Part.PARAMETERS)
         own = replica.remainder()
         if not all(
             name in own and optimizer_state.fits(replica, name, own[name], each) for name, each in tail.tensors.items()

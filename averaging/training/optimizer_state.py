@@ -12,10 +12,10 @@ from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import AVERAGED, repeats_elements
 from averaging.tensors.snapshot import is_finite
 from averaging.training import groups, portable
+from averaging.training.joint import USUAL_ENTRIES, members_of, name_of
 from averaging.training.source import OptimizerSource
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
-_USUAL_ENTRIES = {"state", "param_groups"}
 # Attributes that torch, GradScaler or a launcher has set, and that say nothing about the run.
 _LOCAL_ATTRIBUTES = (*groups.LOCAL_OPTIONS, "_opt", "_warned", "_step_", "_accelerate", "grad_scale", "found_inf")
 
@@ -38,13 +38,13 @@ class _Ids(list[int]):
 def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """Raises UnsendableError."""
     optimizer = source.optimizer
-    kind = type(optimizer).__name__
+    kind = name_of(optimizer)
     package = portable.package_of(optimizer)
     saved = optimizer.state_dict()
-    is_usual = saved.keys() >= _USUAL_ENTRIES  # a wrapper lays its state out as it likes
+    is_usual = saved.keys() >= USUAL_ENTRIES  # a wrapper lays its state out as it likes
     # In a fixed order, so that equal states make equal snapshots.
     state = {key: _sorted(state) for key, state in _sorted(saved["state"]).items()} if is_usual else {}
-    more = {key: value for key, value in saved.items() if not (is_usual and key in _USUAL_ENTRIES)}
+    more = {key: value for key, value in saved.items() if not (is_usual and key in USUAL_ENTRIES)}
     metadata = {
         "optimizer": kind,
         "names": list(source.shared_tensors()),
@@ -97,7 +97,7 @@ def validate(source: OptimizerSource, state: State) -> None:
     for name, their_name in itertools.zip_longest(receivers, metadata["names"]):
         if name != their_name:
             raise ValueError(f"where this peer has {name}, it has {their_name}")
-    if metadata["optimizer"] != (kind := type(source.optimizer).__name__):
+    if metadata["optimizer"] != (kind := name_of(source.optimizer)):
         raise ValueError(f"it uses {metadata['optimizer']}, and this peer uses {kind}")
     sizes = metadata["group_sizes"]
     has_options = len(metadata["groups"]) == len(sizes) and all(type(each) is dict for each in metadata["groups"])
@@ -123,14 +123,13 @@ def install(source: OptimizerSource, state: State) -> None:
     optimizer = source.optimizer
     package = portable.package_of(optimizer)
     receivers = _receivers(source, metadata)
-    holder = _holder_of_state(optimizer)
-    before = holder.state, holder.param_groups
+    before = [(each, each.state, each.param_groups) for each in map(holder_of_state, members_of(optimizer))]
     copies: list[tuple[torch.Tensor, str, torch.Tensor]] = []
     try:
         own = optimizer.state_dict()
         more = portable.decode(metadata.get("more", {}), package)
         counters = _counters_from(metadata.get("attributes", {}), optimizer)
-        if own.keys() >= _USUAL_ENTRIES:
+        if own.keys() >= USUAL_ENTRIES:
             theirs = groups.decoded(optimizer, metadata["groups"])
             options = [{**ours, **other} for ours, other in zip(own["param_groups"], theirs, strict=False)]
             options += own["param_groups"][len(options) :]
@@ -142,13 +141,38 @@ def install(source: OptimizerSource, state: State) -> None:
             optimizer.load_state_dict(more)
             groups.set_options(optimizer, metadata["groups"])
     except Exception as error:
-        holder.state, holder.param_groups = before
+        for holder, own_state, own_groups in before:
+            holder.state = own_state
+            holder.param_groups = own_groups
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
-    _keep_containers(holder, *before)
-    vars(optimizer).update(counters)
+    for each in before:
+        _keep_containers(*each)
+    _set_counters(optimizer, counters)
     source.has_trained = False
     copy_all([optimizer.state[parameter][key] for parameter, key, _ in copies], (value for *_, value in copies))
     overwrite(list(receivers.values()), tensors)
+
+
+def oddments(source: OptimizerSource) -> dict[str, Any]:
+    """Return what the optimizer keeps besides its options and its parameters' state, as `export` gives it."""
+    metadata = export(source)[0]
+    loose = {key: each for key, each in metadata["state"].items() if key not in range(len(source.parameters()))}
+    return {"state": loose, "more": metadata["more"], "attributes": metadata["attributes"]}
+
+
+def load_oddments(source: OptimizerSource, theirs: dict[str, Any]) -> None:
+    optimizer = source.optimizer
+    package = portable.package_of(optimizer)
+    more = portable.decode(theirs["more"], package)
+    if more or theirs["state"]:
+        before = [(each, each.state, each.param_groups) for each in map(holder_of_state, members_of(optimizer))]
+        own = optimizer.state_dict()
+        loose = portable.decode(theirs["state"], package, source.parameters()[0].device)
+        usual = {**own, "state": {**own["state"], **loose}} if own.keys() >= USUAL_ENTRIES else {}
+        optimizer.load_state_dict({**usual, **more})
+        for each in before:
+            _keep_containers(*each)
+    _set_counters(optimizer, _counters_from(theirs["attributes"], optimizer))
 
 
 def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
@@ -187,11 +211,19 @@ def _decoded_state(source: OptimizerSource, metadata: dict[str, Any], own: dict[
 
 
 def _counters(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Some optimizers count in attributes, which their `state_dict` leaves out."""
-    attributes = vars(optimizer) if portable.package_of(optimizer) else {}
+    """Some optimizers count in attributes, which their `state_dict` leaves out. A later member's begin with dots."""
     return {
-        key: each for key, each in attributes.items() if not key.startswith(_LOCAL_ATTRIBUTES) and _is_numeric(each)
+        "." * position + key: each
+        for position, member in enumerate(members_of(optimizer))
+        for key, each in (vars(member).items() if portable.package_of(member) else ())
+        if not key.startswith(_LOCAL_ATTRIBUTES) and _is_numeric(each)
     }
+
+
+def _set_counters(optimizer: torch.optim.Optimizer, counters: dict[str, Any]) -> None:
+    for key, value in counters.items():
+        name = key.lstrip(".")
+        vars(members_of(optimizer)[len(key) - len(name)])[name] = value
 
 
 def _is_numeric(value: object) -> bool:
@@ -208,10 +240,10 @@ def _counters_from(theirs: dict[str, Any], optimizer: torch.optim.Optimizer) -> 
     }
 
 
-def _holder_of_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+def holder_of_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """A wrapper's groups are a property, and belong to the optimizer inside."""
     inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
-    return optimizer if "param_groups" in vars(optimizer) or not inner else _holder_of_state(inner[0])
+    return optimizer if "param_groups" in vars(optimizer) or not inner else holder_of_state(inner[0])
 
 
 def _in_own_memory(
@@ -232,7 +264,7 @@ def _in_own_memory(
 
 def _check_moments(source: OptimizerSource, saved: dict[Any, Any]) -> None:
     """torch's optimizers load anything, and fail at their next step. Others' moments may have shapes of their own."""
-    if not type(source.optimizer).__module__.startswith("torch.optim"):
+    if not all(type(each).__module__.startswith("torch.optim") for each in members_of(source.optimizer)):
         return
     for index, (name, parameter) in enumerate(source.named_parameters().items()):
         state = saved.get(index, {})

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from averaging.engine.state.image import DTYPES
+from averaging.training.joint import members_of
 
 KIND = "peermean:kind"
 
@@ -26,9 +27,9 @@ class UnsendableError(TypeError):
         )
 
 
-def package_of(owner: object) -> str:
-    package = type(owner).__module__.partition(".")[0]
-    return "" if package == "torch" else package
+def package_of(optimizer: torch.optim.Optimizer) -> str:
+    """Return those of its members, other than torch, with spaces between."""
+    return " ".join({type(each).__module__.partition(".")[0] for each in members_of(optimizer)} - {"torch"})
 
 
 def check_tensor(tensor: torch.Tensor, where: str) -> None:
@@ -135,7 +136,7 @@ def decode(value: Any, package: str = "", device: torch.device | None = None) ->
 
 
 def _is_plain_class(kind: type, package: str) -> bool:
-    is_own = kind.__module__.partition(".")[0] == package and "<locals>" not in kind.__qualname__
+    is_own = kind.__module__.partition(".")[0] in package.split() and "<locals>" not in kind.__qualname__
     return is_own and not (hasattr(kind, "__del__") or issubclass(kind, torch.optim.Optimizer | torch.nn.Module))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from averaging.strategies import Strategy
+from averaging.training.joint import members_of
 from averaging.training.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -15,7 +16,11 @@ _READ_THE_LOSS = ("LBFGS", "AliG", "BSAM")  # from the closure, which sees only 
 
 
 def check(replica: Replica, strategy: Strategy) -> None:
-    optimizer = replica.optimizer
+    for optimizer in members_of(replica.optimizer):
+        _check_optimizer(optimizer, replica, strategy)
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, replica: Replica, strategy: Strategy) -> None:
     kind = type(optimizer).__name__
     if hasattr(optimizer, "fused_backward"):
         raise TypeError(

@@ -1,6 +1,10 @@
 """This peer's copy of the run: the optimizer, the model around it and the scheduler."""
 
-from collections.abc import Iterable
+import contextlib
+import enum
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import blake3
@@ -13,26 +17,55 @@ from averaging.tensors.checksums import checksums
 from averaging.tensors.devices import HOST, common_device, moved
 from averaging.tensors.slots import AVERAGED, checked_slots, slot_for
 from averaging.tensors.snapshot import is_finite
-from averaging.training import names, portable
-from averaging.training.schedule import Schedule
+from averaging.training import names, portable, randomness
+from averaging.training.schedules import Schedules
 from averaging.training.source import OptimizerSource, Selection
 
 
+class Part(enum.Flag):
+    """Of a replica's tensors."""
+
+    PARAMETERS = enum.auto()  # those that train, with the other tensors that rounds average
+    REMAINDER = enum.auto()
+    GRADIENTS = enum.auto()
+    STATE = enum.auto()  # the optimizer's
+    ODDMENTS = enum.auto()  # what the optimizer keeps for no one parameter
+    UNSEEN = enum.auto()  # they may be written through `.data`, which leaves no trace
+    KEPT = PARAMETERS | REMAINDER | STATE
+    SAVED = KEPT | ODDMENTS
+    UNKNOWN = PARAMETERS | GRADIENTS | STATE | UNSEEN
+
+
+_NAMED_PARTS = {"parameters": Part.PARAMETERS, "gradients": Part.GRADIENTS, "state": Part.STATE}
+
+
+def parts_named(names: Collection[str]) -> Part:
+    if odd := set(names) - _NAMED_PARTS.keys():
+        raise ValueError(f"uses() may name {', '.join(_NAMED_PARTS)}, and not {odd.pop()!r}")
+    return functools.reduce(operator.or_, (_NAMED_PARTS[name] for name in names), Part(0))
+
+
 class Replica(OptimizerSource):
+    """:param whole: gives the tensor that stands for one of the model's, where that is sharded."""
+
+    has_ranks = False
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
         model: nn.Module | None,
-        scheduler: Any,
+        schedulers: Sequence[Any],
         extra_tensors: Iterable[torch.Tensor],
         works_on_device: bool,
+        whole: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     ) -> None:
-        super().__init__(optimizer, Selection(False, False, ()), extra_tensors)
+        super().__init__(optimizer, Selection(False, False, ()), map(whole, extra_tensors))
         self.device = common_device(self.parameters()) if works_on_device else HOST  # where rounds work
         self.model = model
-        self.scheduler = scheduler
-        self.schedule = Schedule(scheduler)
-        parameters = dict(model.named_parameters()) if model is not None else {}
+        self.scheduler = list(schedulers) if len(schedulers) > 1 else next(iter(schedulers), None)
+        self.schedule = Schedules(schedulers)
+        self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # the session's, once there is one
+        parameters = {name: whole(each) for name, each in (model.named_parameters() if model is not None else ())}
         saved = model.state_dict(keep_vars=True).keys() if model is not None else set()
         buffers = {name: each for name, each in (model.named_buffers() if model is not None else ()) if name in saved}
         self.unwrapped = names.unwrapper([*parameters, *buffers])
@@ -49,6 +82,29 @@ class Replica(OptimizerSource):
         checked_slots(self)
         for name, tensor in self.shared_tensors().items():
             portable.check_tensor(tensor, name)
+
+    # Where the tensors lie on several ranks, a subclass moves them.
+
+    def fetch(self, parts: Part) -> None:
+        """The training thread is about to read or write these."""
+
+    def refresh(self) -> None:
+        """Any thread is about to read all that a checkpoint holds."""
+
+    def check_ranks(self) -> None:
+        """Raise if one has gone."""
+
+    def step(self, seed: bytes) -> None:
+        """Take an optimizer step that the user's loop has not asked for."""
+        with randomness.step_scope(seed, self.optimizer):
+            self.optimizer.step()
+
+    def own_parameters(self) -> list[torch.Tensor]:
+        """Return what this very process trains."""
+        return self.parameters()
+
+    def own_tensors(self) -> Iterable[torch.Tensor]:
+        return self.shared_tensors().values()
 
     def may_resize(self, name: str) -> bool:
         """Observers of quantisation-aware training, and caches, get their shapes at the first batch."""

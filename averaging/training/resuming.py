@@ -41,10 +41,7 @@ Resume = Mapping[str, Any] | Kept | Weights
 
 def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bool = False) -> Progress:
     """Without `trained_steps`, a restored optimizer or scheduler tells how far the weights have come."""
-    epochs = getattr(replica.schedule.scheduler, "last_epoch", 0)
-    prior = (
-        0 if trained_steps is not None else max(steps_taken(replica.optimizer), epochs if type(epochs) is int else 0)
-    )
+    prior = 0 if trained_steps is not None else max(steps_taken(replica.optimizer), replica.schedule.epochs)
     fingerprint = replica.fingerprint()
     position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded)
     return Progress(position, steps=trained_steps or 0, prior_steps=prior, groups=replica.first_groups)
@@ -127,7 +124,7 @@ def _from_file(path: Path) -> Resume:
         saved = torch.load(path, "cpu", weights_only=True)
         if isinstance(saved, Mapping) and saved.get(_LACKS_BULK):
             raise ValueError("it is one part of a Trainer's checkpoint. Pass its folder as resume_from_checkpoint")
-        if isinstance(saved, Mapping) and {"version", "unsent"} <= saved.keys():
+        if isinstance(saved, Mapping) and "version" in saved and {"unsent", "is_on_rank_0"} & saved.keys():
             return saved
     raise ValueError(
         "it is not a whole state_dict() of an attachment, a keeper's file or a file of `peermean checkpoint`. "

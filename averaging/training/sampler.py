@@ -45,17 +45,22 @@ class DataShares:
         self._seat = seat
         self._post = post
         self._lock = threading.Lock()
+        self._reading = threading.Lock()  # each rank reads on a thread of its own
         self._passes: dict[str, Pass] = {}  # by dataset, also those that only others have read so far
         self._cursors: dict[str, _Cursor] = {}
         self._ready: dict[str, list[int]] = {}  # the next indices of each cursor, last first
 
     def sampler(self, size: int, seed: int) -> "SwarmSampler":
+        return SwarmSampler(self.reader(size, seed))
+
+    def reader(self, size: int, seed: int) -> Callable[[], int]:
+        """Return what gives the next index."""
         dataset = blake3.blake3(f"{size} {seed}".encode()).hexdigest(8)
         with self._lock:
             if dataset not in self._cursors and len(self._cursors) >= MAX_DATASETS:
                 raise ValueError(f"A run can share at most {MAX_DATASETS} samplers. One is enough for all epochs.")
             self._cursors.setdefault(dataset, _Cursor())
-        return SwarmSampler(lambda: self._next(dataset, size))
+        return lambda: self._next(dataset, size)
 
     def on_taken(self, news: Taken) -> None:
         with self._lock:
@@ -90,6 +95,10 @@ class DataShares:
                 self._announce(dataset)
 
     def _next(self, dataset: str, size: int) -> int:
+        with self._reading:
+            return self._read(dataset, size)
+
+    def _read(self, dataset: str, size: int) -> int:
         cursor = self._cursors[dataset]
         seat = self._seat() if cursor.start >= min(cursor.stop, size) else None  # not under our lock, as it takes one
         with self._lock:

@@ -112,6 +112,8 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
 def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:
     """Read a checkpoint of any released version. Raises ValueError if it is malformed."""
     with as_value_error():
+        if isinstance(saved, Mapping) and saved.get("is_on_rank_0"):
+            raise ValueError("it is the state_dict() of a rank other than 0, which holds nothing. Save that of rank 0")
         if not isinstance(saved, Mapping) or not {"version", "metadata", "tensors", "unsent"} <= saved.keys():
             raise ValueError("it is not the state_dict() of an attached optimizer")
         if saved["version"] not in range(1, FORMAT_VERSION + 1):

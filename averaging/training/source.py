@@ -11,6 +11,7 @@ import torch
 from averaging.limits import MAX_NAME
 from averaging.tensors.slots import AVERAGED, Floor, Kind, Slot, absent_slot, as_real, slot_for
 from averaging.tensors.snapshot import is_finite
+from averaging.training.joint import name_of
 from averaging.training.state_template import StateTemplates, template_of
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Selection:
     statistics_are_due: bool = True
     statistics_may_be_absent: bool = False
     groups: int | None = None  # how many of the optimizer's take part
+    extras_are_due: bool = True
 
 
 class OptimizerSource:
@@ -99,8 +101,9 @@ class OptimizerSource:
             slots += [_slot_of(each, f"{name}.grad", each.grad, Kind.GRADIENT) for name, each in named.items()]
         for statistic in selection.statistics:
             slots += self._statistic_slots(statistic, named)
+        extras = self.averaged_extras().items()
         return slots + [
-            slot_for(name, each, floor=Floor.IF_NON_NEGATIVE) for name, each in self.averaged_extras().items()
+            slot_for(name, each, active=selection.extras_are_due, floor=Floor.IF_NON_NEGATIVE) for name, each in extras
         ]
 
     def template(self) -> bytes:
@@ -121,7 +124,7 @@ class OptimizerSource:
                 }
                 if adopted and self._ensure_state(index, parameter, groups[index], donors, adopted):
                     for key, value in adopted.items():
-                        home = _scalar_device(parameter, groups[index])
+                        home = scalar_device(parameter, groups[index])
                         copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
                         self.optimizer.state[parameter][key] = copy
                 elif adopted:
@@ -140,7 +143,7 @@ class OptimizerSource:
         is_absent = statistic not in self._names_seen and (known or self.has_trained)
         if is_absent and not self.selection.statistics_may_be_absent:
             raise ValueError(
-                f"{type(self.optimizer).__name__} keeps no statistic named {statistic!r}. "
+                f"{name_of(self.optimizer)} keeps no statistic named {statistic!r}. "
                 f"Its state has: {', '.join(known) or 'nothing'}."
             )
         slots = []
@@ -163,7 +166,7 @@ class OptimizerSource:
         adopted: dict[str, Any],
     ) -> bool:
         if not self.optimizer.state.get(parameter):
-            blank = donors.blank_state(index, parameter, _scalar_device(parameter, group))
+            blank = donors.blank_state(index, parameter, scalar_device(parameter, group))
             if blank is None:
                 return False
             _mend_harmful_zeros(blank, adopted.get("exp_avg", adopted.get("grad_avg")), group)
@@ -196,7 +199,7 @@ def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:
+def scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:
     return parameter.device if group.get("capturable") or group.get("fused") else torch.device("cpu")
 
 

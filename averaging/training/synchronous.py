@@ -1,6 +1,5 @@
 """A strategy whose rounds come before the optimizer's step, so that every peer takes the same one."""
 
-import contextlib
 import logging
 
 from msgspec.structs import replace
@@ -8,8 +7,8 @@ from msgspec.structs import replace
 from averaging.limits import UNLIKE_CHECK_INTERVAL
 from averaging.protocol.positions import RoundRecord, Standing
 from averaging.strategies import Batch, Outcome, Strategy, StrategyHost
-from averaging.training import groups, portable, randomness
-from averaging.training.gradients import Hidden, Scaling
+from averaging.training import groups
+from averaging.training.gradients import Hidden
 from averaging.training.replica import Replica
 from averaging.training.worker import RoundTensors, Worker
 from peers.text import printable
@@ -23,32 +22,23 @@ class SynchronousWorker(Worker):
         self.is_stepping = False  # a round has brought samples for this step
         self._had_round = False
         self._seed = b""
-        self._scaling = Scaling(replica.optimizer)
         self._hidden = Hidden()
         self._own_numbers: groups.Numbers = []  # that the swarm's stand in for, during this step
         self._warnings: set[str] = set()
-
-    def close(self) -> None:
-        super().close()
-        self._scaling.close()
 
     def begin_step(self, batch: Batch, *, is_local: bool) -> None:
         self._hidden.forget()
         self.is_stepping = False
         self._had_round = False
         self._seed = b""
-        is_usable = self._scaling.unscale(self.replica.parameters())
         if is_local:
-            self.is_stepping = is_usable
+            self.is_stepping = True
             return
         self.restart(Batch())  # the gradients of earlier batches are gone
-        super().begin_step(batch if is_usable else Batch(), is_local=False)
+        super().begin_step(batch, is_local=False)
 
-    def step_scope(self) -> contextlib.AbstractContextManager[object] | None:
-        if not self.is_stepping:
-            return None
-        may_draw = self._seed and portable.package_of(self.replica.optimizer)  # torch's own never do
-        return randomness.seeded(self._seed, self.replica.parameters()) if may_draw else contextlib.nullcontext()
+    def step_seed(self) -> bytes | None:
+        return self._seed if self.is_stepping else None
 
     def cancel_step(self) -> None:
         self._hidden.restore()
@@ -69,7 +59,7 @@ class SynchronousWorker(Worker):
     def completed(self, standing: Standing) -> Standing:
         optimizer = self.replica.optimizer
         form = "fused" if any(group.get("fused") for group in optimizer.param_groups) else "unfused"
-        devices = "+".join(sorted({each.device.type for each in self.replica.parameters()}))
+        devices = "+".join(sorted({each.device.type for each in self.replica.own_parameters()}))
         return replace(standing, options=groups.pack(groups.numbers_of(optimizer)), arithmetic=f"{form} on {devices}")
 
     def apply(self, outcome: Outcome) -> None:
@@ -81,17 +71,17 @@ class SynchronousWorker(Worker):
         self.begin_step(Batch(), is_local=False)
 
     def end_idle_step(self) -> bool:
-        if scope := self.step_scope():
-            with scope:
-                self.replica.optimizer.step()
+        has_stepped = self.is_stepping
+        if has_stepped:
+            self.replica.step(self._seed)
             self.replica.note_step()
         self._clean_up()
-        if scope:
+        if has_stepped:
             self.replica.schedule.after_idle_step()
         # A replay may be part of a step of the user's, which has yet to get its round.
         self.is_stepping = False
         self._had_round = False
-        return scope is not None
+        return has_stepped
 
     def seed_step(self, seed: bytes) -> None:
         self._seed = seed
@@ -120,7 +110,7 @@ class SynchronousWorker(Worker):
         self._write(self._own_numbers)
         self._own_numbers = []
         self._hidden.restore()
-        self.strategy.after_step()
+        self.tell_of_step()
 
     def _write(self, numbers: groups.Numbers) -> None:
         for group, values in zip(self.replica.optimizer.param_groups, numbers, strict=False):

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from torch.utils.data import Sampler
+
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
@@ -16,7 +18,7 @@ from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.catch_up import FOREIGN
 from averaging.protocol.fields import NEVER
 from averaging.protocol.history import History
-from averaging.protocol.positions import RoundRecord, donor_rank
+from averaging.protocol.positions import RoundRecord, Status, donor_rank
 from averaging.protocol.progress import Rules, progress_in
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
@@ -26,7 +28,8 @@ from averaging.training.controller import Controller
 from averaging.training.donation import Donation
 from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
-from averaging.training.replica import Replica
+from averaging.training.joint import name_of
+from averaging.training.replica import Part, Replica
 from averaging.training.safepoints import Safepoints
 from averaging.training.sampler import DataShares
 from averaging.training.saved_state import Unsent
@@ -34,7 +37,7 @@ from averaging.training.source import steps_taken
 from averaging.training.synchronous import SynchronousWorker
 from averaging.training.worker import Worker
 from peers import Node
-from peers.libp2p import HivemindDHT
+from peers.libp2p import HivemindDHT, PeerID
 
 T = TypeVar("T")
 
@@ -69,10 +72,11 @@ class Trainer:
             Sharing(lambda query: self._donation.capture(query), self._rank, allowed=True),
             group_sizes=None if strategy.needs_one_group else sizes,
             current_step=lambda: self.history.progress.steps,
-            agreed=(("strategy", description_of(strategy)), ("optimizer", type(replica.optimizer).__name__)),
+            agreed=(("strategy", description_of(strategy)), ("optimizer", name_of(replica.optimizer))),
         )
-        self.safepoints = Safepoints(self.session.lock, lambda: replica.shared_tensors().values(), replica.parameters)
-        self._controller = Controller(self.history, self.session, self._perform)
+        replica.lock = self.session.lock
+        self.safepoints = Safepoints(self.session.lock, replica.own_tensors, replica.own_parameters)
+        self._controller = Controller(self.history, self.session, self._perform, replica.check_ranks)
         self.data = DataShares(self.seat, self.session.post_taken)
         self.session.on_taken = self.data.on_taken
         host = AttachedHost(replica, self.history, self._controller)
@@ -120,8 +124,8 @@ class Trainer:
 
     # The user's calls
 
-    def before_step(self, batch: Batch, *, is_local: bool) -> contextlib.AbstractContextManager[object] | None:
-        """Return what the optimizer's step should run within, or None to skip it."""
+    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None:
+        """Return None to skip the optimizer's step, or else its seed, which may be empty."""
         if self._notice_new_weights():
             batch = Batch()  # its gradients belong to weights that are gone
         self.safepoints.park()  # here the scheduler has caught up with the last step
@@ -140,7 +144,7 @@ class Trainer:
                 self._worker.cancel_step()
                 raise
         self.safepoints.before_step()
-        return self._worker.step_scope()
+        return self._worker.step_seed()
 
     def after_step(self, *, is_local: bool) -> None:
         self.replica.note_step()
@@ -160,7 +164,9 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         strategy = self._worker.strategy
         # A round with a fixed delay cannot be applied early. It starts again when the state is loaded.
-        if self.history.has_round and not (strategy.is_synchronous or strategy.delays()[0] or self.session.failure):
+        # So does one that other ranks would have to apply, because they may not be calling.
+        must_wait = strategy.is_synchronous or strategy.delays()[0] or self.replica.has_ranks
+        if self.history.has_round and not (must_wait or self.session.failure):
             self._run(self.history.settle(time.monotonic() + self.history.straggler_wait))
         unsent = Unsent(
             self._worker.unapplied,
@@ -169,6 +175,7 @@ class Trainer:
             self.session.compression,
             self.data.state_dict(),
         )
+        self.replica.refresh()
         return saved_state.to_checkpoint(
             saved_state.export(self._worker, self.history.progress, self._run_name), unsent
         )
@@ -176,6 +183,41 @@ class Trainer:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if self._load(saved):
             self._restart_round()
+
+    def catch_up(self) -> bool:
+        """Load the swarm's state if this peer is behind, and return whether it did."""
+        if self._notice_new_weights():
+            return True
+        return not self.history.has_round and self._run(self.history.catch_up.run())
+
+    def sampler(self, size: int, seed: int) -> Sampler[int]:
+        return self.data.sampler(size, seed)
+
+    @property
+    def steps(self) -> int:
+        return self.history.progress.steps
+
+    @property
+    def node(self) -> Node | HivemindDHT:
+        return self.session.node
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self.session.node.peer_id
+
+    @property
+    def has_company(self) -> bool:
+        return bool(self.history.others.members)
+
+    @property
+    def strategy(self) -> Strategy:
+        """This peer's own copy."""
+        return self._worker.strategy
+
+    def others(self) -> list[Status]:
+        """Return what the other members have last said. Any thread."""
+        with self._controller.history() as history:
+            return list(history.others.latest.values())
 
     def seat(self) -> tuple[int, int]:
         """Return this peer's rank among the members that have not finished, and their number. Any thread."""
@@ -192,6 +234,7 @@ class Trainer:
 
     def _load(self, saved: resuming.Resume) -> bool:
         """Return whether the state was saved in the middle of a round."""
+        self.replica.fetch(Part.SAVED)
         try:
             state, unsent = resuming.read(saved, self._worker, self._run_name, self.session.compression)
             with self._controller.history() as history:
@@ -214,6 +257,7 @@ class Trainer:
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
         self._controller.check_alive()
         at_entry, self._weights_at_entry = self._weights_at_entry, None
+        self.replica.fetch(Part(0) if at_entry is None else Part.KEPT)
         if at_entry is None or self.replica.fingerprint() == at_entry:
             return False
         # An optimizer's state that came from a donor says nothing about these weights.
@@ -249,6 +293,7 @@ class Trainer:
         self.safepoints.after_step()
         if has_stepped and not self._has_checked_state:  # an optimizer makes its state in its first step
             self._has_checked_state = True
+            self.replica.refresh()
             saved_state.check_sendable(self._worker)
         self._report_round()
 
@@ -307,6 +352,7 @@ class Trainer:
     def _start_round(self, action: actions.StartRound) -> None:
         self.session.keep_coded_means(self._wants_log())
         if self.history.is_flushing:
+            self.replica.fetch(Part.REMAINDER)
             self._worker.begin_idle_step()
         try:
             attempt = self._attempt = Attempt(self.session, self._worker, action, self.history.progress.groups)
@@ -330,6 +376,7 @@ class Trainer:
             attempt, self._attempt = self._attempt, None
             assert attempt is not None
             try:
+                self._worker.fetch_for_round()
                 entry = self._donation.entry_for(attempt, self.history.progress, record) if self._wants_log() else None
                 result, means = attempt.accept()
             except BaseException:

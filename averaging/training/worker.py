@@ -1,6 +1,5 @@
 """A strategy at work on a replica: its steps, what it sends, and what it makes of a mean."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
 from averaging.tensors.buffers import empty_on
 from averaging.tensors.devices import copy_all, moved
 from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
-from averaging.training.replica import Replica
+from averaging.training.replica import Part, Replica, parts_named
 from averaging.training.source import Selection
 
 
@@ -28,6 +27,7 @@ class RoundTensors:
             payload.statistics_are_due,
             payload.statistics_may_be_absent,
             groups,
+            payload.buffers_are_due,
         )
         self.means: dict[str, torch.Tensor] = {}
         self._replica = replica
@@ -121,21 +121,27 @@ class Worker:
 
     def begin_step(self, batch: Batch, *, is_local: bool) -> None:
         self.unsent += batch
+        self.replica.fetch(self._used(in_round=False))
         self.strategy.before_step(batch)
 
-    def step_scope(self) -> contextlib.AbstractContextManager[object] | None:
-        """No round will come before this step any more. Return what it runs within, or None if it is skipped."""
-        return contextlib.nullcontext()
+    def step_seed(self) -> bytes | None:
+        """No round will come before this step any more. Return None if it is skipped, or else its seed, if any."""
+        return b""
 
     def cancel_step(self) -> None:
         """The optimizer will not be called."""
 
     def end_step(self, *, is_local: bool) -> bool:
         """Return whether the step counts as one of the run's."""
-        self.strategy.after_step()
+        self.tell_of_step()
         if not is_local:
             self.replica.schedule.after_step(has_stepped=True, had_round=True)
         return not is_local
+
+    def tell_of_step(self) -> None:
+        if type(self.strategy).after_step is not Strategy.after_step:
+            self.replica.fetch(self._used(in_round=False))
+        self.strategy.after_step()
 
     def begin_idle_step(self) -> None:
         """A round is about to be held or replayed with no `optimizer.step()` of the user's around it."""
@@ -146,8 +152,12 @@ class Worker:
 
     # A round
 
+    def fetch_for_round(self) -> None:
+        self.replica.fetch(Part.PARAMETERS | self._used(in_round=True))
+
     def contribute(self, groups: int) -> tuple[RoundTensors, Batch]:
         """`groups` of the optimizer's are averaged in place, or all if it is 0."""
+        self.fetch_for_round()
         payload = self.strategy.contribute()
         if not isinstance(payload, Payload):
             raise TypeError(f"{self.strategy.name}.contribute must return a Payload, not {type(payload).__name__}")
@@ -173,6 +183,14 @@ class Worker:
     def abort(self) -> None:
         self.restart(self.unapplied)
         self.strategy.abort()
+
+    def _used(self, *, in_round: bool) -> Part:
+        """What a parent class says may not hold for its subclass."""
+        kind = type(self.strategy)
+        if "uses" in vars(kind):
+            return parts_named(self.strategy.uses(in_round))
+        watches_steps = (kind.before_step, kind.after_step) != (Strategy.before_step, Strategy.after_step)
+        return Part.UNKNOWN if in_round or watches_steps else Part(0)
 
 
 def _slot_for(name: str, tensor: torch.Tensor, origin: torch.Tensor | None) -> Slot:

@@ -89,3 +89,20 @@ def test_a_killed_launcher_takes_its_trainers_and_what_they_started_with_it(scri
             launcher.kill()
     assert len(family) >= 4
     eventually(lambda: all(map(is_gone, family)))
+
+
+def test_the_ranks_of_a_peer_share_its_gpus_and_restart_together(script, shared_swarm):
+    path = script("""
+        names = "PEERMEAN_RESTARTS", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"
+        print(*map(os.environ.get, names))
+        if (os.environ["PEERMEAN_RANK"], os.environ["PEERMEAN_RESTARTS"]) == ("1", "0"):
+            sys.exit(3) if os.environ["RANK"] == "1" else time.sleep(600)
+    """)
+    options = "--peers", 2, "--ranks", 2, "--restarts", 1, "--join", shared_swarm.initial_peers[0]
+    result = invoke("launch", *options, path, CUDA_VISIBLE_DEVICES="0,1,2,3")
+    lines = sorted(line.rpartition(" ") for line in result.stdout.splitlines())
+    assert [line[0] for line in lines] == [
+        *("[0.0] 0 0 2 0,1", "[0.1] 0 1 2 0,1"),
+        *("[1.0] 0 0 2 2,3", "[1.0] 1 0 2 2,3", "[1.1] 0 1 2 2,3", "[1.1] 1 1 2 2,3"),
+    ]
+    assert lines[0][2] == lines[1][2] and result.exit_code == 0 and "Peer 1 exited with status 3" in result.stderr

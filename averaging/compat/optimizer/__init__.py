@@ -1,0 +1,1 @@
+"""hivemind's `Optimizer` and `GradScaler`, as a layer over `attach`."""

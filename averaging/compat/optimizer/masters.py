@@ -1,0 +1,57 @@
+"""The tensors that the inner optimizer trains: the model's own, or float32 copies on the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from averaging.codecs.base import wide
+from averaging.tensors.devices import copy_all
+
+Groups = list[dict[str, Any]]
+
+
+def groups_of(params: Iterable[Any]) -> Groups:
+    listed = list(params)
+    if not all(isinstance(each, dict) for each in listed):
+        return [{"params": listed}]
+    return [
+        {**each, "params": [each["params"]] if torch.is_tensor(each["params"]) else [*each["params"]]}
+        for each in listed
+    ]
+
+
+class Masters:
+    """:param are_apart: copy even those that are float32 on the host already, so that they can change meanwhile."""
+
+    def __init__(self, groups: Groups, *, are_offloaded: bool, are_apart: bool) -> None:
+        self.parameters: tuple[torch.Tensor, ...] = tuple(each for group in groups for each in group["params"])
+        self._copies = {
+            each: each.detach().to("cpu", wide(each.dtype), copy=True).requires_grad_(each.requires_grad)
+            for each in self.parameters
+            if are_offloaded and (are_apart or not each.is_cpu or each.dtype != wide(each.dtype))
+        }
+        self.groups = [{**group, "params": [self.of(each) for each in group["params"]]} for group in groups]
+        self._versions = self._current_versions()
+
+    def of(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self._copies.get(parameter, parameter)
+
+    def read_model(self) -> None:
+        """Take what the user has written into the model, such as a checkpoint."""
+        changed = [each for each in self._copies if each._version != self._versions[each][0]]
+        copy_all([self._copies[each] for each in changed], changed)
+        self._versions |= {each: (each._version, self._copies[each]._version) for each in changed}
+        for parameter, copy in self._copies.items():
+            copy.requires_grad_(parameter.requires_grad)
+
+    def write_model(self, *, has_stepped: bool) -> None:
+        """A step may go through `.data`, which leaves no version behind."""
+        changed = [
+            each for each, copy in self._copies.items() if has_stepped or copy._version != self._versions[each][1]
+        ]
+        copy_all(changed, (self._copies[each].to(each.dtype) for each in changed))
+        self._versions |= {each: (each._version, self._copies[each]._version) for each in changed}
+
+    def _current_versions(self) -> dict[torch.Tensor, tuple[int, int]]:
+        return {each: (each._version, copy._version) for each, copy in self._copies.items()}

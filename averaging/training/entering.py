@@ -1,0 +1,177 @@
+"""From the arguments of `attach` to a peer that has entered its run."""
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from averaging import arguments
+from averaging.engine.rounds.result import RoundResult
+from averaging.engine.session import SessionOptions
+from averaging.environment import PEERS_VARIABLE
+from averaging.protocol.progress import Rules
+from averaging.strategies import Strategy
+from averaging.tensors.sources import as_tuple
+from averaging.training import refusals, resuming
+from averaging.training.hooks import stepping_part
+from averaging.training.joint import joined, members_of
+from averaging.training.ranks import layouts
+from averaging.training.ranks.channel import connect
+from averaging.training.ranks.follower import Follower
+from averaging.training.ranks.leader import Leader
+from averaging.training.ranks.spread import SpreadReplica
+from averaging.training.replica import Replica
+from averaging.training.trainer import Trainer
+from peers import Node
+from peers.addresses import Addresses, is_loopback, parse_peers
+from peers.libp2p import HivemindDHT
+
+logger = logging.getLogger(__name__)
+
+Peer = Trainer | Leader | Follower
+OnRound = Callable[[RoundResult], None]
+
+_attached: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+class Setup:
+    """What the user trains.
+
+    :ivar given: the user's optimizers, which may be wrappers around the members of `optimizer`.
+    """
+
+    def __init__(
+        self,
+        optimizer: object,
+        model: torch.nn.Module | None,
+        scheduler: Any,
+        extra_tensors: Iterable[torch.Tensor],
+        work_on: str,
+    ) -> None:
+        self.given = _listed(optimizer)
+        if not self.given:
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {optimizer!r}")
+        self.optimizer = joined([_stepping_part(each, len(self.given)) for each in self.given])
+        self.model = model
+        self.schedulers = [_checked_scheduler(each) for each in _listed(scheduler)]
+        self.extra_tensors = as_tuple(extra_tensors, "extra_tensors")
+        if work_on not in ("device", "host"):
+            raise ValueError(f'work_on must be "device" or "host", not {work_on!r}')
+        self.works_on_device = work_on == "device"
+
+    def replica(self) -> Replica:
+        return Replica(self.optimizer, self.model, self.schedulers, self.extra_tensors, self.works_on_device)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        members = members_of(self.optimizer)
+        if not _attached.isdisjoint(members):
+            raise ValueError("This optimizer is already attached. Shut the other attachment down first.")
+        if len(set(members)) < len(members):
+            raise ValueError("An optimizer is listed twice.")
+        _attached.update(members)
+        try:
+            yield
+        finally:
+            _attached.difference_update(members)
+
+
+@dataclass
+class Entry:
+    """Which run a peer enters, and how."""
+
+    run: str
+    strategy: Strategy
+    rules: Rules
+    options: SessionOptions
+    initial_peers: Addresses = None
+    node: Node | HivemindDHT | None = None
+    resume: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    trained_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.run = arguments.run_name(self.run, "run")
+        if not isinstance(self.strategy, Strategy):
+            raise TypeError(
+                f"strategy must be like SyncGradients(), LocalSGD(every=20) or DiLoCo(every=100), not {self.strategy!r}"
+            )
+        if self.node is not None and self.initial_peers:
+            raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
+        if self.resume is not None and self.trained_steps is not None:
+            raise ValueError("Pass resume or trained_steps, not both. A saved state knows its steps.")
+        if self.trained_steps is not None:
+            self.trained_steps = arguments.count(self.trained_steps, "trained_steps", least=0)
+
+
+def enter(
+    setup: Setup, entry: Entry, on_round: OnRound, group: "dist.ProcessGroup | None", cleanup: contextlib.ExitStack
+) -> Peer:
+    def make_trainer(replica: Replica, on_round: OnRound) -> tuple[Trainer, resuming.Resume | None]:
+        replica.check()
+        refusals.check(replica, entry.strategy)
+        saved = None if entry.resume is None else resuming.opened(entry.resume, entry.run)
+        node = cleanup.enter_context(_own_node(entry.initial_peers)) if entry.node is None else entry.node
+        trainer = Trainer(
+            replica, entry.strategy, entry.rules, node, entry.run, entry.options, on_round, entry.trained_steps
+        )
+        cleanup.callback(trainer.close)
+        return trainer, saved
+
+    group = layouts.group_for(setup.optimizer, setup.model, group)
+    replica = setup.replica()
+    if group is None:
+        trainer, saved = make_trainer(replica, on_round)
+        trainer.enter(saved)
+        return trainer
+    links = connect(group, [(name, each.shape, each.dtype) for name, each in replica.named_parameters().items()])
+    if dist.get_rank(group):
+        follower = Follower(replica, links[0], on_round)
+        cleanup.callback(follower.close)
+        follower.enter(drives_schedule=entry.strategy.accumulates())
+        return follower
+    for link in links:
+        cleanup.callback(link.close)
+    ranks = dist.get_process_group_ranks(group)
+    spread = SpreadReplica(replica, setup.schedulers, setup.extra_tensors, setup.works_on_device, links, ranks)
+    leader = Leader(replica, spread, links, on_round)
+    leader.enter(make_trainer)
+    return leader
+
+
+def _listed(value: object) -> list[Any]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if each is not None]
+
+
+def _stepping_part(optimizer: object, count: int) -> torch.optim.Optimizer:
+    stepping = stepping_part(optimizer)
+    if stepping is None:
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if count > 1 and stepping is getattr(optimizer, "base_optimizer", None):
+        raise TypeError(f"{type(optimizer).__name__} makes a trial move within its step, so it must be attached alone")
+    return stepping
+
+
+def _checked_scheduler(scheduler: Any) -> Any:
+    if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
+        raise TypeError(
+            f"scheduler must have state_dict and load_state_dict, and a {type(scheduler).__name__} has not. "
+            "Wrap a function in torch.optim.lr_scheduler.LambdaLR."
+        )
+    return scheduler
+
+
+def _own_node(initial_peers: Addresses) -> Node:
+    addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if initial_peers is None else initial_peers)
+    node = Node(addresses)
+    if not addresses:
+        # A warning, because Python shows nothing milder unless logging is set up.
+        address = str(node.get_visible_maddrs()[0])
+        scope = " on this machine" if is_loopback(address) else ""
+        logger.warning("Started a new swarm. Peers%s join it with %s=%s", scope, PEERS_VARIABLE, address)
+    return node
