@@ -86,8 +86,8 @@ def measure(library: str) -> str:
     losses = [{number: loss for rank, _, number, loss in later if rank == survivor} for survivor in (0, 1)]
     common = [number for number in losses[0].keys() & losses[1].keys() if number > epoch]
     return (
-        f"{library}: loss {LOSS} after {reached - began:.1f} s and {epoch} epochs. After a kill, the longest epoch takes "
-        f"{max(b - a for a, b in itertools.pairwise(times)):.1f} s, and the survivors' losses are equal in "
+        f"{library}: loss {LOSS} after {reached - began:.1f} s and {epoch} epochs. After a kill, the longest epoch "
+        f"takes {max(b - a for a, b in itertools.pairwise(times)):.1f} s, and the survivors' losses are equal in "
         f"{sum(losses[0][each] == losses[1][each] for each in common)} of {len(common)} epochs."
     )
 
