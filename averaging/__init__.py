@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from averaging.compat.training_averager import TrainingAverager
     from averaging.engine.rounds.result import RoundResult
     from averaging.protocol.messages import AveragingMode
-    from averaging.strategies import DiLoCo, LocalSGD, Strategy, SyncGradients
+    from averaging.strategies import DiLoCo, LocalSGD, SparseLoCo, Strategy, SyncGradients
     from averaging.training.attachment import Attachment, attach
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "RoundInDoubtError",
     "RoundResult",
     "SchemaMismatchError",
+    "SparseLoCo",
     "Strategy",
     "SyncGradients",
     "TrainingAverager",
@@ -55,6 +56,7 @@ _HOMES = {
     "Strategy": "averaging.strategies",
     "DiLoCo": "averaging.strategies",
     "LocalSGD": "averaging.strategies",
+    "SparseLoCo": "averaging.strategies",
     "SyncGradients": "averaging.strategies",
     "AveragingMode": "averaging.protocol.messages",
     "DecentralizedAverager": "averaging.compat.decentralized",

@@ -69,10 +69,10 @@ def count(value: Any, name: str, least: int = 1) -> int:
     return checked
 
 
-def group_sizes(least: Any, target: Any) -> tuple[int, int | None]:
+def group_sizes(least: Any, target: Any, largest: int = MAX_GROUP) -> tuple[int, int | None]:
     least = count(least, "min_group_size")
-    if least > MAX_GROUP:
-        raise ValueError(f"min_group_size is {least}, and a group has at most {MAX_GROUP} members")
+    if least > largest:
+        raise ValueError(f"min_group_size is {least}, and a group has at most {largest} members")
     if target is not None and count(target, "target_group_size") < least:
         raise ValueError(f"target_group_size ({target}) is below min_group_size ({least}), so no group could form")
     return least, None if target is None else int(target)

@@ -1,6 +1,6 @@
 """Why a step failed. Whichever it is, the step has changed no tensor."""
 
-from averaging.limits import MAX_GROUP
+from averaging.limits import MAX_MEMBERS
 
 
 class AveragingError(RuntimeError):
@@ -31,7 +31,7 @@ class TooManyPeersError(NoGroupError):
     def __init__(self, strategy: str, limit: int) -> None:
         super().__init__(
             f"{strategy} needs one mean over all peers, so this run takes at most {limit} peers "
-            f"(target_group_size, at most {MAX_GROUP}). Use fewer peers, or LocalSGD, which averages in groups."
+            f"(target_group_size, at most {MAX_MEMBERS}). Use fewer peers, or LocalSGD, which can average in groups."
         )
 
 

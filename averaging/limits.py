@@ -1,10 +1,14 @@
 """The most that peers may send or make each other hold, and why. Those of links and the DHT are in `peers.limits`."""
 
 # Groups
-MAX_GROUP = 64  # every voter talks to every other, so messages grow with the square
+MAX_GROUP = 64  # where every member talks to every other, because messages grow with the square
+MAX_MEMBERS = 1024  # of a round through hubs. Its leader sends each of them a plan that lists them all.
+LEAST_HUBS = 8  # so that a round survives the loss of several
+MAX_HUBS = 32  # each is a link of every other peer
+BYTES_A_HUB = 64 << 10  # of the model. More hubs share the traffic, and a small model has none to share.
 MAX_ASSISTANTS = 4  # in one group, besides its members: a few cover for each other
-MAX_SEATS = MAX_GROUP + MAX_ASSISTANTS
-MAX_LINKED_PEERS = 512  # as many as a node has links
+MAX_SEATS = MAX_MEMBERS + MAX_ASSISTANTS
+MAX_LINKED_PEERS = 1088  # as many as a node has links
 MAX_SHUNNED = 32  # the latest bans, which travel in every announcement
 MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
 
@@ -30,6 +34,7 @@ MAX_TUPLE_DEPTH = 16  # each level is unpacked by a call of its own
 # A history
 MAX_LAG = 8  # rounds that a peer may be behind where the swarm averages in groups, and still be in step
 MAX_FAILED_ROUNDS = 20  # in a row, after which the cause will not pass by itself
+MAX_SKIPPED_STEPS = 10_000  # that a peer's scheduler makes up for at once, on another's word
 MAX_DOWNLOADS = 3  # in a row, before a peer that is still behind sits out
 MAX_FRUITLESS_FETCHES = 30  # in a row that gain nothing on the run, before a joiner sits out whatever its link
 MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back

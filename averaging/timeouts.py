@@ -76,6 +76,7 @@ REPORT_SECONDS = 2.0  # for a peer's report, after which it is shown as silent
 DISCOVERY_SECONDS = 5.0  # between two DHT lookups of the runs' names
 REQUEST_SECONDS = 10.0  # for a browser's request, so that idle connections do not use up the seats
 RATE_SECONDS = 20.0  # over which samples a second are counted, or the last two counts if they are further apart
+WAITING_SECONDS = 300.0  # over which a peer's share of waiting fades, which should span a period between rounds
 COUNT_SECONDS = 0.25  # between two such counts, which bounds their number
 
 # Commands

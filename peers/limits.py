@@ -8,7 +8,7 @@ MAX_MESSAGE = 32 << 20  # the largest plan or manifest
 MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE  # of control messages that wait for a peer to read
 
 # Links
-MAX_LINKS = 512  # in a run, each with descriptors and heartbeats
+MAX_LINKS = 1088  # in a run, each with descriptors and heartbeats: a hub's, to the largest round and some observers
 MAX_HANDSHAKES = 64  # each way, so that a whole group can arrive at once
 MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
 MAX_OPEN_CALLS = 4096  # the links of several runs
@@ -32,6 +32,6 @@ MAX_DIAL_BACKS_FOR_ONE_PEER = 12  # in a minute
 
 # Relaying, where what a peer does not read waits in our memory. More is dropped, as on a link that closed.
 MAX_OBSERVERS = 16
-MAX_GUESTS = 512  # as many as a node has links
+MAX_GUESTS = MAX_LINKS  # as many as a node has links
 MAX_BACKLOG_FOR_ONE = 40 << 20  # the largest message, and some pieces of a state
 MAX_BACKLOG = 128 << 20  # for all peers together

@@ -5,6 +5,7 @@ import click
 from averaging.cli.checkpoint import checkpoint
 from averaging.cli.demo import demo
 from averaging.cli.doctor import doctor
+from averaging.cli.estimate import estimate
 from averaging.cli.keygen import keygen
 from averaging.cli.launch import launch
 from averaging.cli.node import node
@@ -12,7 +13,7 @@ from averaging.cli.status import status
 
 
 @click.group(
-    commands=[checkpoint, demo, doctor, keygen, launch, node, status],
+    commands=[checkpoint, demo, doctor, estimate, keygen, launch, node, status],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="peermean")

@@ -81,6 +81,8 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
         yield Text.assemble((printable(run.name), "bold"), f": {summary}")
         if run.peers:
             yield _table(run)
+        if slow := run.bottleneck:
+            yield Text(f"  {_short(slow.peer)} holds the others back: {slow.cause}. {slow.remedy}", "yellow")
         if run.newest_copy:
             yield Text(f"  {_kept(run.newest_copy)}")
         for failure in run.failures[:SHOWN_FAILURES]:

@@ -1,6 +1,7 @@
 """What every codec does, and the checks that let a round rely on a user's."""
 
 import abc
+from typing import ClassVar
 
 import torch
 
@@ -17,7 +18,12 @@ class Codec(Named, abc.ABC):
 
     :cvar name: what peers know it by. The default is the name of its class.
     :cvar version: raise it when the bytes change their meaning, so that old and new peers are told.
+    :cvar is_sparse: it drops most values. Where a mean then holds a zero, each sender takes its own value back.
+    :cvar error_decay: the part of a residual that the next round repays.
     """
+
+    is_sparse: ClassVar[bool] = False
+    error_decay: float = 1.0
 
     @abc.abstractmethod
     def nbytes(self, count: int, dtype: torch.dtype) -> int:
@@ -33,6 +39,10 @@ class Codec(Named, abc.ABC):
 
     def for_second_moments(self) -> "Codec | None":
         """Return a codec that never turns a positive value into zero or less. With None, such values travel whole."""
+        return None
+
+    def for_whole_values(self) -> "Codec | None":
+        """Return a codec that is fine enough for weights, and not only for their changes. Rounds in groups use it."""
         return None
 
 

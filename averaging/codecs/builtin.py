@@ -36,8 +36,11 @@ class Blockwise(Codec):
         headers = data[:split].view(dtype).view(blocks, -1)
         return self._decode(headers, data[split:].view(blocks, -1)).view(-1)[:count]
 
-    def for_second_moments(self) -> Codec:
+    def for_second_moments(self) -> Codec | None:
         return Logarithms(max(8, self.bits))
+
+    def for_whole_values(self) -> Codec | None:
+        return self if self.bits >= 8 else CODECS["int8"]
 
     def settings(self) -> dict[str, Any]:
         return {}  # the name says it all

@@ -13,16 +13,18 @@ class ErrorFeedback:
     :ivar residuals: by tensor, as of the last round that was accepted.
     """
 
-    def __init__(self, codec: Codec) -> None:
-        self.codec = codec
+    def __init__(self) -> None:
         self.residuals: dict[str, torch.Tensor] = {}
 
-    def encode(self, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor) -> torch.Tensor:
+    @staticmethod
+    def encode(
+        codec: Codec, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor
+    ) -> torch.Tensor:
         """Encode `values` for a mean that multiplies them by `scale`. It fills `still_owed`."""
         repays = scale >= LEAST_SCALE_TO_REPAY
-        values = torch.add(values, owed, alpha=1 / scale if repays else 0)
-        data = encoded(self.codec, values.nan_to_num_())
-        values -= decoded(self.codec, data, len(values), values.dtype)
+        values = torch.add(values, owed, alpha=codec.error_decay / scale if repays else 0)
+        data = encoded(codec, values.nan_to_num_())
+        values -= decoded(codec, data, len(values), values.dtype)
         if repays:
             torch.mul(values, scale, out=still_owed)
         else:

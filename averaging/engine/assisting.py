@@ -6,7 +6,7 @@ import logging
 import random
 import time
 
-from averaging.codecs.builtin import CODECS
+from averaging.codecs.sparse import codec_described_as
 from averaging.engine.gossip import StatusListener
 from averaging.engine.membership import Membership
 from averaging.engine.rounds.compression import Compression
@@ -86,9 +86,10 @@ class Assisting(Membership):
         if digest_of(spec.schema) != digest:
             raise ValueError("a member described other tensors than it announced")
         slots = slots_from(spec.tensors)
-        if spec.codec and spec.codec not in CODECS:
+        codec = codec_described_as(spec.codec)
+        if spec.codec and not codec:
             raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
-        compression = Compression(CODECS[spec.codec]) if spec.codec else None
+        compression = Compression(codec) if codec else None
         self.driver.settings = RoundSettings(compression=compression, clips=spec.clips, group_sizes=spec.sizes)
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
         return Begin(offer, spec.schema, digest, min_size=1), Snapshot(slots, BufferPool(), has_values=False)

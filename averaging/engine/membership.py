@@ -1,18 +1,27 @@
 """An averager's place in a run: its roster, and who handles each message."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 
 from averaging.engine.gossip import Gossip, StatusListener
+from averaging.engine.neighbours import Neighbours
 from averaging.engine.rounds.driver import Driver, RoundSettings
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Donor, Sharing
 from averaging.engine.state.download import Download, NoStateError, Wish
 from averaging.engine.state.image import Image, State
-from averaging.protocol import events, grid, wire
+from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import AskSpec
-from averaging.protocol.messages import AveragingMode, CommitMessage, Contribution, MatchMessage, Mean, Notice, Taken
+from averaging.protocol.messages import (
+    AveragingMode,
+    CommitMessage,
+    Contribution,
+    Hubs,
+    MatchMessage,
+    Mean,
+    Notice,
+    Taken,
+)
 from averaging.protocol.report_messages import AskReport
 from averaging.protocol.state_messages import ToDonor, ToJoiner
 from averaging.tensors.buffers import BufferPool
@@ -48,8 +57,8 @@ class Membership:
         self._download_turn = asyncio.Lock()  # a donor keeps one snapshot for each joiner
         self._on_node_failure = on_node_failure
         self._in_rounds: set[str] = set()  # neither observers nor relayed peers
-        self._gridded: object = None
-        self._depths = grid.UNDIVIDED
+        self.neighbours = Neighbours(roster, self.driver.handle)
+        self.driver.on_committed = self.neighbours.on_committed
 
     async def close(self) -> None:
         await self._donor.close()
@@ -80,14 +89,10 @@ class Membership:
         return [*self.roster.peers(Role.MEMBER), *self.roster.keepers()]
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
-        sizes = self.driver.settings.group_sizes
-        if (others, sizes) != self._gridded:
-            self._gridded = others, sizes
-            depths = grid.depths_for(self.roster.me, others, *sizes) if sizes else grid.UNDIVIDED
-            if depths != self._depths:
-                self._depths = depths
-                self.driver.handle(events.Regridded(depths))
-        return functools.partial(grid.are_neighbours, self.roster.me, self._depths)
+        settings = self.driver.settings
+        if settings.hubs:
+            return self.neighbours.among_hubs(others, settings.hubs, listens=self.roster.is_reachable)
+        return self.neighbours.on_the_grid(others, settings.group_sizes)
 
     def on_peer_up(self, peer: str) -> None:
         role = self.roster.role_of(peer)
@@ -95,6 +100,7 @@ class Membership:
             self.gossip.on_peer_up(peer)
         if role in (Role.MEMBER, Role.ASSISTANT) and peer in self.roster.links:
             self._in_rounds.add(peer)
+            self.neighbours.on_peer_up(peer)
             self.driver.handle(events.PeerUp(peer, role is Role.ASSISTANT))
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
@@ -117,6 +123,8 @@ class Membership:
             self.gossip.on_notice(peer, message)
         if isinstance(message, Taken):
             self.gossip.on_taken(message)
+        elif isinstance(message, Hubs) and peer in self._in_rounds:
+            self.neighbours.on_hubs(message)
         elif isinstance(message, ToDonor):
             self._donor.on_message(peer, message)
         elif isinstance(message, ToJoiner):

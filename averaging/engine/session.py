@@ -61,6 +61,7 @@ class Session:
     """Any thread may call it, except the event loop's.
 
     :param group_sizes: the least and the most members of a round, or None if the swarm must stay in one group.
+    :param hubs: how many peers reduce for that one group, or 0 for all.
     :param agreed: the names and values of the client's own settings that all members must share.
     :param current_step: for observers.
     :param on_applied: called for each round as its values are written.
@@ -75,6 +76,7 @@ class Session:
         *,
         group_sizes: tuple[int, int] | None,
         current_step: Callable[[], int],
+        hubs: int = 0,
         agreed: Schema = (),
         on_applied: Callable[[], None] = lambda: None,
     ) -> None:
@@ -101,6 +103,7 @@ class Session:
             Compression(codec) if codec else None,
             aggregator == "clip",
             group_sizes,
+            hubs,
         )
         self.round_settings = ("compression", description_of(codec) if codec else "none"), ("aggregator", aggregator)
         self._schema = tuple((SETTING + name, value) for name, value in (*self.round_settings, *agreed))
@@ -255,6 +258,10 @@ class Session:
     def post_taken(self, news: Taken) -> None:
         if membership := self.membership:
             membership.gossip.post_taken(news)
+
+    def distant_members(self) -> frozenset[str]:
+        """Return the members that a peer knows of where it is linked only to the hubs."""
+        return membership.neighbours.distant if (membership := self.membership) else frozenset()
 
     def state_limit(self, own_bytes: int) -> int:
         """Return the most that a download may be."""

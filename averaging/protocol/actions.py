@@ -35,6 +35,7 @@ class StartRound:
     checks_weights: bool  # the standing needs a fingerprint
     checks_remainder: bool  # and that must cover the remainder
     is_awaited: bool  # training stands still until it ends
+    largest: int  # the most members that any round of this run may have
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from averaging.protocol import grid
 from averaging.protocol.fields import NEVER, Depths
 from averaging.protocol.messages import TURNS, Announce
-from averaging.protocol.positions import Status
+from averaging.protocol.positions import Position, Status, best_of
 from averaging.timeouts import QUIET_SECONDS, TURN_MEMORY_SECONDS
 
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
+
+# Assistants lead because everyone can reach them, and veterans because they know who to expect.
+ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)
 
 
 @dataclass
@@ -27,33 +30,42 @@ class Attendee:
     is_loading: bool = False
     is_away: bool = False
     due_from: float = float("-inf")  # when it finished loading
+    status: Status | None = None
 
 
 class Attendance:
     def __init__(self, me: str, now: float) -> None:
         self.peers: dict[str, Attendee] = {}
+        self.leaders: set[str] = set()  # whose last announcement says that they could lead
+        self._gridded: set[str] = set()
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
         self.turn = 0  # picks the axis of a divided swarm
         self.depths = grid.UNDIVIDED
         self._me = me
         self._most_peers = 0
+        self._members = 0
         self._last_arrival = now
         self._cells: dict[tuple[int, int], dict[str, Attendee]] = {}  # by axis and depth, until the roster changes
 
     def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
         self._cells.clear()
         self.peers[peer] = Attendee(is_assistant, grid.closeness(self._me, peer))
-        self._most_peers = max(self._most_peers, sum(not each.is_assistant for each in self.peers.values()))
+        self._members += not is_assistant
+        self._most_peers = max(self._most_peers, self._members)
         self._last_arrival = now
 
     def on_down(self, peer: str) -> None:
         self._cells.clear()
-        del self.peers[peer]
+        self._members -= not self.peers.pop(peer).is_assistant
+        self.leaders.discard(peer)
+        self._gridded.discard(peer)
 
     def on_announce(self, peer: str, announce: Announce, now: float) -> None:
         attendee = self.peers[peer]
         if announce.depths != attendee.depths:
             self._cells.clear()
+        (self.leaders.discard if announce.tier == CLIENT else self.leaders.add)(peer)
+        (self._gridded.add if any(announce.depths) else self._gridded.discard)(peer)
         attendee.announce = announce
         attendee.turn = announce.turn
         attendee.depths = announce.depths
@@ -69,6 +81,7 @@ class Attendance:
         if (attendee.is_away, attendee.is_loading) != (status.is_away, status.is_loading):
             attendee.absences = 0
             attendee.due_from = -NEVER if status.is_loading or status.is_away else now
+        attendee.status = status
         attendee.is_away = status.is_away
         attendee.is_loading = status.is_loading
 
@@ -105,6 +118,8 @@ class Attendance:
 
     def catch_up(self, now: float) -> bool:
         """Move on to the turn that most of our cell has reached, and return whether that is a later one."""
+        if not (any(self.depths) or self._gridded):
+            return False
         ahead = max(0, statistics.median_low(self._turns_in_cell(now)))
         self.turn = (self.turn + ahead) % TURNS
         return ahead > 0
@@ -131,6 +146,16 @@ class Attendance:
         ):
             return 0.0
         return PATIENCE_DECAY**attendee.absences
+
+    def is_taking_the_run_on(self, peer: str, own: Position) -> bool:
+        """Return whether it is in a round at our position, or has come out of one. Ours would be a second."""
+        attendee = self.peers[peer]
+        status = attendee.status
+        if status is None or attendee.announce or status.is_loading or status.is_away:
+            return False
+        if status.position == own:
+            return status.is_in_round
+        return status.position.rounds > own.rounds and best_of([own, status.position]) != own
 
     def trusted_at(self, target_size: int | None, straggler_wait: float) -> float:
         """Return the time from which the roster counts as complete."""

@@ -33,14 +33,15 @@ class Commit:
         self.blame: Blame | None = None  # for the first trouble
         self.suspect: Blame | None = None  # who holds up the tensors, and so is the cause of anyone's timeout
         self.troubled_since = self._next_ballot = self._next_roll_call = NEVER
-        self.uninformed = set(plan.contacts(me))  # linked, and not yet known to have the decision
         self._me = me
         self._send = send
         self._round = plan.round_id
         self._voters = plan.voters
-        self._contacts = plan.contacts(me)
+        self._contacts = dict.fromkeys(plan.contacts(me))
+        self.uninformed = set(self._contacts)  # linked, and not yet known to have the decision
         self._assistants = {seat.peer for seat in plan.seats if seat.offer.is_assistant}
         self._readies: dict[str, bytes] = {}
+        self._digests: collections.Counter[bytes] = collections.Counter()
         self._promised = 0
         self._accepted: tuple[int, bool] | None = None
         self._latest_accepts: dict[str, tuple[int, bool]] = {}
@@ -145,8 +146,10 @@ class Commit:
                 self.on_trouble(f"{peer} lost contact with a member", now)
 
     def _on_ready(self, peer: str, digest: bytes, now: float) -> None:
+        counts = self._digests
+        if peer not in self._readies and digest:
+            counts[digest] += 1
         self._readies.setdefault(peer, digest)
-        counts = collections.Counter(filter(None, self._readies.values()))
         if len(counts) > 1:
             odd = [member for member, each in self._readies.items() if counts[each] == 1]
             self.on_trouble(_DIFFERENT_RESULTS, now)
@@ -200,7 +203,7 @@ class Commit:
         self.decision = Decided(self._round, commit, "" if commit else reason[:MAX_REASON], is_own_fault)
         self._broadcast(self.decision, self._contacts)
 
-    def _broadcast(self, message: CommitMessage, peers: list[str]) -> None:
+    def _broadcast(self, message: CommitMessage, peers: Collection[str]) -> None:
         for peer in peers:
             if peer == self._me:
                 self._inbox.append((peer, message))

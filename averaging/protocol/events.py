@@ -22,10 +22,11 @@ class Begin:
     timeout: float | None = None
     retry: bool = True
     avoided: frozenset[str] = frozenset()  # peers not to sit with
+    largest: int = MAX_GROUP
 
     @property
     def max_size(self) -> int:
-        return max(self.min_size, min(self.target_size or MAX_GROUP, MAX_GROUP))
+        return max(self.min_size, min(self.target_size or self.largest, self.largest))
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class Regridded:
     """The swarm has grown or shrunk so much that this peer's cells are others."""
 
     depths: Depths
+
+
+@dataclass(frozen=True)
+class Reseated:
+    """This peer has become a hub, or has stopped being one and only contributes."""
+
+    is_hub: bool
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,7 @@ Event = (
     | PeerUp
     | PeerDown
     | Regridded
+    | Reseated
     | Received
     | Reduced
     | ReduceFailed

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from averaging.limits import MAX_DEPTH, MAX_GROUP, MAX_LINKED_PEERS, MAX_NAME, MAX_REASON, MAX_TENSORS
+from averaging.limits import MAX_DEPTH, MAX_LINKED_PEERS, MAX_MEMBERS, MAX_NAME, MAX_REASON, MAX_TENSORS
 
 NEVER = float("inf")
 
@@ -15,7 +15,7 @@ Name = Annotated[str, Meta(max_length=MAX_NAME)]
 Reason = Annotated[str, Meta(max_length=MAX_REASON)]
 Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out NaN and infinity
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
-GroupSize = Annotated[int, Meta(ge=1, le=MAX_GROUP)]
+GroupSize = Annotated[int, Meta(ge=1, le=MAX_MEMBERS)]
 Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
 Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
 Depths = tuple[Depth, Depth]  # how often the swarm is halved on each axis of the grid

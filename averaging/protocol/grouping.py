@@ -55,10 +55,11 @@ def dismissals(seating: Seating, joins: Mapping[str, Join]) -> dict[str, Dismiss
     found = {}
     for group in seating.groups:
         laggards, donors = _out_of_step(group)
-        positions = [standings[peer].position for peer in donors]
+        positions = {standings[peer].position for peer in donors}
+        nearest = sorted(donors, key=lambda peer: group[peer].mode is CLIENT)[:MAX_GROUP]
         for peer in laggards:
             has_drifted = peer in standings and standings[peer].position in positions
-            found[peer] = Dismiss(joins[peer].ticket, tuple(donors), has_drifted)
+            found[peer] = Dismiss(joins[peer].ticket, tuple(nearest), has_drifted)
     return found
 
 
@@ -68,12 +69,13 @@ def _out_of_step(group: Group) -> tuple[list[str], list[str]]:
     if not standings:
         return [], []
     level = in_step(standings, [peer for peer, offer in group.items() if offer.excluded])
-    return [peer for peer, offer in group.items() if peer not in level and offer.mode is not AUX], level
+    seated = set(level)
+    return [peer for peer, offer in group.items() if peer not in seated and offer.mode is not AUX], level
 
 
 def largest_group(min_size: int, max_size: int) -> int:
     """A group outgrows its target where somebody would otherwise be left alone, unless its size is pinned."""
-    return max_size if min_size == max_size != 2 else MAX_GROUP
+    return max_size if min_size == max_size != 2 else max(MAX_GROUP, max_size)
 
 
 def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
@@ -86,7 +88,9 @@ def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
     size = sum(not seat.offer.is_assistant for seat in plan.seats)
     if not join.min_size <= size <= largest_group(join.min_size, join.max_size):
         return "its size is not one that this peer asked for"
-    if any(peer in shunned for peer in plan.peers):
+    if any(rank >= len(plan.seats) for rank in plan.hubs):
+        return "it names a hub that it does not seat"
+    if shunned and any(peer in shunned for peer in plan.peers):
         return "it seats a peer that is left out"
     if any(len(seat.offer.active) != len(join.offer.active) for seat in plan.seats):
         return "its members list different numbers of tensors"
@@ -124,9 +128,10 @@ def _cut_off(joins: Mapping[str, Join]) -> set[str]:
     """Return the members, other than clients and the leader, that lack a link to another member."""
     everyone = set(joins)
     clients = {peer for peer, join in joins.items() if join.offer.mode is CLIENT}
+    reducers = everyone - clients
     ends: set[str] = set()
     for peer, join in joins.items():
-        if missing := (everyone - clients if peer in clients else everyone) - join.linked - {peer}:
+        if missing := (reducers if peer in clients else everyone) - join.linked - {peer}:
             ends |= {peer, *missing}
     return ends - clients - set(list(joins)[:1])
 

@@ -17,7 +17,7 @@ from averaging.errors import (
     SchemaMismatchError,
     TooManyPeersError,
 )
-from averaging.limits import MAX_FAILED_ROUNDS, MAX_GROUP, STATUSES_A_SECOND
+from averaging.limits import MAX_FAILED_ROUNDS, MAX_MEMBERS, MAX_SKIPPED_STEPS, STATUSES_A_SECOND
 from averaging.protocol import actions
 from averaging.protocol.actions import Procedure
 from averaging.protocol.catch_up import CatchUp
@@ -35,6 +35,7 @@ from averaging.timeouts import (
 @dataclass
 class _Round:
     min_size: int
+    is_awaited: bool
     end: RoundRecord | AveragingError | None = None
     is_over: bool = False  # with no `end`, it was cancelled
 
@@ -55,6 +56,8 @@ class History:
         self._seniority = 0
         self._samples = 0.0
         self._period = 0.0
+        self._is_due = False
+        self._training_since = now
         self._posted: Status | None = None
         self._posted_at = -NEVER
 
@@ -76,6 +79,8 @@ class History:
             has_flushed=self.has_flushed,
             has_stepped=self.progress.steps > 0,
             settings=self.rules.settings,
+            is_due=self._is_due and self._round is None,
+            steps=self._all_steps * self.rules.steps_at_own_pace,
         )
 
     @property
@@ -102,7 +107,7 @@ class History:
         status = self.status
         quiet = max(STATUS_SECONDS, len(self.others.members) / STATUSES_A_SECOND)
         is_due = is_sign_of_life and now >= self._posted_at + quiet
-        if self._posted and not is_due and status == replace(self._posted, period=status.period):
+        if self._posted and not is_due and status == replace(self._posted, period=status.period, steps=status.steps):
             return None
         self._posted = status
         self._posted_at = now
@@ -123,7 +128,31 @@ class History:
 
     def has_gathered(self, samples: float, target: float) -> bool:
         self._samples = samples
-        return self.others.have_gathered(self.status, target, self.now - self.straggler_wait)
+        return self._is_time(
+            samples + sum(each.samples for each in self.others.level_with(self.progress.position)) >= target
+        )
+
+    def has_trained_for(self, seconds: float) -> bool:
+        return self._is_time(self.now - self._training_since >= seconds)
+
+    def follow_the_fastest(self) -> int:
+        """Count the steps that another peer has taken beyond ours, and return how many that are."""
+        if not self.rules.steps_at_own_pace:
+            return 0
+        position = self.progress.position
+        fastest = max([position.steps, *(each.steps for each in self.others.level_with(position))])
+        skipped = max(0, min(MAX_SKIPPED_STEPS, fastest - self._all_steps))
+        self.progress = replace(self.progress, steps=self.progress.steps + skipped)
+        return skipped
+
+    @property
+    def _all_steps(self) -> int:
+        return self.progress.prior_steps + self.progress.steps
+
+    def _is_time(self, is_due: bool) -> bool:
+        self._is_due = is_due
+        is_called = is_due or self.others.are_calling(self.progress.position)
+        return is_called and self.others.are_ready(self.status, self.now - self.straggler_wait)
 
     # News
 
@@ -142,6 +171,8 @@ class History:
             self._round.is_over = True
 
     def on_applied(self, record: RoundRecord) -> None:
+        if self._round and self._round.is_awaited:
+            self._training_since = self.now
         self._round = None
         self.progress = self.progress.after(record)
         self.catch_up.on_applied()
@@ -159,6 +190,8 @@ class History:
         self._round = None
         self._seniority = 0
         self._samples = 0.0
+        self._is_due = False
+        self._training_since = self.now
 
     # Procedures
 
@@ -172,6 +205,7 @@ class History:
         if (unlike := self.others.unlike(self.rules.settings)) and len(unlike) == len(self.others.latest):
             raise SchemaMismatchError(f"This peer cannot join the run: {next(iter(unlike.values()))}.")
         yield from self.catch_up.enter()
+        self._training_since = self.now
 
     def synchronous_step(self) -> Procedure[None]:
         """The gradients are ready. If no round is applied, the step must not be taken."""
@@ -235,14 +269,16 @@ class History:
         )
         standing = Standing(
             position,
-            steps=self.progress.prior_steps + self.progress.steps + self.rules.is_synchronous,
+            steps=self._all_steps + self.rules.is_synchronous,
             seniority=self._seniority,
             has_been_seated=self._has_been_seated,
             needs_one_group=self.rules.needs_one_group,
             is_flushing=self.is_flushing,
             was_repaired=self.catch_up.was_repaired,
         )
-        self._round = _Round(self._min_size())
+        self._round = _Round(self._min_size(), is_awaited)
+        self._is_due = False
+        self._training_since = self.now
         self.catch_up.on_round_started()
         try:
             yield actions.StartRound(
@@ -256,6 +292,7 @@ class History:
                 checks_weights=(is_check_due and self.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
                 is_awaited=is_awaited,
+                largest=self.rules.largest_group,
             )
         except BaseException:  # the trainer could not start it
             self._round = None
@@ -304,14 +341,14 @@ class History:
 
     def _min_size(self) -> int:
         """Return `min_peers`, except that a flush does not wait for peers that have left or finished."""
-        insisted = min(MAX_GROUP, 1 + len(self.others.wanting_a_round())) if self.insists_on_all else 1
+        insisted = min(self.rules.largest_group, 1 + len(self.others.wanting_a_round())) if self.insists_on_all else 1
         if not (self.is_flushing and self.has_met_others):
             return max(insisted, self.rules.min_peers)
         finished = sum(status.has_flushed for status in self.others.latest.values())
         return max(insisted, min(self.rules.min_peers, 1 + len(self.others.present) - finished))
 
     def _largest_group(self) -> int:
-        return min(MAX_GROUP, self.rules.target_group_size or MAX_GROUP)
+        return min(MAX_MEMBERS, self.rules.target_group_size or MAX_MEMBERS)
 
 
 def _tolerate(error: AveragingError) -> Procedure[None]:

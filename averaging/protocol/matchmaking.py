@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from averaging.protocol.attendance import Attendance
+from averaging.limits import MAX_GROUP
+from averaging.protocol import hubs
+from averaging.protocol.attendance import ASSISTANT, CLIENT, NEWCOMER, VETERAN, Attendance
 from averaging.protocol.events import Begin
 from averaging.protocol.fields import NEVER
 from averaging.protocol.grouping import Seating, arrange, dismissals
@@ -27,11 +29,9 @@ from averaging.protocol.messages import (
     Seat,
     Withdraw,
 )
+from averaging.protocol.positions import Position
 from averaging.protocol.shares import shares
-from averaging.timeouts import LINK_GRACE_SECONDS, LISTEN_SECONDS, REDRAW_SECONDS, STUCK_SECONDS
-
-# Assistants lead because everyone can reach them, and veterans because they know who to expect.
-ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)
+from averaging.timeouts import LINK_GRACE_SECONDS, LISTEN_SECONDS, REDRAW_SECONDS, ROUND_STALL_SECONDS, STUCK_SECONDS
 
 
 class Search:
@@ -75,6 +75,10 @@ class Search:
         self._has_turned_away = False
         self._viable_since: float | None = None
         self._last_join = -NEVER
+        self._absentee: str | None = None  # who held up the group when we last looked, while nobody has left it since
+        self._latest_close = NEVER
+        self._wait = request.straggler_wait
+        self._position: Position | None = None  # of a run that must not fork
         self._listen_until = NEVER
         self._announce_to_all()
 
@@ -92,6 +96,7 @@ class Search:
 
     def on_peer_down(self, peer: str) -> None:
         self._followers.pop(peer, None)
+        self._absentee = None
         self._seating = None
         if peer == self.leader:
             self.wants_new_ticket = True  # the old one may be in a plan that never reached us
@@ -111,6 +116,7 @@ class Search:
             self._last_join = now
             self._seating = None
             self._must_close_by[peer] = NEVER if join.patience is None else now + join.patience
+            self._latest_close = min(self._latest_close, self._must_close_by[peer])
         else:
             self._turn_away(peer, join)
 
@@ -134,12 +140,13 @@ class Search:
         if peer in self._followers and self._followers[peer].ticket == ticket:
             del self._followers[peer]
             self._seating = None
+            self._absentee = None
         if (peer, ticket) == (self.leader, self._leader_ticket):
             self._stop_following()
 
     def withdraw(self, plan: Plan | None = None) -> None:
         """Tell everyone who does not learn it from `plan` that this ticket is spent."""
-        members = plan.peers if plan else []
+        members = set(plan.peers if plan else ())
         for peer in self._attendance.peers:
             if peer not in members:
                 self._send(peer, Withdraw(self.ticket))
@@ -179,7 +186,22 @@ class Search:
             return True
         return False
 
+    def _is_surely_waiting(self, now: float) -> bool:
+        """In a large swarm, to arrange everyone again at each join would take time with the square of its size."""
+        if len(self._followers) < MAX_GROUP:
+            return False
+        until = -NEVER
+        if len(self._followers) + 1 < self._request.min_size:
+            until = self._last_join + REDRAW_SECONDS
+        elif self._absentee and self._absentee not in self._followers and self._viable_since is not None:
+            until = min(self._latest_close, self._wait_for(self._absentee, self._viable_since, self._wait))
+        if now < until:
+            self.next_deadline = min(self.next_deadline, until)
+        return now < until
+
     def _lead(self, now: float) -> list[Plan]:
+        if self._is_surely_waiting(now):
+            return []
         joins = {self._me: self.own_join(now), **self._followers}
         seating = self._seating = self._seating or arrange(self._me, joins, self._shuns())
         if not seating.groups:
@@ -191,6 +213,7 @@ class Search:
         if self._viable_since is None:
             self._viable_since = now
             self._must_close_by[self._me] = now + (self._deadline - now) / 2
+            self._latest_close = min(self._latest_close, self._must_close_by[self._me])
         closing_time = self._closing_time(seating, joins, self._viable_since)
         if now < closing_time:
             self.next_deadline = min(self.next_deadline, closing_time)
@@ -203,8 +226,10 @@ class Search:
         plans = []
         for round_id, group in zip(round_ids, seating.groups, strict=True):
             offers = list(group.values())
-            seats = map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers))
-            plans.append(Plan(round_id, tuple(seats), is_partial))
+            # Any few templates will do, and a plan goes to every member.
+            offers[MAX_GROUP:] = (msgspec.structs.replace(each, template=b"") for each in offers[MAX_GROUP:])
+            seats = tuple(map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers)))
+            plans.append(Plan(round_id, seats, is_partial, hubs.successors(seats)))
         return plans
 
     def _dismiss(self, dismissed: dict[str, Dismiss]) -> None:
@@ -220,17 +245,29 @@ class Search:
         wait = self._request.straggler_wait
         if self._offer.is_assistant:  # it has no settings of its own
             wait = max(join.straggler_wait for join in joins.values() if not join.offer.is_assistant)
-        reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait))]
+        self._wait = wait
+        standings = (join.offer.standing for join in joins.values())
+        self._position = next((each.position for each in standings if each and each.needs_one_group), None)
         unwelcome = set().union(*self._shuns().values())
-        for peer, attendee in attendance.cell().items():
-            if peer not in joins and peer not in unwelcome and self._is_on_terms_with(peer):
-                patience = attendance.patience_for(peer, self._request.schema_digest)
-                longest = max(wait, STUCK_SECONDS) if attendee.announce else wait
-                reasons_to_wait.append(max(since, attendee.due_from) + patience * longest)
+        waits = {
+            peer: self._wait_for(peer, since, wait)
+            for peer in attendance.cell()
+            if peer not in joins and peer not in unwelcome and self._is_on_terms_with(peer)
+        }
+        self._absentee = max(reversed(waits), key=waits.__getitem__, default=None)
+        reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait)), *waits.values()]
         if seating.lacks_links:
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
             reasons_to_wait.append(min(since + wait, grace))
         return min(max(reasons_to_wait), *(self._must_close_by[peer] for group in seating.groups for peer in group))
+
+    def _wait_for(self, peer: str, since: float, wait: float) -> float:
+        attendance = self._attendance
+        if self._position and attendance.is_taking_the_run_on(peer, self._position):
+            return since + ROUND_STALL_SECONDS
+        attendee = attendance.peers[peer]
+        longest = max(wait, STUCK_SECONDS) if attendee.announce else wait
+        return max(since, attendee.due_from) + attendance.patience_for(peer, self._request.schema_digest) * longest
 
     def _shuns(self) -> dict[str, frozenset[str]]:
         announces = {peer: self._attendance.peers[peer].announce for peer in self._followers}
@@ -243,9 +280,9 @@ class Search:
     def _lowest_other_ticket(self) -> tuple[str, bytes] | None:
         open_to_us = [
             (announce.tier, announce.ticket, peer)
-            for peer, attendee in self._attendance.cell().items()
-            if (announce := attendee.announce)
-            and announce.tier != CLIENT
+            for peer in self._attendance.leaders
+            if (attendee := self._attendance.cell().get(peer))
+            and (announce := attendee.announce)
             and announce.schema_digest == self._request.schema_digest
             and not attendee.follows_another
             and not self._attendance.turns_ahead(attendee)

@@ -6,8 +6,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import (
+    MAX_ASSISTANTS,
     MAX_BLOCKS,
     MAX_GATHER_BYTES,
+    MAX_HUBS,
     MAX_METRICS,
     MAX_PASSES,
     MAX_SEATS,
@@ -21,6 +23,8 @@ from averaging.protocol.positions import Standing, Status
 TURNS = 4  # they go round, so no two peers are ever more than two apart
 
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
+
+Rank = Annotated[int, Meta(ge=0, lt=MAX_SEATS)]  # a seat's place in its plan
 
 
 class AveragingMode(enum.Enum):
@@ -53,6 +57,7 @@ class Offer(Struct, frozen=True, array_like=True):
     last_group: Digest = b""  # the id of its last round
     is_assistant: bool = False  # an auxiliary peer that is no member: it counts towards no group size
     standing: Standing | None = None  # of an attached peer
+    hubs: Annotated[int, Meta(ge=0, le=MAX_HUBS)] = 0  # that its run should have, if this peer could be one
 
     @property
     def is_idle(self) -> bool:
@@ -98,6 +103,14 @@ class Taken(Message, frozen=True, tag="taken"):
     dataset: Name
     number: Annotated[int, Meta(ge=0, le=MAX_PASSES)]
     blocks: Annotated[bytes, Meta(max_length=MAX_BLOCKS // 8)]
+
+
+class Hubs(Message, frozen=True, tag="hubs"):
+    """These are the hubs that a plan named this many seconds ago, and the assistants that I am linked to."""
+
+    peers: Annotated[tuple[Name, ...], Meta(max_length=MAX_HUBS)]
+    age: Amount
+    assistants: Annotated[tuple[Name, ...], Meta(max_length=MAX_ASSISTANTS)]
 
 
 class Withdraw(Message, frozen=True, tag="withdraw"):
@@ -152,6 +165,7 @@ class RoundMessage(Message, frozen=True):
 class Plan(RoundMessage, frozen=True, tag="plan"):
     seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
     is_partial: bool = False  # other groups of the swarm average beside this one
+    hubs: Annotated[tuple[Rank, ...], Meta(max_length=MAX_HUBS)] = ()  # from the next round on
 
     @property
     def peers(self) -> list[str]:
@@ -178,7 +192,7 @@ class Mean(RoundMessage, frozen=True, tag="mean"):
     """Followed by the average of one chunk."""
 
     chunk: Count
-    clipped: Annotated[tuple[Annotated[int, Meta(ge=0, lt=MAX_SEATS)], ...], Meta(max_length=MAX_SEATS)] = ()  # ranks
+    clipped: Annotated[tuple[Rank, ...], Meta(max_length=MAX_SEATS)] = ()
 
 
 class Ready(RoundMessage, frozen=True, tag="ready"):

@@ -16,7 +16,7 @@ from averaging.protocol.diagnosis import Findings, first_difference
 from averaging.protocol.fields import NEVER
 from averaging.protocol.grouping import flaw_in
 from averaging.protocol.matchmaking import Search
-from averaging.protocol.messages import CommitMessage, Decided, MatchMessage, Offer, Plan
+from averaging.protocol.messages import AveragingMode, CommitMessage, Decided, MatchMessage, Offer, Plan
 from averaging.timeouts import DOUBT_SECONDS, FIRST_REPORT_SECONDS, LINGER_SECONDS, MAX_REPORT_SECONDS, PARTING_SECONDS
 
 
@@ -41,6 +41,7 @@ class Participant:
         self._attendance = Attendance(me, now)
         self._bans = BanList()
         self._last_group = b""
+        self._is_hub = True
         self._step: _Step | None = None
         self._search: Search | None = None
         self._round: Commit | None = None
@@ -92,6 +93,10 @@ class Participant:
                 self._end_step(now, f"{self._me} cancelled its step")
             case events.Regridded(depths):
                 self._attendance.depths = depths
+                if self._search:
+                    self._search.wants_new_ticket = True
+            case events.Reseated(is_hub):
+                self._is_hub = is_hub
                 if self._search:
                     self._search.wants_new_ticket = True
             case events.PeerUp(peer, is_assistant):
@@ -266,8 +271,9 @@ class Participant:
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
             self._attendance.catch_up(now)
             step.findings.shunned = shunned = self._shunned(step, now)
+            offer = step.offer if self._is_hub else msgspec.structs.replace(step.offer, mode=AveragingMode.CLIENT)
             self._search = Search(
-                self._me, step.request, step.offer, step.deadline, self._attendance, shunned, self._rng, self._send
+                self._me, step.request, offer, step.deadline, self._attendance, shunned, self._rng, self._send
             )
             plans = self._search.advance(now)
         if dismissal := self._search.dismissal:

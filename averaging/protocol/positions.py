@@ -44,7 +44,7 @@ class Position(Struct, frozen=True, array_like=True):
 
 def best_of(positions: Iterable[Position]) -> Position:
     """Within one origin, more samples win. Between origins, samples may be of any size, so steps come first."""
-    heads = {each.lineage: each for each in sorted(positions, key=_rank_within_origin)}
+    heads = {each.lineage: each for each in sorted(dict.fromkeys(positions), key=_rank_within_origin)}
     return max(heads.values(), key=_rank_between_origins)
 
 
@@ -73,6 +73,8 @@ class Status(Struct, frozen=True, array_like=True):
     has_stepped: bool = False
     is_copying: bool = False  # a keeper, now
     settings: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=8)] = ()  # that rounds need to be the same
+    is_due: bool = False  # it is time for a round, and it only trains on until the slower peers are ready
+    steps: Count = 0  # behind its weights, where peers step at their own pace
 
 
 def donor_rank(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
@@ -137,4 +139,5 @@ def in_step(standings: Mapping[str, Standing], non_finite: Collection[str] = ())
     checked = {peer: each for peer, each in level.items() if each.fingerprint and each.position == best}
     votes = collections.Counter(each.fingerprint for peer, each in checked.items() if peer not in non_finite)
     claims = [(votes[each.fingerprint], each.seniority, each.fingerprint) for each in checked.values()]
-    return [peer for peer, each in level.items() if peer not in checked or each.fingerprint == max(claims)[-1]]
+    winner = max(claims)[-1] if claims else b""
+    return [peer for peer, each in level.items() if peer not in checked or each.fingerprint == winner]

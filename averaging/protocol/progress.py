@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict, astuple, replace
 
-from averaging.limits import MAX_CHECK_INTERVAL, UNLIKE_CHECK_INTERVAL
+from averaging.limits import MAX_CHECK_INTERVAL, MAX_GROUP, MAX_MEMBERS, UNLIKE_CHECK_INTERVAL
 from averaging.protocol.fields import Count
 from averaging.protocol.positions import Position, RoundRecord
 
@@ -21,8 +21,18 @@ class Rules:
     may_start_run: bool = True
     needs_one_group: bool = True
     is_synchronous: bool = False  # the weights should be the same everywhere after every round
+    steps_at_own_pace: bool = False  # so each peer counts the steps of the fastest
     final_rounds: int = 1  # that it takes to make the peers' models one
     settings: tuple[tuple[str, str], ...] = ()  # by name. Peers with other ones share no round.
+
+    @property
+    def has_hubs(self) -> bool:
+        """Whether a large swarm takes one mean, through a few of its peers. Otherwise it averages in groups."""
+        return self.needs_one_group or self.target_group_size is None
+
+    @property
+    def largest_group(self) -> int:
+        return MAX_MEMBERS if self.has_hubs else MAX_GROUP
 
 
 class Progress(Struct, frozen=True):

@@ -50,10 +50,14 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
     def load(one: Seat, other: Seat) -> float:
         return sum(a.share * (b.offer.mode is not AveragingMode.AUX) for a, b in ((one, other), (other, one)))
 
-    totals = {seat.peer: sum(load(seat, other) for other in plan.seats if other is not seat) for seat in plan.seats}
-    own = plan.seats[plan.peers.index(me)]
     if len(plan.seats) <= 2 or not limiting_rate(plan):
         return {}  # a single link competes with no other, and large packets cost less CPU time
+    own = plan.seats[plan.peers.index(me)]
+    trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat in plan.seats)
+    totals = {
+        seat.peer: seat.share * trainers if seat.offer.mode is AveragingMode.AUX else 1 + seat.share * (trainers - 2)
+        for seat in plan.seats
+    }
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
         for seat in plan.seats

@@ -44,3 +44,5 @@ class Report(Message, frozen=True, tag="report"):
     failures: Count
     notes: Annotated[tuple[Note, ...], Meta(max_length=MAX_NOTES)]  # the latest rounds and the latest failures
     copy: Copy | None = None  # from a keeper
+    pace: Figure | None = None  # seconds of training for one step
+    waiting: Annotated[float, Meta(ge=0, le=1)] | None = None  # the share of its time that it waits for rounds

@@ -112,12 +112,18 @@ class Statuses:
         slowest = max([own_period, *(status.period for status in self.latest.values() if not status.is_away)])
         return max(least, min(MAX_STRAGGLER_SECONDS, 2 * slowest))
 
-    def have_gathered(self, own: Status, target: float, heard_since: float) -> bool:
-        """Return whether it is time for the round of a batch that the whole swarm fills."""
-        level = [status for status in self.latest.values() if status.position == own.position]
-        is_called = any(status.is_in_round and not status.is_flushing for status in level)
-        if not is_called and own.samples + sum(status.samples for status in level) < target:
-            return False
+    def level_with(self, own: Position) -> list[Status]:
+        """Peers that average in groups are never at quite the same point."""
+        return [
+            status
+            for status in self.latest.values()
+            if status.position.rounds >= own.rounds and own.keeps_up_with(status.position) and not status.is_loading
+        ]
+
+    def are_calling(self, own: Position) -> bool:
+        return any((each.is_in_round or each.is_due) and not each.is_flushing for each in self.level_with(own))
+
+    def are_ready(self, own: Status, heard_since: float) -> bool:
         # Instead of waiting for a slower peer to finish its batch, we add more of our own.
         busy = [
             status

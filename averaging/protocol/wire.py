@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from averaging.protocol.assist_messages import AskSpec, RoundSpec
-from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Taken
+from averaging.protocol.messages import CommitMessage, Contribution, Hubs, MatchMessage, Mean, Message, Taken
 from averaging.protocol.report_messages import AskReport, Report
 from averaging.protocol.state_messages import Piece, ToDonor, ToJoiner
 
@@ -21,6 +21,7 @@ AnyMessage = (
     | AskReport
     | Report
     | Taken
+    | Hubs
 )
 
 _LENGTH = struct.Struct("!I")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
+from averaging.codecs.base import Codec
 from averaging.settings import Named
 from averaging.strategies.batch import Batch
 
@@ -43,6 +44,9 @@ class StrategyHost(Protocol):
 
     def has_gathered(self, samples: float, target: float) -> bool:
         """Tell the swarm how many samples wait here, and return whether it is time for a round of `target` in all."""
+
+    def has_trained_for(self, seconds: float) -> bool:
+        """Return whether it is time for a round that comes after this much training, here or on another peer."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,10 @@ class Strategy(Named, abc.ABC):
         """Return whether most of the loop's steps only add up gradients. The scheduler then follows the real ones."""
         return False
 
+    def steps_at_own_pace(self) -> bool:
+        """Return whether peers take unequal numbers of steps. `steps` and the scheduler then follow the fastest."""
+        return False
+
     def delays(self) -> tuple[int, float]:
         """Return the least and the most steps from a round's start until it is applied. Training goes on meanwhile."""
         return 0, 0
@@ -148,6 +156,10 @@ class Strategy(Named, abc.ABC):
         """The optimizer has stepped, or has been kept from it."""
 
     # A round
+
+    def codec(self) -> Codec | None:
+        """Return a codec that is part of the method. It replaces `compression=`, even on a peer that is alone."""
+        return None
 
     @abc.abstractmethod
     def contribute(self) -> Payload:

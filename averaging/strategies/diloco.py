@@ -1,111 +1,39 @@
 """Peers train on their own, and an outer optimizer steps on the mean of their changes."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from averaging import arguments
-from averaging.strategies.base import Outcome, Payload, Strategy
-from averaging.strategies.batch import Batch
+from averaging.strategies.anchored import Anchored
 from averaging.strategies.outer import OuterOptimizer
+from averaging.strategies.periodic import Period
 
 
 @dataclass(unsafe_hash=True)
-class DiLoCo(Strategy):
-    """Every few steps, the peers' mean change since the last round drives a Nesterov step on the common weights.
+class DiLoCo(Anchored):
+    """Now and then, the peers' mean change since the last round drives a Nesterov step on the common weights.
 
-    :param every: the optimizer steps between two rounds of the same parameter.
+    :param every: the optimizer steps between two rounds of the same parameter, or the time as a `timedelta`.
     :param outer_lr: the outer learning rate.
     :param outer_momentum: the outer momentum.
     :param fragments: split the parameters into this many parts, whose rounds are spread over the period.
     :param delay: train on for this many steps while a round runs. It is at most `every // fragments`.
+    :param target_batch_size: in place of `every`, the samples of the whole swarm in one period.
     """
 
     name = "DiLoCo"
-    work_on = "host"
 
-    every: int
+    every: Period | None = None
     outer_lr: float = 0.7
     outer_momentum: float = 0.9
     fragments: int = 1
     delay: int = 0
+    target_batch_size: float | None = None
 
     def __post_init__(self) -> None:
-        self.every = arguments.count(self.every, "every")
-        self.outer_lr = arguments.positive(self.outer_lr, "outer_lr")
+        self._check_rounds()
         self.outer_momentum = arguments.amount(self.outer_momentum, "outer_momentum")
-        self.fragments = arguments.count(self.fragments, "fragments")
-        self.delay = arguments.count(self.delay, "delay", least=0)
         if self.outer_momentum >= 1:
             raise ValueError(f"outer_momentum must be below 1, but it is {self.outer_momentum}")
-        if self.fragments > self.every:
-            raise ValueError(f"fragments ({self.fragments}) must not exceed every ({self.every})")
-        if self.delay > self.every // self.fragments:
-            raise ValueError(
-                f"delay ({self.delay}) must not exceed every // fragments ({self.every // self.fragments}), "
-                "because a round must end before the next begins"
-            )
 
-    def setup(self) -> None:
-        self._outer = OuterOptimizer(self.host, self.outer_lr, self.outer_momentum)
-        self._fragment = 0
-        self._sent: dict[str, torch.Tensor] = {}  # the parameters as the running round began
-        self._sent_batch = Batch()  # in that round, or in one that failed
-        self._unsent = [Batch()] * self.fragments  # since each fragment's last round began
-
-    def interval(self) -> int:
-        return steps_before(self._fragment, self.every, self.fragments)
-
-    def delays(self) -> tuple[int, float]:
-        return self.delay, self.delay
-
-    def final_rounds(self) -> int:
-        return self.fragments
-
-    def uses(self, in_round: bool) -> list[str]:
-        return ["parameters"] * in_round  # a new one is anchored before it has moved
-
-    def before_step(self, batch: Batch) -> None:
-        self._outer.anchor_new_parameters()
-        self._unsent = [each + batch for each in self._unsent]
-
-    def contribute(self) -> Payload:
-        if not self._sent:  # otherwise a checkpoint held this round, and it starts again as it was
-            self._outer.anchor_new_parameters()
-            fragment = self._outer.fragment(self._fragment, self.fragments)
-            self._sent = self._outer.copies(fragment) if self.delay else fragment  # which training then waits for
-            self._sent_batch += self._unsent[self._fragment]
-            self._unsent[self._fragment] = Batch()
-        return self._outer.changes(self._sent, self._sent_batch)
-
-    def apply(self, outcome: Outcome) -> None:
-        self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, has_samples=bool(outcome.samples))
-        self._fragment = (self._fragment + 1) % self.fragments
-        self._sent = {}
-        self._sent_batch = Batch()
-
-    def abort(self) -> None:
-        self._sent = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"fragment": self._fragment, **self._outer.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._fragment = arguments.count(state["fragment"], "its fragment", least=0) % self.fragments
-        self._outer.load_state_dict(state)
-
-    def unsent_state(self) -> dict[str, Any]:
-        return {"batches": [each.to_dict() for each in [self._sent_batch, *self._unsent]], "sent": dict(self._sent)}
-
-    def load_unsent_state(self, state: dict[str, Any] | None) -> None:
-        batches = [Batch()] * (1 + self.fragments) if state is None else list(map(Batch.from_dict, state["batches"]))
-        if len(batches) != 1 + self.fragments:
-            raise ValueError("it counts samples for another number of fragments")
-        self._sent_batch, *self._unsent = batches
-        self._sent = {} if state is None else self._outer.checked_copy(state["sent"])
-
-
-def steps_before(fragment: int, every: int, fragments: int) -> int:
-    """The fragments' rounds are spread evenly over the period."""
-    return (fragment + 1) * every // fragments - fragment * every // fragments
+    def _outer_optimizer(self) -> OuterOptimizer:
+        return OuterOptimizer(self.host, self.outer_lr, self.outer_momentum)

@@ -1,4 +1,4 @@
-"""DiLoCo's outer optimizer: the common weights, called anchors, and their momentum."""
+"""The outer optimizer: the common weights, called anchors, and their momentum."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,7 +56,7 @@ class OuterOptimizer:
         return Payload(tensors, batch=batch, origins={name: self._anchors[name] for name in sent})
 
     @torch.no_grad()
-    def step(self, changes: Tensors, sent: Tensors, *, has_samples: bool) -> None:
+    def step(self, changes: Tensors, sent: Tensors, *, moves: bool) -> None:
         """Take a Nesterov step, and use `changes` up. A parameter keeps what it has moved since a copy was `sent`."""
         parameters = self._parameters()
         self._anchor(changes)  # some may train only on other peers
@@ -65,7 +65,7 @@ class OuterOptimizer:
 
         def new_value(name: str) -> torch.Tensor:
             anchor = self._anchors[name]
-            if has_samples:
+            if moves:
                 self._descend(name, changes[name].to(self._device))
             if name not in sent or sent[name] is parameters[name]:
                 return anchor.to(parameters[name].dtype)
@@ -95,6 +95,9 @@ class OuterOptimizer:
 
     def _descend(self, name: str, change: torch.Tensor) -> None:
         anchor = self._anchors[name]
+        if not self._momentum:
+            anchor.sub_(change.mul_(self._rate))
+            return
         if name not in self._velocities:
             self._velocities[name] = empty_on(self._device, anchor.shape, anchor.dtype).zero_()
         for position, velocity, step in _in_blocks(anchor, self._velocities[name], change):

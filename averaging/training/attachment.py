@@ -11,7 +11,7 @@ from averaging import arguments
 from averaging.codecs.base import Codec
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import SessionOptions
-from averaging.limits import MAX_DATASET_SIZE
+from averaging.limits import MAX_DATASET_SIZE, MAX_GROUP, MAX_MEMBERS
 from averaging.protocol.progress import Rules
 from averaging.strategies import Batch, Strategy
 from averaging.training import randomness
@@ -57,7 +57,7 @@ def attach(
     :param optimizer: any PyTorch optimizer, or a list of those that step once each after the same backward pass.
         They stay your own objects.
     :param run: the name that the peers of one training run share.
-    :param strategy: `SyncGradients`, `LocalSGD`, `DiLoCo` or a `Strategy`, with the same settings on every peer.
+    :param strategy: `SyncGradients`, `LocalSGD`, `DiLoCo`, `SparseLoCo` or a `Strategy`, the same on every peer.
     :param initial_peers: addresses in the swarm. The default is `PEERMEAN_INITIAL_PEERS`, or else a new swarm.
     :param node: a node of your own, instead of `initial_peers`, to choose where it listens.
     :param model: gives tensors their real names. Its buffers are averaged, and joiners receive all of it.
@@ -67,7 +67,8 @@ def attach(
     :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
     :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
-    :param target_group_size: past this many peers (64), `LocalSGD` averages in groups, and the others refuse more.
+    :param target_group_size: past this many peers, `LocalSGD` averages in groups, and the others refuse more.
+        By default, up to 1,024 peers take one mean.
     :param on_round: called on the training thread with each round that becomes `last_round`.
     :param timeout: the most seconds for a round, or for a download to stand still. By default rounds wait for
         `min_peers` without limit.
@@ -79,10 +80,12 @@ def attach(
     :param trained_steps: the weights come from elsewhere, and have this many steps behind them. `steps` starts there.
     :param start_run: with False, wait up to `timeout` for a peer or keeper that has the run's state.
     :param work_on: `"device"` or `"host"`: where rounds compute and keep their copies. The host saves a GPU's memory,
-        and the device its bus. The default is the host for `DiLoCo`, and otherwise the device. Peers may differ.
+        and the device its bus. The default is the host for `DiLoCo` and `SparseLoCo`, and otherwise the device.
     :param process_group: the ranks of a DDP model, which all call `attach` and are one peer. FSDP2 implies its own.
     """
-    least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
+    is_in_groups = target_group_size is not None and not getattr(strategy, "needs_one_group", True)
+    largest = MAX_GROUP if is_in_groups else MAX_MEMBERS
+    least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size, largest)
     rules = Rules(
         min_peers=least,
         target_group_size=target,

@@ -36,7 +36,7 @@ class Attempt:
         standing = _completed(action, worker, batch.samples)
         offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), standing=standing)
         self._pending: PendingRound | None = None
-        if action.is_alone:
+        if action.is_alone and not worker.strategy.codec():
             if standing.seniority < 2:
                 checked_slots(self._tensors)  # or it would first find out when another peer joins
             self._tensors.average_alone()
@@ -48,9 +48,10 @@ class Attempt:
             offer,
             min_size=action.min_size,
             target_size=action.target_size,
-            straggler_wait=action.straggler_wait,
+            straggler_wait=0.0 if action.is_alone else action.straggler_wait,
             timeout=action.timeout,
             avoided=action.avoided,
+            largest=action.largest,
         )
         self._pending = session.start(self._tensors, request, Keeping(worker.replica.device, action.is_awaited))
 

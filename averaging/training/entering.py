@@ -1,6 +1,7 @@
 """From the arguments of `attach` to a peer that has entered its run."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import weakref
@@ -101,6 +102,10 @@ class Entry:
             raise TypeError(
                 f"strategy must be like SyncGradients(), LocalSGD(every=20) or DiLoCo(every=100), not {self.strategy!r}"
             )
+        if codec := self.strategy.codec():
+            if arguments.codec(self.options.compression):
+                raise ValueError(f"{self.strategy.name} compresses by itself, so leave out compression=.")
+            self.options = dataclasses.replace(self.options, compression=codec)
         if self.node is not None and self.initial_peers:
             raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
         if self.resume is not None and self.trained_steps is not None:
@@ -123,7 +128,8 @@ def enter(
         cleanup.callback(trainer.close)
         return trainer, saved
 
-    group = layouts.group_for(setup.optimizer, setup.model, group)
+    modules = layouts.sharded_modules(setup.optimizer, setup.model)
+    group = layouts.group_for(setup.optimizer, setup.model, modules, group)
     replica = setup.replica()
     if group is None:
         trainer, saved = make_trainer(replica, on_round)
@@ -131,14 +137,14 @@ def enter(
         return trainer
     links = connect(group, [(name, each.shape, each.dtype) for name, each in replica.named_parameters().items()])
     if dist.get_rank(group):
-        follower = Follower(replica, links[0], on_round)
+        follower = Follower(replica, modules, links[0], on_round)
         cleanup.callback(follower.close)
         follower.enter(drives_schedule=entry.strategy.accumulates())
         return follower
     for link in links:
         cleanup.callback(link.close)
     ranks = dist.get_process_group_ranks(group)
-    spread = SpreadReplica(replica, setup.schedulers, setup.extra_tensors, setup.works_on_device, links, ranks)
+    spread = SpreadReplica(replica, setup.schedulers, setup.extra_tensors, setup.works_on_device, modules, links, ranks)
     leader = Leader(replica, spread, links, on_round)
     leader.enter(make_trainer)
     return leader

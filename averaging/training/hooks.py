@@ -31,6 +31,10 @@ class StepHooks:
         self._after = after
         self._handles = [optimizer.register_step_pre_hook(self._pre), optimizer.register_step_post_hook(self._post)]
 
+    def go_first(self) -> None:
+        handle = self._handles[0]
+        handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()

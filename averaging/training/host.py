@@ -42,6 +42,10 @@ class AttachedHost:
     def parameters(self) -> dict[str, torch.Tensor]:
         return self._replica.named_parameters()
 
+    def has_trained_for(self, seconds: float) -> bool:
+        with self._controller.history() as history:
+            return history.has_trained_for(seconds)
+
     def has_gathered(self, samples: float, target: float) -> bool:
         with self._controller.history() as history:
             return history.has_gathered(float(samples), target)

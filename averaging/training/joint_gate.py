@@ -24,7 +24,9 @@ class JointGate:
         self._cleanup = contextlib.ExitStack()
         for member, wrapper in zip(optimizer.members, given, strict=True):
             own = StepListener(self._is_own_step, functools.partial(self._on_call, member), lambda: None)
-            self._cleanup.callback(StepGate(member, wrapper, own).remove)
+            gate = StepGate(member, wrapper, own)
+            gate.hooks.go_first()  # or the user's would run for the loop's call and again for ours
+            self._cleanup.callback(gate.remove)
 
     def remove(self) -> None:
         self._cleanup.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from averaging.strategies import Batch
-from averaging.strategies.diloco import steps_before
+from averaging.strategies.anchored import steps_before
 from averaging.training import names
 
 Part = dict[str, Any]

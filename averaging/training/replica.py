@@ -99,6 +99,15 @@ class Replica(OptimizerSource):
         with randomness.step_scope(seed, self.optimizer):
             self.optimizer.step()
 
+    def heal(self) -> None:
+        self.fetch(Part.STATE)
+        super().heal()
+
+    def arithmetic(self) -> str:
+        """Return what decides the last bits of a step."""
+        form = "fused" if any(group.get("fused") for group in self.optimizer.param_groups) else "unfused"
+        return f"{form} on {'+'.join(sorted({each.device.type for each in self.own_parameters()}))}"
+
     def own_parameters(self) -> list[torch.Tensor]:
         """Return what this very process trains."""
         return self.parameters()

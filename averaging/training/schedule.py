@@ -41,6 +41,7 @@ class Schedule:
         self._was_loaded = False  # within this step, whose gradients are void then
         self._votes = 0  # steps that the loop followed with a call, less those that it did not
         self._is_per_step: bool | None = None
+        self._skipped = 0
         self._has_warned = False
 
     def follow(self, lock: contextlib.AbstractContextManager[Any], *, drives: bool) -> None:
@@ -72,6 +73,13 @@ class Schedule:
         if self._drives or self._is_per_step:
             self._advance()
 
+    def skip(self, steps: int) -> None:
+        """The run has taken steps that this peer has not. They wait until the loop has shown how it schedules."""
+        self._skipped += steps
+        while self._skipped and self._is_per_step is not None:
+            self._skipped -= 1
+            self.after_idle_step()
+
     def entries(self) -> dict[str, Any]:
         """Return its part of a saved state. Raises UnsendableError."""
         if self.scheduler is None:
@@ -94,6 +102,7 @@ class Schedule:
         if entries["scheduler"] is None:
             return
         self._was_loaded = True
+        self._skipped = 0
         pace = _pace_in(entries)
         if self._is_per_step is None:
             self._is_per_step = pace.is_per_step

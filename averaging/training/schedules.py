@@ -44,6 +44,9 @@ class Schedules:
     def after_idle_step(self) -> None:
         self._call_all("after_idle_step")
 
+    def skip(self, steps: int) -> None:
+        self._call_all("skip", steps=steps)
+
     def entries(self) -> dict[str, Any]:
         first, *rest = (each.entries() for each in self._schedules)
         return {"scheduler": [first, *rest], "pace": _SEVERAL} if rest else first
@@ -59,7 +62,7 @@ class Schedules:
             for schedule, own in zip(self._schedules, arguments, strict=True):
                 getattr(schedule, name)(**own)
 
-    def _call_all(self, name: str, **arguments: bool) -> None:
+    def _call_all(self, name: str, **arguments: int) -> None:
         self.call(name, [arguments] * len(self._schedules))
 
     def _split(self, entries: Mapping[str, Any]) -> list[Mapping[str, Any]]:

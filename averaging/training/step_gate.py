@@ -39,7 +39,8 @@ class StepGate:
         self._cleanup = contextlib.ExitStack()
         # A compiled step must not trace a round.
         before, after = map(torch.compiler.disable, (self._before, self._after))
-        self._cleanup.callback(StepHooks(optimizer, before, after).remove)
+        self.hooks = StepHooks(optimizer, before, after)
+        self._cleanup.callback(self.hooks.remove)
         self._guard(optimizer, "step")
         for name in _KEPT_STEPS:
             if name in vars(given):

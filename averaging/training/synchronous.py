@@ -57,10 +57,8 @@ class SynchronousWorker(Worker):
         return tensors, batch
 
     def completed(self, standing: Standing) -> Standing:
-        optimizer = self.replica.optimizer
-        form = "fused" if any(group.get("fused") for group in optimizer.param_groups) else "unfused"
-        devices = "+".join(sorted({each.device.type for each in self.replica.own_parameters()}))
-        return replace(standing, options=groups.pack(groups.numbers_of(optimizer)), arithmetic=f"{form} on {devices}")
+        options = groups.pack(groups.numbers_of(self.replica.optimizer))
+        return replace(standing, options=options, arithmetic=self.replica.arithmetic())
 
     def apply(self, outcome: Outcome) -> None:
         super().apply(outcome)

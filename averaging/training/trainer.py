@@ -13,7 +13,7 @@ from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
 from averaging.limits import MAX_GROUP, MAX_NAME
-from averaging.protocol import actions, flush
+from averaging.protocol import actions, flush, hubs
 from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.catch_up import FOREIGN
 from averaging.protocol.fields import NEVER
@@ -63,6 +63,8 @@ class Trainer:
         self.history = History(rules, resuming.first_progress(replica, trained_steps), time.monotonic())
         self._run_name = run
         self._trained_steps = trained_steps
+        rules = dataclasses.replace(rules, needs_one_group=strategy.needs_one_group)
+        model_bytes = sum(each.nbytes for each in replica.parameters() if each.requires_grad)
         sizes = rules.min_peers, min(MAX_GROUP, rules.target_group_size or MAX_GROUP)
         self.session = Session(
             node,
@@ -70,7 +72,8 @@ class Trainer:
             options,
             # Even a client shares, because its model may be the one that goes on.
             Sharing(lambda query: self._donation.capture(query), self._rank, allowed=True),
-            group_sizes=None if strategy.needs_one_group else sizes,
+            group_sizes=None if rules.has_hubs else sizes,
+            hubs=hubs.count_for(model_bytes) * rules.has_hubs,
             current_step=lambda: self.history.progress.steps,
             agreed=(("strategy", description_of(strategy)), ("optimizer", name_of(replica.optimizer))),
         )
@@ -84,7 +87,7 @@ class Trainer:
         self.history.rules = dataclasses.replace(
             rules,
             strategy=strategy.name,
-            needs_one_group=strategy.needs_one_group,
+            steps_at_own_pace=strategy.steps_at_own_pace(),
             is_synchronous=strategy.is_synchronous,
             final_rounds=self._worker.strategy.final_rounds(),
             settings=tuple((name, value[:MAX_NAME]) for name, value in self.session.round_settings),
@@ -101,6 +104,7 @@ class Trainer:
         self._optimizer_steps_at_entry = 0
         self._weights_at_entry: bytes | None = None
         self._step_ended = 0.0
+        self._waited = 0.0  # seconds in rounds and downloads, since the last step began
         self._pace = 0.0  # seconds of training for one step
 
     def enter(self, resume: resuming.Resume | None) -> None:
@@ -116,6 +120,7 @@ class Trainer:
         is_as_given = resume is None and not self.history.has_met_others
         self._weights_at_entry = resumed.position.id if is_as_given else self.replica.fingerprint()
         self._optimizer_steps_at_entry = steps_taken(self.replica.optimizer)
+        self._waited = 0.0
         self._step_ended = time.monotonic()
 
     def close(self) -> None:
@@ -134,6 +139,8 @@ class Trainer:
             self.replica.schedule.before_step()
             seconds = time.monotonic() - self._step_ended
             self._pace += (seconds - self._pace) * (PACE_SMOOTHING if self._pace else 1)
+            self.session.telemetry.count_time(self._pace, seconds, self._waited)
+            self._waited = 0.0
             with self._controller.history() as history:
                 history.on_batch(self._pace * self._worker.strategy.interval())
         self._worker.begin_step(batch, is_local=is_local)
@@ -152,6 +159,7 @@ class Trainer:
         if not is_local:
             if not self._worker.strategy.is_synchronous:
                 self._run(self.history.local_step(*self._worker.strategy.delays()))
+                self._follow_the_fastest()
             self._step_ended = time.monotonic()
 
     def flush(self, timeout: float | None) -> None:
@@ -159,6 +167,7 @@ class Trainer:
         self._notice_new_weights()
         self.safepoints.park()
         self._run(flush.flush(self.history, deadline))
+        self._follow_the_fastest()
         self._step_ended = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -224,7 +233,7 @@ class Trainer:
         me = str(self.session.node.peer_id)
         with self._controller.history() as history:
             finished = {peer for peer, status in history.others.latest.items() if status.has_flushed}
-            others = history.others.members - finished
+            others = (history.others.members | self.session.distant_members()) - finished - {me}
         return sum(peer < me for peer in others), len(others) + 1
 
     @property
@@ -297,6 +306,13 @@ class Trainer:
             saved_state.check_sendable(self._worker)
         self._report_round()
 
+    def _follow_the_fastest(self) -> None:
+        if self.history.rules.steps_at_own_pace:
+            with self.session.lock:  # or a joiner could copy the count without the schedule
+                with self._controller.history() as history:
+                    skipped = history.follow_the_fastest()
+                self.replica.schedule.skip(skipped)
+
     def _report_round(self) -> None:
         result, self._unreported = self._unreported, None
         if result is not None:
@@ -306,12 +322,14 @@ class Trainer:
     # The history's actions
 
     def _run(self, procedure: Procedure[T]) -> T:
+        began = time.monotonic()
         try:
             return self._controller.run(procedure)
         except KeyboardInterrupt:
             self._perform(actions.CancelRound())
             raise
         finally:
+            self._waited += time.monotonic() - began
             self._joining.drop()
             if not self.history.catch_up.is_away:
                 self._joining.forget()

@@ -15,6 +15,8 @@ from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_fro
 from averaging.training.replica import Part, Replica, parts_named
 from averaging.training.source import Selection
 
+_HOOKS = {"uses", "is_due", "before_step", "after_step", "contribute", "apply"}
+
 
 class RoundTensors:
     """One round's `Source`: the strategy's own tensors, which it does not write to, and then the replica's."""
@@ -187,7 +189,8 @@ class Worker:
     def _used(self, *, in_round: bool) -> Part:
         """What a parent class says may not hold for its subclass."""
         kind = type(self.strategy)
-        if "uses" in vars(kind):
+        nearest = next(each for each in kind.__mro__ if _HOOKS & vars(each).keys())
+        if nearest is not Strategy and "uses" in vars(nearest):
             return parts_named(self.strategy.uses(in_round))
         watches_steps = (kind.before_step, kind.after_step) != (Strategy.before_step, Strategy.after_step)
         return Part.UNKNOWN if in_round or watches_steps else Part(0)

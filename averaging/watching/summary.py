@@ -1,7 +1,8 @@
 """One run's reports, put together. These records are also the JSON that the command and the dashboard give out."""
 
+import math
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
@@ -10,6 +11,8 @@ from averaging.protocol.report_messages import Note, Report
 from peers.text import printable
 
 MAX_FAILURES = 10
+MUCH_WAITING = 0.25  # of a peer's time
+MUCH_SLOWER = 1.5
 ROLES = {AveragingMode.NODE: "trainer", AveragingMode.CLIENT: "client", AveragingMode.AUX: "auxiliary"}
 
 
@@ -38,6 +41,13 @@ class PeerStatus(msgspec.Struct):
     last_round: Round | None = None
     rounds: int = 0
     failures: int = 0
+    waiting: float | None = None  # the share of its time
+
+
+class Bottleneck(msgspec.Struct):
+    peer: str
+    cause: str
+    remedy: str
 
 
 class RunStatus(msgspec.Struct):
@@ -50,6 +60,7 @@ class RunStatus(msgspec.Struct):
     failures: list[Round]
     obstacle: str | None  # why no peer can be seen
     newest_copy: KeptCopy | None = None  # None if the run has no keeper
+    bottleneck: Bottleneck | None = None  # a peer that holds the others back
 
 
 def summarise(name: str, reports: Mapping[str, Report | None], assistants: Collection[str], obstacle: str) -> RunStatus:
@@ -74,7 +85,37 @@ def summarise(name: str, reports: Mapping[str, Report | None], assistants: Colle
         [each for each in history if each.failure][:MAX_FAILURES],
         obstacle or None,
         KeptCopy(newest.step, newest.age, printable(newest.problem) or None) if newest else None,
+        _bottleneck({peer: report for peer, report in reports.items() if report and report.pace}),
     )
+
+
+def _bottleneck(trainers: Mapping[str, Report]) -> Bottleneck | None:
+    if len(trainers) < 2:
+        return None
+
+    def usual(figure: Callable[[Report], float | None], but: str) -> float:
+        return statistics.median(figure(report) or 0.0 for peer, report in trainers.items() if peer != but)
+
+    slowest = max(trainers, key=lambda peer: trainers[peer].pace or 0.0)
+    waiting = usual(lambda report: report.waiting, slowest)
+    if waiting < MUCH_WAITING:
+        return None
+    ratio = (trainers[slowest].pace or 0.0) / usual(lambda report: report.pace, slowest)
+    if ratio >= MUCH_SLOWER and (trainers[slowest].waiting or 0.0) < waiting:
+        return Bottleneck(
+            slowest,
+            f"its steps take {ratio:.1f} times as long, and they wait {waiting:.0%} of the time",
+            "Free the peers' pace with target_batch_size= or every=timedelta(...), or give it smaller batches.",
+        )
+    thinnest = min(trainers, key=lambda peer: trainers[peer].bandwidth or math.inf)
+    ratio = usual(lambda report: report.bandwidth, thinnest) / (trainers[thinnest].bandwidth or math.inf)
+    if ratio >= MUCH_SLOWER:
+        return Bottleneck(
+            thinnest,
+            f"its link is {ratio:.1f} times slower, and they wait {waiting:.0%} of the time",
+            "Send fewer bytes, with SparseLoCo or compression=, or hold rounds less often or with delay=.",
+        )
+    return None
 
 
 def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int | None) -> PeerStatus:
@@ -91,6 +132,7 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
         _round(last) if last else None,
         report.rounds,
         report.failures,
+        report.waiting,
     )
 
 

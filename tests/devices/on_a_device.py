@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from averaging import DiLoCo, LocalSGD, SyncGradients
+from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.tensors import devices
 from tests.averaging.strategies.trainee import through_a_file
 from tests.conftest import Run
@@ -81,6 +81,20 @@ def test_it_ends_on_the_cpu_peer_s_bits_and_where_two_cpu_peers_would(run, share
     tolerance = {None: 0, "fp16": 0.004, "bf16": 0.03, "int8": 0.05, "int4": 0.9}[codec]
     torch.testing.assert_close(peers[0].values(), plain[0].values(), rtol=0, atol=tolerance)
     assert all("round differently" in each for each in caplog.messages)
+
+
+def test_sparse_rounds_lose_nothing_and_end_on_the_cpu_peer_s_bits(run):
+    strategy = SparseLoCo(1, error_decay=1, outer_lr=1)
+    peers = [Peer(rank, device, [(300, 70)]) for rank, device in enumerate([DEVICE, "cpu"])]
+    start = peers[0].values()[0]
+    for each in peers:
+        each.attach(run, strategy, work_on="device", **PAIR)
+    together(lambda each: each.train(1), peers)
+    kept = [each.handle.state_dict()["unsent"]["compression"] for each in peers]
+    owed = sum(value for each in kept for part in ("residuals", "debts") for value in each[part].values())
+    contributed = 0.125 * (start - sum(each.targets[0].cpu() for each in peers) / 2)
+    torch.testing.assert_close(start - peers[0].values()[0] + owed, contributed)
+    finish(peers, 3)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients
-from averaging.protocol import grid
+from averaging.protocol import grid, hubs
 from peers import connector
 from tests.helpers import (
     all_same,
@@ -56,7 +56,9 @@ def test_a_divided_swarm_keeps_few_links_and_still_mixes(run, monkeypatch):
     depths = {name: grid.depths_for(name, names - {name}, 2, 4) for name in names}
     wanted = {one: {p for p in names - {one} if grid.are_neighbours(one, depths[one], p)} for one in names}
     eventually(lambda: all(set(roster_of(each).links) == wanted[str(each.peer_id)] for each in averagers))
-    eventually(lambda: all(each._session.membership._depths == depths[str(each.peer_id)] for each in averagers))
+    eventually(
+        lambda: all(each._session.membership.neighbours._depths == depths[str(each.peer_id)] for each in averagers)
+    )
     before = torch.stack(tensors).var(0).sum()
 
     assert all(2 <= len(result) <= 4 for _ in range(4) for result in step_all(averagers))
@@ -80,6 +82,51 @@ def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
     assert all_same(each.parameters() for each in models)
     assert sum(len(result) == 3 and result.is_partial for result in rounds) >= 30
     assert all(each._trainer.history._seniority >= 6 for each in handles), "nobody had to load another's state"
+
+
+@pytest.mark.parametrize("codec", ["int8", "int4"])
+def test_groups_compress_and_keep_the_swarm_s_mean(run, codec):
+    tensors = [random(40_000, seed=n) for n in range(4)]
+    averagers, mean = (
+        [run.averager([each], target_group_size=2, compression=codec) for each in tensors],
+        weighted_mean(tensors),
+    )
+    wait_for_links(averagers)
+    results = [result for _ in range(4) for result in step_all(averagers)]
+    assert all(len(each) == 2 and each.bytes_sent < 0.3 * mean.nbytes for each in results)
+    owed = sum(each._session.compression.feedback.residuals["tensor 0"] for each in averagers)
+    torch.testing.assert_close(weighted_mean(tensors) + owed / 2, mean, rtol=0, atol=1e-5)
+    assert max((each - mean).abs().max() for each in tensors) < 0.05
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(1, max_delay=0)], ids=["sync", "local"])
+def test_past_the_hubs_peers_only_contribute_and_a_hub_that_leaves_is_replaced(run, monkeypatch, strategy):
+    monkeypatch.setattr(hubs, "LEAST_HUBS", 2)
+    monkeypatch.setattr(connector, "UNWANTED_SECONDS", 0.5)
+    weights = [torch.nn.Parameter(torch.zeros(3, dtype=torch.float64)) for _ in range(7)]
+    optimizers = [torch.optim.SGD([each], 1.0) for each in weights]
+    handles = {rank: run.attach(optimizers[rank], strategy, min_peers=5) for rank in range(6)}
+    total = 0
+
+    def step(rank):
+        weights[rank].grad = torch.full([3], float(rank), dtype=torch.float64)
+        optimizers[rank].step()
+
+    def links():
+        return {rank: len(roster_of(each).links) for rank, each in handles.items()}
+
+    for change in ("none", "leave", "join"):
+        if change == "leave":
+            handles.pop(max(links(), key=links().get)).shutdown()
+        if change == "join":
+            handles[6] = run.attach(optimizers[6], strategy)
+        others = len(handles) - 1
+        eventually(lambda: sorted(links().values()) == [2] * (others - 1) + [others] * 2)  # noqa: B023
+        together(step, list(handles))
+        total -= sum(handles) / len(handles)
+        assert all_same([weights[rank]] for rank in handles) and weights[max(handles)][0].item() == pytest.approx(total)
+    together(lambda each: each.flush(), list(handles.values()))
+    assert {len(each.last_round) for each in handles.values()} == {6}
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(5)], ids=["sync", "diloco"])

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 
-from tests.simulation import crowd
+from tests.simulation import crowd, star
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--only", choices=WORLDS, help="plain rounds, or training runs. The default is both.")
     options = parser.parse_args()
     if options.crowds:
-        return crowd.report()
+        return star.report() or crowd.report()
     kinds = [WORLDS[options.only]] if options.only else list(WORLDS.values())
     seeds = range(options.schedules)
     if options.seed is not None:

@@ -17,15 +17,28 @@ class Crowd:
     def __init__(self, size, group_size, seed=0):
         self._rng, self._clock, self._group_size = random.Random(seed), Clock(), group_size
         self.values = {f"p{self._rng.randbytes(6).hex()}": self._rng.gauss(0, 1) for _ in range(size)}
+        self._depths = {}
+        self._link_up()
+        self.messages, self.groups = collections.Counter(), {}
+        self._live, self._timers, self._stepping = {}, {}, set()
+
+    def _link_up(self):
         names = set(self.values)
-        self._depths = {name: grid.depths_for(name, names - {name}, 2, group_size) for name in self.values}
+        self._depths = {name: grid.depths_for(name, names - {name}, 2, self._group_size) for name in self.values}
         self.links = {name: {} for name in self.values}
         for name, depths in self._depths.items():
             for other in self.values:
                 if other != name and grid.are_neighbours(name, depths, other):
                     self.links[name][other] = self.links[other][name] = None
-        self.messages, self.groups = collections.Counter(), {}
-        self._live, self._timers, self._stepping = {}, {}, set()
+
+    def _request(self, name):
+        return events.Begin(Offer(), (), b"", target_size=self._group_size, timeout=60)
+
+    def _before_steps(self):
+        pass
+
+    def _on_committed(self, name, plan):
+        pass
 
     def spread(self):
         """The root mean square distance from the mean."""
@@ -37,11 +50,11 @@ class Crowd:
         for name in self.values:
             if name not in self._live:
                 self._start(name)
+        self._before_steps()
         self.messages.clear()
         self.groups, self._snapshot, self._stepping = {}, dict(self.values), set(self.values)
         for name in self.values:
-            request = events.Begin(Offer(), (), b"", target_size=self._group_size, timeout=60)
-            self._clock.after(self._rng.uniform(0, DELAY), self._handle, name, request)
+            self._clock.after(self._rng.uniform(0, DELAY), self._handle, name, self._request(name))
         for name in self._rng.sample(list(self.values), round(failing * len(self.values))):
             self._clock.after(self._rng.uniform(DELAY, TRANSFER_SECONDS), self._crash, name)
         gc.disable()  # it spends much time walking the messages in flight
@@ -54,7 +67,7 @@ class Crowd:
     def _start(self, name):
         self._live[name] = Participant(name, random.Random(self._rng.random()), self._clock.now)
         self._timers[name] = math.inf
-        self._handle(name, events.Regridded(self._depths[name]))
+        self._handle(name, events.Regridded(self._depths.get(name, grid.UNDIVIDED)))
         for other in self.links[name]:
             if other in self._live:
                 self._handle(name, events.PeerUp(other))
@@ -79,8 +92,9 @@ class Crowd:
                 case events.StartReduce(plan):
                     self._clock.after(TRANSFER_SECONDS, self._handle, name, events.Reduced(plan.round_id, b"same"))
                 case events.Committed(plan):
-                    self.values[name] = sum(map(self._snapshot.get, plan.peers)) / len(plan.peers)
-                    self.groups[name] = plan.peers
+                    peers = self.groups[name] = plan.peers
+                    self.values[name] = sum(map(self._snapshot.get, peers)) / len(peers)
+                    self._on_committed(name, plan)
             if isinstance(effect, events.Committed | events.Failed):
                 self._stepping.discard(name)
         if (deadline := participant.next_deadline()) < self._timers[name]:

@@ -3,6 +3,8 @@ import itertools
 import pytest
 
 from averaging.protocol.actions import InstallDownload
+from averaging.protocol.progress import Rules
+from tests.simulation.peer import SimulatedPeer
 from tests.simulation.run import DELAYS, RUN_FAULTS, Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import AUX, CLIENT, FAULTS, NODE, World
@@ -74,6 +76,37 @@ def test_survivors_go_on_together_soon_and_at_full_speed(kind, seconds, modes):
 
 def _all_done(survivors):
     return all(any(len(plan.seats) == len(survivors) for _, plan in peer.commits) for peer in survivors)
+
+
+class SlowRounds(Run):
+    """One trainer comes late to a round whose tensors take longer than its wait for stragglers."""
+
+    def __init__(self):
+        super().__init__(next(seed for seed in range(99) if not Run(seed).peers))
+        self.delays, self.rules = None, Rules(is_synchronous=True, straggler_wait=2)
+        self._pauses = iter([0.1] * 3 + [0.1] * 3 + [3.5])
+        for _ in range(3):
+            self.add()
+
+    def prior_steps(self):
+        return 0
+
+    def think_time(self):
+        return next(self._pauses, 0.1)
+
+
+def test_a_straggler_holds_no_second_round_at_a_step_that_the_others_are_still_averaging(monkeypatch):
+    def send_slowly(self, peers, data):
+        for link in [self.links[peer] for peer in peers]:
+            self._clock.after(6, lambda link=link: link.send(self, data, bulk=True))
+
+    monkeypatch.setattr(SimulatedPeer, "_send_data", send_slowly)
+    world = SlowRounds()
+    world.clock.run(80)
+    plans = {plan.round_id: plan for peer in world.peers for _, plan in peer.commits}
+    starts = [plan.seats[0].offer.standing.position.rounds for plan in plans.values()]
+    assert min(len(plan.seats) for plan in plans.values()) == 2
+    assert len(starts) == len(set(starts)) >= 4
 
 
 @pytest.mark.parametrize("size", [3, 4])

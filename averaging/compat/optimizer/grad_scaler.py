@@ -6,18 +6,26 @@ import torch
 
 
 class GradScaler(torch.amp.GradScaler):
-    """Use it as torch's, with an `Optimizer` that has `reuse_grad_buffers=True`. It suits any other `Optimizer` too.
+    """For an `Optimizer` with `reuse_grad_buffers=True`, where the scale may change only as an epoch ends.
 
-    The gradients stay scaled until the epoch ends, and the scale changes only then, or after an overflow.
+    It suits any other `Optimizer` too. After an overflow, the scale falls at once.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._verdict: bool | None = None  # whether the gradients were finite, once the scale may change
+        self._is_unscaled = False
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> bool:  # type: ignore[override]
-        """Do nothing, because the optimizer unscales the gradients when it uses them."""
-        return False
+        """Unscale the gradients, and return True. Those in reused buffers stay scaled, so do not clip them."""
+        if self._is_unscaled or getattr(getattr(optimizer, "grad_averager", None), "reuse_grad_buffers", False):
+            return False
+        scale = self.get_scale()
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                parameter.grad.div_(scale)
+        self._is_unscaled = True
+        return True
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> bool:
         """Call the optimizer's `step`."""
@@ -28,6 +36,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> bool:  # type: ignore[override]
         """Adjust the scale if the last step used the gradients or overflowed, and return whether it did."""
+        self._is_unscaled = False
         was_finite, self._verdict = self._verdict, None
         if was_finite is None or not self.is_enabled():
             return False
@@ -38,6 +47,10 @@ class GradScaler(torch.amp.GradScaler):
         super().unscale_(torch.optim.SGD([probe]))
         super().update(new_scale)
         return True
+
+
+def scale_of_gradients(scaler: GradScaler | None) -> float:
+    return 1.0 if scaler is None or scaler._is_unscaled else scaler.get_scale()  # noqa: SLF001
 
 
 def report(scaler: GradScaler | None, *, is_finite: bool) -> None:

@@ -24,7 +24,9 @@ def groups_of(params: Iterable[Any]) -> Groups:
 class Masters:
     """:param are_apart: copy even those that are float32 on the host already, so that they can change meanwhile."""
 
-    def __init__(self, groups: Groups, *, are_offloaded: bool, are_apart: bool) -> None:
+    def __init__(
+        self, groups: Groups, extras: tuple[torch.Tensor, ...], *, are_offloaded: bool, are_apart: bool
+    ) -> None:
         self.parameters: tuple[torch.Tensor, ...] = tuple(each for group in groups for each in group["params"])
         self._copies = {
             each: each.detach().to("cpu", wide(each.dtype), copy=True).requires_grad_(each.requires_grad)
@@ -33,6 +35,9 @@ class Masters:
         }
         self.groups = [{**group, "params": [self.of(each) for each in group["params"]]} for group in groups]
         self._versions = self._current_versions()
+        self.extras = tuple(each.detach().clone() for each in extras) if are_apart else extras
+        self._extras = list(zip(extras, self.extras, strict=True)) if are_apart else []
+        self._extra_versions = [copy._version for _, copy in self._extras]
 
     def of(self, parameter: torch.Tensor) -> torch.Tensor:
         return self._copies.get(parameter, parameter)
@@ -44,6 +49,8 @@ class Masters:
         self._versions |= {each: (each._version, self._copies[each]._version) for each in changed}
         for parameter, copy in self._copies.items():
             copy.requires_grad_(parameter.requires_grad)
+        copy_all([copy for _, copy in self._extras], (own for own, _ in self._extras))
+        self._extra_versions = [copy._version for _, copy in self._extras]
 
     def write_model(self, *, has_stepped: bool) -> None:
         """A step may go through `.data`, which leaves no version behind."""
@@ -52,6 +59,9 @@ class Masters:
         ]
         copy_all(changed, (self._copies[each].to(each.dtype) for each in changed))
         self._versions |= {each: (each._version, self._copies[each]._version) for each in changed}
+        for (own, copy), version in zip(self._extras, self._extra_versions, strict=True):
+            if copy._version != version:
+                copy_all([own], [copy])
 
     def _current_versions(self) -> dict[torch.Tensor, tuple[int, int]]:
         return {each: (each._version, copy._version) for each, copy in self._copies.items()}

@@ -130,14 +130,16 @@ class Optimizer(torch.optim.Optimizer):
             )
 
         groups = groups_of(params or ()) if is_factory else made.param_groups
-        self._masters = Masters(groups, are_offloaded=self.offload_optimizer, are_apart=self.delay_optimizer_step)
+        extras = as_tuple(extra_tensors, "extra_tensors")
+        self._masters = Masters(
+            groups, extras, are_offloaded=self.offload_optimizer, are_apart=self.delay_optimizer_step
+        )
         self.opt: Any = made(self._masters.groups) if is_factory else made
         self._scheduler = scheduler(self.opt) if callable(scheduler) else scheduler
         self._first_schedule = copy.deepcopy(
             (_state_of(self._scheduler), [each["lr"] for each in self._rated_groups()])
         )
         self._statistics = arguments.names(average_opt_statistics)
-        self._extra_tensors = as_tuple(extra_tensors, "extra_tensors")
         self._options = SessionOptions(
             compression=arguments.codec(state_averaging_compression)
             if use_local_updates
@@ -154,8 +156,9 @@ class Optimizer(torch.optim.Optimizer):
             self.opt,
             self._scheduler,
             self._masters.parameters,
-            self._extra_tensors,
+            extras,
             self.load_state_from_peers,
+            self._set_epoch,
             self._trainer,
             self.tracker,
         )
@@ -176,6 +179,8 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("An auxiliary peer has no batches, so call step() with no arguments.")
         if size is None and not self.auxiliary:
             raise ValueError("Pass batch_size to step(), or batch_size_per_step to the constructor.")
+        if failure := self._trainer().session.failure:
+            raise AveragingError(f"This peer has left the run: {failure}")
         samples = arguments.amount(size or 0, "batch_size")
         self._collect(None if self.use_local_updates else 0)
         with torch.enable_grad():
@@ -258,8 +263,15 @@ class Optimizer(torch.optim.Optimizer):
         ]:
             raise ValueError("This state has other parameter groups than the optimizer, and nothing was loaded.")
         self.shutdown()
+        try:
+            self.opt.load_state_dict({**state_dict, "state": state})
+        except Exception:
+            self._attach(self._epoch)
+            raise
+        loaded = [dict(group) for group in self.opt.param_groups]
         self._rewind_scheduler_to(epoch)
-        self.opt.load_state_dict({**state_dict, "state": state})
+        for group, options in zip(self.opt.param_groups, loaded, strict=True):
+            group.update(options)
         if self.grad_averager:
             self.grad_averager.reset_accumulated_grads_()
         self._attach(epoch)
@@ -275,6 +287,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(prefix={self.run_id}, epoch={self._epoch})"
+
+    def _set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            saved = self.state_dict()
+            self.load_state_dict({**saved, "state": {**saved["state"], "local_epoch": epoch}})
 
     def _check_choices(self, is_factory: bool, params: object, scheduler: object, reuse_grad_buffers: bool) -> None:
         is_delayed = self.delay_optimizer_step
@@ -311,14 +328,14 @@ class Optimizer(torch.optim.Optimizer):
         steps = max(epoch, steps_taken(self.opt) * self.use_local_updates) or None
         self._masters.read_model()
         self._attachment = Attachment(
-            Setup(self.opt, None, scheduler, self._extra_tensors, "host" if self.offload_optimizer else "device"),
+            Setup(self.opt, None, scheduler, self._masters.extras, "host" if self.offload_optimizer else "device"),
             Entry(self.run_id, strategy, rules, self._options, node=self.dht, trained_steps=steps),
             self._log_round,
         )
         self._show_results()
 
     def _accumulate(self, accumulator: Accumulator, samples: float, scaler: scaling.GradScaler | None) -> None:
-        if samples and not accumulator.add(samples, scaler.get_scale() if scaler else 1.0):
+        if samples and not accumulator.add(samples, scaling.scale_of_gradients(scaler)):
             return scaling.report(scaler, is_finite=False)
         if self._delayed.is_running and accumulator.local_samples_accumulated < self.target_batch_size:
             return None
@@ -331,7 +348,7 @@ class Optimizer(torch.optim.Optimizer):
     def _update_locally(self, samples: float, scaler: scaling.GradScaler | None) -> None:
         gradients = {each: each.grad for each in self._masters.parameters if each.grad is not None and samples}
         is_finite = scaler is None or first_non_finite(list(gradients.values())) is None
-        scale = scaler.get_scale() if scaler else 1.0
+        scale = scaling.scale_of_gradients(scaler)
         scaling.report(scaler, is_finite=is_finite)
         if not is_finite:
             return

@@ -96,12 +96,17 @@ class StateAverager:
     main_parameters: tuple[torch.Tensor, ...]
     extra_tensors: tuple[torch.Tensor, ...]
     load_state_from_peers: Callable[..., bool]
+    _set_epoch: Callable[[int], None]
     _trainer: Callable[[], Trainer]
     _tracker: Tracker
 
     @property
     def local_epoch(self) -> int:
         return self._tracker.local_progress.epoch
+
+    @local_epoch.setter
+    def local_epoch(self, epoch: int) -> None:
+        self._set_epoch(epoch)
 
     @property
     def parameter_names(self) -> tuple[int, ...]:

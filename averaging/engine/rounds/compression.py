@@ -20,7 +20,7 @@ class Compression:
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
-        self.feedback = ErrorFeedback(codec)
+        self.feedback = ErrorFeedback()
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
         # Where the rest is on a device: the references again, and what this peer has rounded away as a reducer.

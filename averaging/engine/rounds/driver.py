@@ -8,7 +8,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -26,7 +26,16 @@ from averaging.errors import AveragingError, DismissedError, NoGroupError
 from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import RoundSpec
 from averaging.protocol.bans import Blame
-from averaging.protocol.messages import CommitMessage, Contribution, MatchMessage, Mean, Message, Offer, Plan
+from averaging.protocol.messages import (
+    AveragingMode,
+    CommitMessage,
+    Contribution,
+    MatchMessage,
+    Mean,
+    Message,
+    Offer,
+    Plan,
+)
 from averaging.protocol.participant import Participant
 from averaging.protocol.rates import lead_seconds
 from averaging.protocol.report_messages import Report
@@ -54,6 +63,7 @@ class RoundSettings:
     compression: Compression | None = None
     clips: bool = False
     group_sizes: tuple[int, int] | None = None  # the least and the most, or None if the swarm must stay in one group
+    hubs: int = 0  # that this group then goes through
 
 
 @dataclass
@@ -75,6 +85,7 @@ class Driver:
         self._pool = pool
         self.settings = settings
         self.keeps_coded_means = False
+        self.on_committed: Callable[[Plan], None] = lambda plan: None
         self.resized_to: int | None = None  # for a step that is still on its way here
         self._participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
         self._step: _Step | None = None
@@ -82,6 +93,7 @@ class Driver:
         self._meter = Meter(roster)
         self._carry: Carry | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._last_sent: tuple[Message | None, bytes] = None, b""
         self._tasks = Tasks()
 
     async def run(
@@ -110,6 +122,7 @@ class Driver:
             self._stop_exchange(step)
             self._step = None
         plan = committed.plan
+        self.on_committed(plan)
         exchange = step.exchange
         seconds = time.monotonic() - started
         assert exchange is not None
@@ -173,6 +186,7 @@ class Driver:
             measured_lag=self._meter.lag,
             last_round=last_round,
             references=references,
+            hubs=self.settings.hubs * (offer.mode is AveragingMode.NODE),
         )
 
     def on_message(
@@ -272,7 +286,9 @@ class Driver:
         step.task = None  # a cancelled task refers back to the step, and the cycle would keep its buffers
 
     def _send(self, peer: str, message: Message, data: Sequence[memoryview] = ()) -> None:
-        header = wire.encode(message)
+        if message is not self._last_sent[0]:  # a large plan goes to many
+            self._last_sent = message, wire.encode(message)
+        header = self._last_sent[1]
         self._roster.send(peer, [header, *data], message.round_id if isinstance(message, Contribution | Mean) else None)
         if self._step:
             self._step.bytes_sent += len(header) + sum(map(len, data))

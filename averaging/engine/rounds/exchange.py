@@ -156,7 +156,8 @@ class Exchange:
         layout = self.layout = Layout(snapshot.slots, _terms(self.plan, self.weights, self._compression, self._clips))
         for index, chunk in enumerate(layout.chunks):
             self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
-        self._window = max(2, WINDOW_BYTES // (len(offers) * layout.chunk_bytes))
+        largest = max((chunk.wire_bytes for chunk in layout.chunks), default=1)
+        self._window = max(2, WINDOW_BYTES // (len(offers) * max(1, largest)))
         self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
         self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._compression)
         self.workspace.coded = {} if self.keeps_coded_means else None
@@ -281,4 +282,5 @@ def _terms(plan: Plan, weights: list[float], compression: Compression | None, cl
         compression.codec if compression else None,
         references.pop()[1] if len(references) == 1 else None,
         clips,
+        plan.is_partial,
     )

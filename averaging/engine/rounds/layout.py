@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from averaging.codecs.base import Codec, wide
+from averaging.limits import MAX_GROUP
 from averaging.tensors.buffers import aligned
 from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, unpack_flags
 from averaging.timeouts import CHUNK_SECONDS, CODED_CHUNK_SECONDS, PAIR_CHUNK_SECONDS
@@ -31,6 +32,7 @@ class Chunk:
     codec: Codec | None
     is_change: bool  # what travels is the difference from the last common average
     has_feedback: bool
+    is_whole_value: bool  # a weight that is rounded as it is, because the members share no such average
     is_non_negative: bool  # only told apart where means are clipped
     absent: dict[int, float]  # the scales of members that lack these gradients, and count as zeros
 
@@ -41,6 +43,11 @@ class Chunk:
     @property
     def shape(self) -> tuple[int]:
         return (self.nbytes // self.dtype.itemsize,)
+
+    @property
+    def is_taken_back(self) -> bool:
+        """Whether senders take back what the mean lacks. Otherwise the reducer owes it."""
+        return self.codec is not None and self.codec.is_sparse and self.has_feedback and not self.is_change
 
     @property
     def wire_bytes(self) -> int:
@@ -57,6 +64,14 @@ class Terms(NamedTuple):
     codec: Codec | None = None
     references: bytes | None = None  # a bit for each slot whose last average all members hold
     clips: bool = False
+    is_partial: bool = False
+
+
+class _Coding(NamedTuple):
+    codec: Codec | None = None
+    is_change: bool = False
+    has_feedback: bool = False
+    is_whole_value: bool = False
 
 
 class _Section(NamedTuple):
@@ -66,6 +81,7 @@ class _Section(NamedTuple):
     codec: Codec | None
     is_change: bool
     has_feedback: bool
+    is_whole_value: bool
     is_non_negative: bool
 
 
@@ -77,6 +93,9 @@ class Layout:
         self.remembered: set[int] = set()  # slots whose average is the next round's reference
         self.with_feedback: set[int] = set()
         self.clips = terms.clips
+        self._for_second_moments = terms.codec.for_second_moments() if terms.codec else None
+        # Groups change in every round, so they never come to share a reference.
+        self._for_whole_values = terms.codec.for_whole_values() if terms.codec and terms.is_partial else None
         self.shares_references = terms.references is not None
         self.nbytes = 0
         wire_bytes = 0
@@ -90,7 +109,7 @@ class Layout:
             count = (self.nbytes - start) // section.dtype.itemsize
             wire_bytes += section.codec.nbytes(count, wide(section.dtype)) if section.codec else self.nbytes - start
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
-        wanted = self.nbytes / (len(terms.shares) * CHUNKS_PER_SHARD)
+        wanted = min(self.nbytes / CHUNKS_PER_SHARD, MAX_CHUNK * MAX_GROUP) / len(terms.shares)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
         if self.least_seconds:
             seconds = CODED_CHUNK_SECONDS if wire_bytes < self.nbytes // 2 else CHUNK_SECONDS
@@ -106,38 +125,42 @@ class Layout:
         weighted = tuple(rank for rank, weight in enumerate(terms.weights) if weight)
         columns = zip(*(unpack_flags(packed, len(slots)) for packed in terms.active), strict=True)
         references = unpack_flags(terms.references or b"", len(slots))
-        second_moments = terms.codec.for_second_moments() if terms.codec else None
         sections: dict[_Section, list[int]] = {}
         for index, (slot, wanted_by) in enumerate(zip(slots, columns, strict=True)):
             if not any(wanted_by) or slot.dtype not in FLOATS:
                 continue
             contributors = weighted if slot.kind is Kind.VALUE else tuple(rank for rank in weighted if wanted_by[rank])
             if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
-                coding = self._coding(index, slot, terms.codec, second_moments, bool(references[index]))
+                coding = self._coding(index, slot, terms, bool(references[index]))
                 section = _Section(
                     slot.dtype, contributors, counted, *coding, terms.clips and slot.floor is Floor.ALWAYS
                 )
                 sections.setdefault(section, []).append(index)
         return sections
 
-    def _coding(
-        self, index: int, slot: Slot, codec: Codec | None, second_moments: Codec | None, has_reference: bool
-    ) -> tuple[Codec | None, bool, bool]:
+    def _coding(self, index: int, slot: Slot, terms: Terms, has_reference: bool) -> _Coding:
+        codec = terms.codec
         is_counter = slot.kind is Kind.STATISTIC and not slot.shape
         # Rounding could push a variance among the extra tensors below zero.
         if codec is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
-            return None, False, False
-        if codec.nbytes(MIN_CHUNK, wide(slot.dtype)) >= MIN_CHUNK * slot.dtype.itemsize:
-            return None, False, False
+            return _Coding()
+        if not _saves_bytes(codec, slot.dtype):
+            return _Coding()
         if slot.floor is Floor.ALWAYS:
-            return second_moments, False, False
-        is_change = slot.kind is not Kind.GRADIENT
-        if is_change:
+            return _Coding(self._for_second_moments)
+        if slot.kind is Kind.GRADIENT:
+            coding = _Coding(codec, has_feedback=True)
+        elif has_reference:
+            coding = _Coding(codec, is_change=True, has_feedback=True)
+        elif self._for_whole_values and _saves_bytes(self._for_whole_values, slot.dtype):
+            coding = _Coding(self._for_whole_values, has_feedback=True, is_whole_value=True)
+        else:
+            coding = _Coding()  # rounding whole weights would move even those that all members agree on
+        if slot.kind is not Kind.GRADIENT:
             self.remembered.add(index)
-        if is_change and not has_reference:
-            return None, False, False  # rounding whole weights would move even those that all members agree on
-        self.with_feedback.add(index)
-        return codec, is_change, True
+        if coding.has_feedback:
+            self.with_feedback.add(index)
+        return coding
 
     def _cut(
         self, slots: Sequence[Slot], indices: list[int], section: _Section, weights: Sequence[float]
@@ -157,6 +180,10 @@ class Layout:
                 pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
             yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:], absent)
             start = stop
+
+
+def _saves_bytes(codec: Codec, dtype: torch.dtype) -> bool:
+    return codec.nbytes(MIN_CHUNK, wide(dtype)) < MIN_CHUNK * dtype.itemsize
 
 
 def _shard_ends(nbytes: int, shares: Sequence[float]) -> list[int]:

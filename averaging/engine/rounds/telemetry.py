@@ -12,7 +12,7 @@ from averaging.engine.rounds.result import RoundResult
 from averaging.limits import MAX_NOTE_REASON, MAX_NOTES
 from averaging.protocol.messages import AveragingMode
 from averaging.protocol.report_messages import Copy, Note, Report
-from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS
+from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS, WAITING_SECONDS
 
 LARGEST = 1e18
 
@@ -29,6 +29,9 @@ class Telemetry:
         self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
         self._bad: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
         self._total = 0.0
+        self._pace: float | None = None
+        self._trained = 0.0
+        self._waited = 0.0
         self._totals: collections.deque[tuple[float, float]] = collections.deque(
             maxlen=int(RATE_SECONDS / COUNT_SECONDS)
         )
@@ -37,6 +40,13 @@ class Telemetry:
         self._total += min(samples, LARGEST)
         if not self._totals or time.monotonic() - self._totals[-1][0] >= COUNT_SECONDS:
             self._totals.append((time.monotonic(), self._total))
+
+    def count_time(self, pace: float, trained: float, waited: float) -> None:
+        """`pace` is the usual seconds of training for a step. The others are those of the last one."""
+        fading = math.exp(-(trained + waited) / WAITING_SECONDS)
+        self._pace = pace
+        self._trained = self._trained * fading + trained
+        self._waited = self._waited * fading + waited
 
     def note_round(self, round_id: bytes, result: RoundResult) -> None:
         loss = result.metrics.get("loss", math.nan)
@@ -56,8 +66,10 @@ class Telemetry:
         notes = tuple(
             msgspec.structs.replace(note, age=now - when) for when, note in [*self._good.copy(), *self._bad.copy()]
         )
+        waiting = self._waited / (self._waited + self._trained) if self._trained else None
+        rate = self._samples_per_second(now)
         return Report(
-            mode, step, self._samples_per_second(now), bandwidth, self._rounds, self._failures, notes, self._copy()
+            mode, step, rate, bandwidth, self._rounds, self._failures, notes, self._copy(), self._pace, waiting
         )
 
     def _samples_per_second(self, now: float) -> float | None:

@@ -44,6 +44,7 @@ class Workspace:
         self._prepared: dict[int, memoryview] = {}  # contributions that have left the device
         self._debts: dict[int, torch.Tensor] = {}
         self._travelled: dict[int, torch.Tensor] = {}  # the coded means, for the device
+        self._sent: dict[int, torch.Tensor] = {}  # our sparse contributions, of which a mean may drop some
         self._delivered: Buffer | None = None
         self.result = pool.take(layout.nbytes) if snapshot.has_values else None
         self._residuals = Buffer(0)
@@ -59,9 +60,18 @@ class Workspace:
         if self._compression and self.result:
             slots = self._snapshot.slots
             self._snapshot.stream.join()
+            self._take_back_what_was_dropped()
             self._compression.commit(digest, slots, self.layout, (self.result, self.delivered()), self._residuals)
             for index, debts in self._debts.items():
                 self._compression.note_debts(slots, self.layout.chunks[index], debts)
+
+    def _take_back_what_was_dropped(self) -> None:
+        for index, data in self._sent.items():
+            chunk = self.layout.chunks[index]
+            assert chunk.codec is not None
+            sent = decoded(chunk.codec, data, *chunk.shape, wide(chunk.dtype))
+            is_dropped = self.delivered().tensor(chunk.start, chunk.dtype, chunk.shape) == 0
+            self._residual_of(chunk).add_(sent * is_dropped, alpha=chunk.scales[self._rank])
 
     def delivered(self) -> Buffer:
         """Return the result on the device if it can get there in a codec's bytes, and otherwise on the host."""
@@ -94,7 +104,7 @@ class Workspace:
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
         if self._is_on_host:
-            return [bytes_to_read(self._as_it_travels(chunk))] if chunk.codec else self._snapshot.read(chunk.pieces)
+            return [bytes_to_read(self._as_it_travels(index))] if chunk.codec else self._snapshot.read(chunk.pieces)
         if index not in self._prepared:
             self._prepare_bucket(index)
         return [self._prepared.pop(index)]
@@ -109,10 +119,11 @@ class Workspace:
             if chunks[each].reducer == chunks[first].reducer and self._rank in chunks[each].scales
         ]
         with self._snapshot.stream.entered():
-            parts = (self._as_it_travels(chunks[each]).view(torch.uint8) for each in ours)
+            parts = (self._as_it_travels(each).view(torch.uint8) for each in ours)
             self._prepared.update(zip(ours, map(bytes_to_read, devices.moved(parts, devices.HOST)), strict=True))
 
-    def _as_it_travels(self, chunk: Chunk) -> torch.Tensor:
+    def _as_it_travels(self, index: int) -> torch.Tensor:
+        chunk = self.layout.chunks[index]
         values = self._snapshot.values(chunk.pieces)
         if chunk.codec is None:
             return values
@@ -122,7 +133,11 @@ class Workspace:
         if not (self._compression and chunk.has_feedback):
             return encoded(chunk.codec, values)
         owed = self._gather(self._owed, chunk, self._device)
-        return self._compression.feedback.encode(values, owed, chunk.scales[self._rank], self._residual_of(chunk))
+        feedback = self._compression.feedback
+        data = feedback.encode(chunk.codec, values, owed, chunk.scales[self._rank], self._residual_of(chunk))
+        if chunk.is_taken_back:
+            self._sent[index] = data
+        return data
 
     def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         """Return the mean as it travels. Our own copy is decoded from those same bytes."""
@@ -153,7 +168,7 @@ class Workspace:
             if not is_finite(values):
                 return False
             self._finish(chunk, values, self._references, out)
-            if self.coded is not None and not chunk.is_change:
+            if self.coded is not None and not (chunk.is_change or chunk.is_whole_value):
                 self.coded[index] = _joined([mean])
             if not self._is_on_host:
                 self._travelled[index] = _joined([mean])
@@ -180,13 +195,17 @@ class Workspace:
                 total.add_(_finite(rank, values), alpha=chunk.scales[rank])
         # Shards move between rounds, so a reducer's error joins its own as a sender. On a device it waits here instead.
         keeps_debts = chunk.has_feedback and not self._is_on_host
+        exact = total.clone() if chunk.is_taken_back else None
         if keeps_debts and self._compression:
             total += self._gather(self._compression.debts, chunk)
         mean = encoded(codec, total.nan_to_num_()).numpy().data
         if self.result:
             self.store(index, mean)
         if self.result and chunk.has_feedback:
-            total -= self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype) - self._base(chunk)
+            result = self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype)
+            total -= result - self._base(chunk)
+            if exact is not None:
+                total -= exact.mul_(result == 0)
             if keeps_debts:
                 self._debts[index] = total.to(chunk.dtype).nan_to_num_()
             else:

@@ -35,10 +35,13 @@ class Follower:
 
     node = None
 
-    def __init__(self, replica: Replica, link: Link, on_round: Callable[[RoundResult], None]) -> None:
+    def __init__(
+        self, replica: Replica, modules: list[Any], link: Link, on_round: Callable[[RoundResult], None]
+    ) -> None:
         self.last_round: RoundResult | None = None
         self.is_stepping_by_itself = False
         self._replica = replica
+        self._modules = modules
         self._link = link
         self._on_round = on_round
         self._news: orders.News
@@ -138,7 +141,7 @@ class Follower:
             holdings = Holdings(replica)
             for _ in range(update.writes):
                 holdings.write(self._link.orders.receive())
-            reshard(replica.model)
+            reshard(self._modules)
             self._link.orders.send(None)
         for options, name, arguments in update.calls:
             groups.set_options(replica.optimizer, options)

@@ -48,7 +48,8 @@ class Holdings:
         self._groups = {each: group for group in replica.optimizer.param_groups for each in group["params"]}
 
     def get(self, key: Key) -> Any:
-        tensor = self._tensors[key.name]
+        if (tensor := self._tensors.get(key.name)) is None:
+            return None
         if key.part is Part.STATE:
             return self._replica.optimizer.state.get(tensor, {}).get(key.statistic)
         return tensor.grad if key.part is Part.GRADIENTS else tensor

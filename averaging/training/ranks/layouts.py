@@ -1,9 +1,10 @@
 """How a model lies on its ranks: which layouts are supported, and which part of a tensor each rank holds."""
 
+import functools
 import gc
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -43,21 +44,34 @@ def part_of(whole: torch.Tensor, like: Any, rank: int) -> torch.Tensor:
     return whole
 
 
-def reshard(model: nn.Module | None) -> None:
+def sharded_modules(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> list[Any]:
+    """Return FSDP2's modules around these parameters. Nothing on a parameter leads to them."""
+    trained = {each for group in optimizer.param_groups for each in group["params"]}
+    if model is None and not any(map(is_sharded, trained)):
+        return []
+    candidates = gc.get_objects() if model is None else model.modules()
+    kinds: Callable[[type], bool] = functools.cache(
+        lambda kind: any(each.__name__ == "FSDPModule" for each in kind.__mro__)
+    )
+    modules = [each for each in candidates if kinds(type(each))]
+    reshard(modules)
+    return [each for each in modules if model is not None or not trained.isdisjoint(each.parameters())]
+
+
+def reshard(modules: Iterable[Any]) -> None:
     """After a forward pass with no backward, FSDP2 keeps whole copies of some parameters in their place."""
-    for module in _sharded_modules(model):
+    for module in modules:
         module.reshard()
 
 
 def group_for(
-    optimizer: torch.optim.Optimizer, model: nn.Module | None, given: dist.ProcessGroup | None
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, modules: list[Any], given: dist.ProcessGroup | None
 ) -> dist.ProcessGroup | None:
     """Return the ranks that are one peer, if there are any. Raises for a layout that would train wrongly."""
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     if given is not None and not isinstance(given, dist.ProcessGroup):
         raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {given!r}")
     _refuse_other_sharding(optimizer, parameters)
-    reshard(model)
     sharded: list[Any] = [
         each for each in [*parameters, *(model.parameters() if model is not None else ())] if is_sharded(each)
     ]
@@ -65,7 +79,7 @@ def group_for(
         if given is None:
             _warn_of_ddp(parameters)
         return given
-    _check_sharding(optimizer, model, sharded)
+    _check_sharding(optimizer, modules, sharded)
     mesh = sharded[0].device_mesh
     group = given or (mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)
     ranks = sorted(dist.get_process_group_ranks(group))
@@ -83,21 +97,16 @@ def _refuse_other_sharding(optimizer: torch.optim.Optimizer, parameters: list[to
         raise TypeError(f"ZeroRedundancyOptimizer keeps each parameter's state on one rank only. {_SUPPORTED}")
 
 
-def _check_sharding(optimizer: torch.optim.Optimizer, model: nn.Module | None, sharded: list[Any]) -> None:
+def _check_sharding(optimizer: torch.optim.Optimizer, modules: list[Any], sharded: list[Any]) -> None:
     for placements in {each.placements for each in sharded}:
         kinds = [type(each).__name__ for each in placements]
         if not set(kinds[:-1]) <= {"Replicate"} or kinds[-1] not in ("Shard", "Replicate"):
             raise TypeError(f"A parameter is placed as {placements}, as under tensor parallelism. {_SUPPORTED}")
-    if model is not None and not _sharded_modules(model):
+    if not modules:
         raise TypeError(f"The model has DTensors and no FSDP2 module, as under tensor parallelism. {_SUPPORTED}")
     for member in members_of(optimizer):
         if holder_of_state(member) is not member:
             raise TypeError(f"{type(member).__name__} wraps another optimizer, which is not supported under FSDP2.")
-
-
-def _sharded_modules(model: nn.Module | None) -> list[Any]:
-    modules = model.modules() if model is not None else ()
-    return [each for each in modules if any(kind.__name__ == "FSDPModule" for kind in type(each).__mro__)]
 
 
 def _warn_of_ddp(parameters: Iterable[torch.Tensor]) -> None:

@@ -70,6 +70,7 @@ class Leader:
     def flush(self, timeout: float | None) -> None:
         def flush(_: object) -> None:
             self.trainer.flush(timeout)
+            self._replica.fetch(Part.PARAMETERS | Part.UNSEEN)  # each rank has had buffers of its own
             self._publish()
             self._replica.keep_whole()
 

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import optim
 
 from averaging.errors import RankError
 from averaging.tensors.buffers import unshared_empty
 from averaging.training import groups, optimizer_state
+from averaging.training.joint import members_of
 from averaging.training.ranks import orders
 from averaging.training.ranks.channel import Link
 from averaging.training.ranks.holdings import Holdings, Key, Write, entries
@@ -18,12 +20,24 @@ from averaging.training.ranks.mirror import Mirror
 from averaging.training.replica import Part, Replica
 from averaging.training.schedules import Arguments
 
+_ELEMENTWISE = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+)
+
 _Mark = tuple[weakref.ref[torch.Tensor], int] | None
 
 
 class SpreadReplica(Replica):
     """Its tensors are the live ones where those are whole, and otherwise a mirror's.
 
+    :param modules: FSDP2's.
     :param ranks: the global rank of each, this one first.
     """
 
@@ -35,10 +49,12 @@ class SpreadReplica(Replica):
         schedulers: Sequence[Any],
         extra_tensors: Sequence[torch.Tensor],
         works_on_device: bool,
+        modules: list[Any],
         links: list[Link],
         ranks: list[int],
     ) -> None:
         self._live = live
+        self._modules = modules
         self._links = links
         self._ranks = ranks
         self._mirror = Mirror(live.optimizer) if any(map(is_sharded, live.shared_tensors().values())) else None
@@ -70,10 +86,13 @@ class SpreadReplica(Replica):
     def refresh(self) -> None:
         with self.lock:
             try:
+                if self._mirror:
+                    self._mirror.follow_structure()
                 self._gather(Part.SAVED & ~self._held)
-            except RankError:
+            except RankError as error:
                 if not self._is_final:
-                    raise
+                    remedy = "For a last checkpoint, call flush() first, or state_dict() on every rank before shutdown."
+                    raise RankError(f"{error} {remedy}") from None
 
     def keep_whole(self) -> None:
         """The other ranks may exit next, and a checkpoint should still be possible."""
@@ -107,6 +126,11 @@ class SpreadReplica(Replica):
             self.send(orders.Step(seed))
             self._live.step(seed)
             self._await_answers()
+
+    def arithmetic(self) -> str:
+        """A step that sums over a tensor does so in another order on shards."""
+        is_elementwise = all(type(each) in _ELEMENTWISE for each in members_of(self.optimizer))
+        return super().arithmetic() + f" in {len(self._ranks)} shards" * bool(self._mirror and not is_elementwise)
 
     def own_parameters(self) -> list[torch.Tensor]:
         return [
@@ -150,7 +174,7 @@ class SpreadReplica(Replica):
                 link.orders.send(own.write_for(rank, key, value))
             if self._mirror:
                 own.write(own.write_for(self._ranks[0], key, value))
-        reshard(self.model)
+        reshard(self._modules)
         self._await_answers()
 
     @torch.no_grad()

@@ -146,6 +146,20 @@ def test_local_updates_average_parameters_and_statistics_in_every_second_epoch(r
         assert all_same(each.weights for each in pair) == all_same(moments) == (epoch == 2)
 
 
+def test_a_delayed_step_writes_extra_tensors_only_within_a_later_step(run):
+    extras = [torch.zeros(1), torch.zeros(1)]
+    pair = [Script(run, rank, extra_tensors=[extras[rank]], delay_grad_averaging=True) for rank in range(2)]
+    extras[1] += 4
+    meet(*pair)
+    for each in pair:
+        each.step(batch(0, 0, 8))
+    eventually(lambda: not any(each.opt._delayed.is_running for each in pair))
+    assert [each.item() for each in extras] == [0, 4]
+    for each in pair:
+        each.step(batch(0, 1, 1))
+    assert [each.item() for each in extras] == [2, 2]
+
+
 def test_an_auxiliary_peer_follows_and_adds_nothing(run):
     trainer = Script(run)
     helper = Script(run, seed=4, auxiliary=True, batch_size_per_step=None)
@@ -168,7 +182,7 @@ def test_the_scaler_holds_its_scale_through_an_epoch_and_drops_an_overflow(run, 
     scales = []
     for step in (9, 0, 1, 2, 3):
         scaler.scale(script.loss(batch(0, step)) * (torch.inf if step == 9 else 1)).backward()
-        scaler.unscale_(script.opt)
+        assert scaler.unscale_(script.opt) == (not options)
         scaler.step(script.opt)
         scaler.update()
         scales.append(scaler.get_scale())

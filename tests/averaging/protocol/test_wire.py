@@ -8,7 +8,7 @@ from averaging.protocol import wire
 from averaging.protocol.messages import Withdraw
 from peers.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "7f5f18b5e37246b7"}
+SHAPES = {2: "0dea20a878db2f46"}
 
 
 def shape_of(kind):

@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients, attach
+from averaging import DiLoCo, LocalSGD, NoGroupError, SparseLoCo, SyncGradients, attach
 from averaging.strategies import Payload, Strategy
 from peers import Node
 from tests.averaging.ranks.machine import Rank, context, machine
@@ -45,6 +45,7 @@ CASES = [
     (SyncGradients(max_grad_norm=0.5), None),
     (LocalSGD(2, max_delay=0), None),
     (DiLoCo(2), "int8"),
+    (SparseLoCo(2, density=0.01), None),
     (DiLoCo(4, fragments=2, delay=1), None),
     (Shrinking(), None),
 ]
@@ -98,7 +99,9 @@ def test_a_plain_a_ddp_and_an_fsdp2_peer_share_runs_under_every_strategy(shared_
                 Trainee(rank, scheduler=decaying).attach(run, strategy, compression=codec, **THREE) for rank in range(3)
             ]
             expected = together(train_through, plain)[0]
-        tolerance = 5e-3 if codec else 1e-9  # who reduces a value decides who owes its rounding
+        tolerance = (
+            0.05 if strategy.codec() else 5e-3 if codec else 1e-9
+        )  # who reduces a value decides who owes its rounding
         torch.testing.assert_close(ends[0]["weights"], expected.pop("weights"), rtol=0, atol=tolerance)
         assert all(each | expected == each for each in ends), strategy
     pooled = Trainee(scheduler=decaying)
@@ -210,6 +213,31 @@ def test_ranks_that_flush_early_follow_the_others_and_each_reads_its_own_data(ru
         assert all_same([end["weights"], plain.weights]) and (end["steps"], end["rate"][0]) == (5, 5)
         assert samples == [24, 24, 12, 12, 12]
     assert sorted(indices) == list(range(30))
+
+
+def recover_from_nan(where):
+    rank = Rank("fsdp", 1)
+    reports = []
+    rank.attach(where, DiLoCo(1), model=None, min_peers=2, target_group_size=2, on_round=reports.append)
+    for step in range(3):
+        rank.step(batch(1, step) * (torch.nan if step == 1 else 1))
+    inputs = batch(0, 0)
+    with torch.no_grad():
+        rank.model(inputs)  # which leaves FSDP2 with whole copies
+        rank.handle.flush()
+        return [len(each.excluded) for each in reports[:3]], rank.model(inputs)
+
+
+def test_ranks_recover_from_nan_and_evaluate_the_final_weights(run, where):
+    run.prefix = where["run"]
+    with machine(2, recover_from_nan, where) as results:
+        plain = Trainee()
+        plain.handle = run.attach(plain.optimizer, DiLoCo(1), min_peers=2, target_group_size=2)
+        plain.train(range(5))
+        plain.handle.flush()
+        for excluded, outputs in results():
+            assert excluded == [0, 1, 0]
+            torch.testing.assert_close(outputs, plain.model(batch(0, 0)))
 
 
 def lose_a_rank(where, lost, how):

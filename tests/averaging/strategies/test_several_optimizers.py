@@ -125,6 +125,14 @@ def test_a_loop_that_does_not_step_them_together_is_told(run, between, message):
         recipe.optimizer[1].step()
 
 
+def test_the_user_s_hooks_run_once_a_step(run):
+    recipe, calls = Recipe(), []
+    for index, optimizer in enumerate(recipe.optimizer):
+        optimizer.register_step_pre_hook(lambda *_, index=index: calls.append(index))
+    recipe.attach(run, SyncGradients()).train(range(2))
+    assert calls == [0, 1, 0, 1]
+
+
 def test_lists_that_cannot_train_as_one_are_refused(run, shared_swarm):
     weights = list(small_model(0).parameters())
     one, other = torch.optim.SGD(weights, 0.1), torch.optim.Adam(weights[:1])

@@ -1,0 +1,227 @@
+"""Volunteers' conditions: a slow peer, thin links, kills and crowds. Steps only sleep, to spare the processor."""
+
+import argparse
+import bisect
+import contextlib
+import itertools
+import logging
+import resource
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+
+import averaging
+from averaging.testing import LocalSwarm, Peer
+from averaging.watching.estimate import forecast
+from peers import Node, connector
+
+STEP_SECONDS = 0.1
+PERIOD = timedelta(seconds=4)
+
+
+class Sleeper:
+    def __init__(self, node: Node, run: str, parameters: int = 10_000, **options: Any) -> None:
+        self.weight = torch.nn.Parameter(torch.zeros(parameters))
+        self.optimizer = torch.optim.AdamW([self.weight])
+        self.rounds: list[averaging.RoundResult] = []
+        self.times: list[float] = []  # at which its steps ended
+        self.averager = averaging.attach(self.optimizer, run=run, node=node, on_round=self.rounds.append, **options)
+        self._gradient = torch.randn(parameters)
+
+    def train(self, seconds: float, is_done: Callable[["Sleeper"], bool]) -> "Sleeper":
+        while not is_done(self):
+            time.sleep(seconds)
+            self.weight.grad = self._gradient.clone()
+            self.optimizer.step()
+            self.times.append(time.monotonic())
+        return self
+
+
+def at_once(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def unequal() -> None:
+    """Four peers, of which one is five times slower."""
+    strategies = {
+        "DiLoCo(every=40)": averaging.DiLoCo(40),
+        "LocalSGD(every=4 s)": averaging.LocalSGD(PERIOD),
+        "DiLoCo(every=4 s)": averaging.DiLoCo(PERIOD),
+        "DiLoCo(target_batch_size=128)": averaging.DiLoCo(target_batch_size=128),
+        "SparseLoCo(every=4 s)": averaging.SparseLoCo(PERIOD),
+    }
+
+    def measure(name: str) -> str:
+        peers = [Sleeper(node, name, strategy=strategies[name], min_peers=4, min_matchmaking_time=30) for node in nodes]
+
+        def train(rank: int) -> float:
+            began = time.monotonic()
+            steps = 200 if strategies[name].steps_at_own_pace() else 40
+            peers[rank].train(STEP_SECONDS * (5 if rank == 3 else 1), lambda each: each.averager.steps >= steps)
+            peers[rank].averager.flush()
+            return len(peers[rank].times) * STEP_SECONDS / (time.monotonic() - began)
+
+        return f"{name}: the fast peers compute {min(at_once(train, range(4))[:3]):.0%} of the time, flush included"
+
+    with LocalSwarm(4) as swarm:
+        nodes = swarm.nodes
+        print(*at_once(measure, list(strategies)), sep="\n")
+
+
+def estimates() -> None:
+    """`peermean estimate` beside four peers on shaped links."""
+    parameters = 500_000
+    step_seconds = 0.05
+    mbit = 20
+    makers = {"LocalSGD": averaging.LocalSGD, "DiLoCo": averaging.DiLoCo, "SparseLoCo": averaging.SparseLoCo}
+    for place, name in enumerate(["SyncGradients", *makers]):
+        count = parameters * (1, 1, 4, 4)[place]  # so that each round takes long enough to time
+        guess = forecast(count, step_seconds, mbit, 4).strategies[place]
+        strategy = makers[name](guess.every) if place else averaging.SyncGradients()
+        options = {"strategy": strategy, "compression": "int4" if name == "DiLoCo" else None}
+        with LocalSwarm(5) as swarm:
+            for node in swarm.nodes:
+                swarm.shape(node, mbit=mbit)
+            peers = [Sleeper(node, name, count, min_peers=4, **options) for node in swarm.nodes[:4]]
+            at_once(lambda each: each.train(step_seconds, lambda own: len(own.rounds) >= 1), peers)
+            start = len(peers[0].times) - 1
+            first = at_once(lambda each: each.train(step_seconds, lambda own: len(own.rounds) >= 3), peers)[0]
+            seconds = first.times[-1] - first.times[start]
+            rounds = [result for each in peers for result in each.rounds[1:3]]
+            began = time.monotonic()
+            joiner = Sleeper(swarm.nodes[4], name, count, **options) if place == 0 else None
+            figures = {
+                "round": (guess.round_seconds, statistics.mean(each.seconds for each in rounds)),
+                "computing": (guess.compute_share, (len(first.times) - 1 - start) * step_seconds / seconds),
+                "GB a day": (
+                    guess.bytes_a_day / 1e9,
+                    sum(each.bytes_sent for each in rounds) / 4 * 86_400 / seconds / 1e9,
+                ),
+                **({"join": (guess.join_seconds, time.monotonic() - began)} if joiner else {}),
+            }
+        listed = (
+            f"{label} {told:.3g} against {seen:.3g} ({told / seen - 1:+.0%})" for label, (told, seen) in figures.items()
+        )
+        print(f"{name}, {count:,} parameters: {', '.join(listed)}", flush=True)
+
+
+CHURNED = {"SyncGradients": averaging.SyncGradients(), "DiLoCo(every=10)": averaging.DiLoCo(10)}
+
+
+def victim(peer: Peer) -> None:
+    """It is in every run, so that one process is enough."""
+    logging.disable(logging.WARNING)
+    at_once(
+        lambda name: Sleeper(peer.node, name, strategy=CHURNED[name]).train(
+            STEP_SECONDS, lambda each: len(each.times) > 9999
+        ),
+        list(CHURNED),
+    )
+
+
+def churn() -> None:
+    """Three peers stay. A fourth, in a process, is killed once a minute and replaced at once. Last, it is frozen."""
+    stop = threading.Event()
+    with LocalSwarm(3) as swarm, ThreadPoolExecutor(6) as pool:
+        teams = {name: [Sleeper(node, name, strategy=each) for node in swarm.nodes] for name, each in CHURNED.items()}
+        for each in itertools.chain(*teams.values()):
+            pool.submit(each.train, STEP_SECONDS, lambda _: stop.is_set())
+        process = swarm.add_peer(victim)
+        marks = []
+        for seconds, fault in [(20, None), (15, swarm.kill), (60, swarm.kill), (60, swarm.freeze), (15, None)]:
+            time.sleep(seconds)
+            marks.append(time.monotonic())
+            if fault:
+                fault(process)
+                process = swarm.add_peer(victim) if fault == swarm.kill else process
+        stop.set()
+    for name, (first, *_) in teams.items():
+        calm, kills, freeze = (
+            first.times[bisect.bisect(first.times, marks[start]) - 1 : bisect.bisect(first.times, marks[end])]
+            for start, end in ((0, 1), (1, 3), (3, 4))
+        )
+        paces = [(len(times) - 1) / (times[-1] - times[0]) for times in (calm, kills)]
+        pauses = [max(b - a for a, b in itertools.pairwise(times)) - STEP_SECONDS for times in (kills, freeze)]
+        print(
+            f"{name}: {paces[1] / paces[0]:.1%} of its pace at a kill a minute. The worst pause is {pauses[0]:.2f} s "
+            f"around a kill or a join, and {pauses[1]:.1f} s after a freeze."
+        )
+
+
+@contextlib.contextmanager
+def counted_messages(nodes: Sequence[Node]) -> Iterator[list[int]]:
+    from peers.node import running_host
+
+    counts = [0] * len(nodes)
+
+    def counting(rank: int) -> Callable[..., None]:
+        def on_message(_: object, send: Callable[[], None]) -> None:
+            counts[rank] += 1
+            send()
+
+        return on_message
+
+    for rank, node in enumerate(nodes):
+        running_host(node).tap.on_message = counting(rank)
+    yield counts
+    for node in nodes:
+        del running_host(node).tap.on_message
+
+
+def crowd(sizes: Sequence[int] = (8, 16, 32, 72)) -> None:
+    """Real peers in one process, with a tiny model."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    connector.UNWANTED_SECONDS = 1.0  # so that the count need not wait for early links to close
+    everything = [
+        averaging.SyncGradients(),
+        averaging.LocalSGD(1, max_delay=0),
+        averaging.DiLoCo(1),
+        averaging.SparseLoCo(1),
+    ]
+    with LocalSwarm(0) as swarm:
+        nodes: list[Node] = []
+        for size in sizes:
+            nodes += [swarm.add_node() for _ in range(size - len(nodes))]
+            for strategy in everything if size == sizes[-1] else everything[:1]:
+                print(_crowd_of(nodes, strategy), flush=True)
+
+
+def _crowd_of(nodes: list[Node], strategy: averaging.Strategy) -> str:
+    before = psutil.Process().num_fds()
+    peers = [
+        Sleeper(node, f"{strategy.name} {len(nodes)}", 100, strategy=strategy, min_peers=len(nodes)) for node in nodes
+    ]
+    at_once(lambda each: each.train(0, lambda own: len(own.rounds) >= 1), peers)
+    time.sleep(2)
+    with counted_messages(nodes) as counts:
+        began = time.monotonic()
+        at_once(lambda each: each.train(0, lambda own: len(own.rounds) >= 4), peers)
+        seconds = (time.monotonic() - began) / 3
+    descriptors = psutil.Process().num_fds() - before
+    links = statistics.median(len(each.averager._trainer.session.roster.links) for each in peers)  # noqa: SLF001
+    is_whole = all(len(result) == len(nodes) for each in peers for result in each.rounds)
+    if not is_whole or len({each.weight.detach().numpy().tobytes() for each in peers}) != 1:
+        raise SystemExit(f"{strategy.name}: {len(nodes)} peers did not take one mean")
+    at_once(lambda each: each.averager.shutdown(), peers)
+    return (
+        f"{strategy.name}, {len(nodes)} peers: {seconds:.2f} s a round, {descriptors} descriptors. The median peer has "
+        f"{links:.0f} links and sends {statistics.median(counts) / 3:.0f} messages a round."
+    )
+
+
+SCENARIOS = {"unequal": unequal, "estimates": estimates, "churn": churn, "crowd": crowd}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/benchmark home", description=__doc__)
+    parser.add_argument("scenario", choices=SCENARIOS)
+    torch.set_num_threads(1)
+    logging.getLogger("averaging").setLevel(logging.ERROR)
+    SCENARIOS[parser.parse_args().scenario]()
