@@ -170,10 +170,10 @@ def counted_messages(nodes: Sequence[Node]) -> Iterator[list[int]]:
         return on_message
 
     for rank, node in enumerate(nodes):
-        running_host(node).tap.on_message = counting(rank)
+        running_host(node).site.tap.on_message = counting(rank)
     yield counts
     for node in nodes:
-        del running_host(node).tap.on_message
+        del running_host(node).site.tap.on_message
 
 
 def crowd(sizes: Sequence[int] = (8, 16, 32, 72)) -> None:
