@@ -10,6 +10,7 @@ from averaging.errors import (
     NonFiniteError,
     RankError,
     RoundInDoubtError,
+    RunStoppedError,
     SchemaMismatchError,
 )
 
@@ -40,6 +41,7 @@ __all__ = [
     "RankError",
     "RoundInDoubtError",
     "RoundResult",
+    "RunStoppedError",
     "SchemaMismatchError",
     "SparseLoCo",
     "Strategy",

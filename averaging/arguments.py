@@ -3,13 +3,14 @@
 import logging
 import math
 import operator
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from averaging.codecs import base
 from averaging.codecs.base import Codec
 from averaging.codecs.builtin import CODECS
-from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME
+from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME, MAX_PEER_NAME
 from averaging.protocol.messages import AveragingMode
 from averaging.tensors import trees
 
@@ -84,6 +85,16 @@ def run_name(value: Any, name: str) -> str:
     if not 0 < len(value.strip()) <= MAX_NAME:
         raise ValueError(f"{name} must have 1 to {MAX_NAME} characters")
     return value.strip()
+
+
+def peer_name(value: Any, name: str) -> str:
+    """Spaces and the way that accents were typed make no other name."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    plain = " ".join(unicodedata.normalize("NFC", value).split())
+    if not 0 < len(plain) <= MAX_PEER_NAME or any(unicodedata.category(each) in ("Cc", "Cs") for each in plain):
+        raise ValueError(f"{name} must have 1 to {MAX_PEER_NAME} characters, and no control character")
+    return plain
 
 
 def mode_of(client_mode: bool | None, auxiliary: bool, node_is_client: bool, never_listens: bool) -> AveragingMode:

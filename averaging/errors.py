@@ -27,6 +27,10 @@ class RankError(AveragingError):
     """Another rank of this peer has gone, or is out of step with this one. The peer has left the run."""
 
 
+class RunStoppedError(AveragingError, SystemExit):
+    """The organiser has stopped the run, and this peer holds the final model. Uncaught, it exits with status 0."""
+
+
 class TooManyPeersError(NoGroupError):
     def __init__(self, strategy: str, limit: int) -> None:
         super().__init__(

@@ -40,6 +40,15 @@ MAX_FRUITLESS_FETCHES = 30  # in a row that gain nothing on the run, before a jo
 MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back
 UNLIKE_CHECK_INTERVAL = 1024  # the same, where peers are known to round differently and each check costs a download
 STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
+MAX_PEER_NAME = 64  # characters, of what a run calls a peer
+MAX_CREDITED = 2048  # names. The samples of any more are counted together.
+MAX_LR_SCALE = 1000.0  # more is a typing mistake
+
+# Checks on members
+SKETCH_VALUES = 16  # projections of each shard, so that no error hides from them all by chance
+MAX_SKETCH_ROWS = 1024  # one for each reducer's part in each dtype and codec
+SPOT_CHECKS = 20  # one shard in so many is reduced twice, for a lie that is too small for a sketch
+MAX_SEALS = 4096  # positions that a peer can bear witness to
 
 # Data
 MAX_BLOCKS = 4096  # of one pass: a bit each in gossip, and a peer that leaves takes at most one with it
@@ -68,6 +77,8 @@ MAX_DONOR_CHANGES = 32  # in one download, which may start again with each
 # Observers
 MAX_NOTES = 32  # in a report, enough for the rounds between two looks
 MAX_NOTE_REASON = 400  # characters
+MAX_DEPARTURES = 16  # in a report
+CREDIT_REPORTERS = 3  # trainers that are asked for the whole list, which is the same on all
 MAX_WATCHED = 128  # peers of one run that are dialed, each a link
 MAX_WATCHED_RUNS = 16  # because anyone can name a run in the DHT
 MAX_CONNECTIONS = 32  # to the dashboard, each a thread

@@ -39,6 +39,10 @@ LAST_COPY_SECONDS = 1800.0  # and for that copy to end: several GB on a home upl
 CUT_OFF_SECONDS = 3600.0  # members that fell silent longer ago than this have left for good, as far as a flush cares
 WAITING_REPORT_SECONDS = 10.0  # then a flush, or a peer that must not start the run, says what it waits for
 
+# Checks on members
+CONFIRM_SECONDS = 60.0  # for the other voters to see a lie for themselves, before the round is aborted anyway
+WITNESS_LAG_SECONDS = 2.0  # for a witness to learn of the round that a donor has just applied
+
 # Pacing the all-reduce
 LEAST_MEASURED_SECONDS = 0.08  # a shorter round says more about buffers than about the link
 QUEUE_SECONDS = 0.005  # of data that waits on a paced link, to keep it busy between two acknowledgements
@@ -82,6 +86,9 @@ COUNT_SECONDS = 0.25  # between two such counts, which bounds their number
 # Commands
 REFRESH_SECONDS = 1.0  # between two looks at a run, in a terminal or for the dashboard
 INTERRUPT_SECONDS = 10.0  # for trainers to save and leave after Ctrl-C, before they are killed
+LOGGED_LINE_SECONDS = 60.0  # between two lines about a trainer, where there is no terminal to redraw one
+STALL_SECONDS = 30.0  # with no step, before the dashboard warns. A run with slower steps gets longer.
+SAVE_HISTORY_SECONDS = 5.0  # between two writes of the dashboard's history
 RESTART_SECONDS = 1.0  # so that a script that crashes at once does not spin
 
 # The local swarm

@@ -1,6 +1,7 @@
 """The secret that admits a peer to a run. Only proofs of it ever leave the process."""
 
 import codecs
+import contextlib
 import os
 import re
 import secrets
@@ -13,16 +14,20 @@ from cryptography.hazmat.primitives import constant_time, hashes, hmac
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
+from peers.invitations import INVITATION_PREFIX, ORGANISER_PREFIX, Invitation, Organiser
+
 KEY_VARIABLE = "PEERMEAN_ACCESS_KEY"
 KEY_FILE_VARIABLE = "PEERMEAN_ACCESS_KEY_FILE"
 PREFIX = "pmk1_"  # the format's version
-MAX_KEY_FILE = 4096
+MAX_KEY_FILE = 16 << 10
 NONCE_BYTES = 12
 
 AccessKey = str | bytes | os.PathLike[str] | None
 
-_WHOLE_KEY = re.compile(f"{PREFIX}[0-9a-f]{{64}}")
-_DAMAGED_KEY = re.compile(f"^{PREFIX}|^(pmk1|.?[pmk1]{{1,4}}_)[0-9a-f]{{64}}$")  # which must not pass as another key
+_WHOLE_KEY = re.compile(f"({PREFIX}|{ORGANISER_PREFIX})[0-9a-f]{{64}}")
+_DAMAGED_KEY = re.compile(  # which must not pass as a passphrase
+    f"^({PREFIX}|{ORGANISER_PREFIX})|^(pm[ko]1|.?[pmko1]{{1,4}}_)[0-9a-f]{{64}}$|^.?[pmi1]{{1,4}}_?[a-z2-7]{{256,}}$"
+)
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
 
 
@@ -37,7 +42,7 @@ def secret_from(given: AccessKey) -> bytes | None:
         given = os.environ.get(KEY_VARIABLE, "").strip() or (Path(file) if file else None)
     if given is None:
         return None
-    if isinstance(given, str) and (given.strip().endswith(".key") or os.path.isfile(given)):
+    if isinstance(given, str) and (given.strip().endswith((".key", ".invite")) or os.path.isfile(given)):
         given = Path(given.strip())  # a file's name would make a weak key, and the mistake would not show
     if isinstance(given, os.PathLike):
         return _cleaned(_read(Path(os.path.expanduser(given))), f"The key file {given}")
@@ -47,9 +52,17 @@ def secret_from(given: AccessKey) -> bytes | None:
 
 
 class RunKey:
-    """What a secret becomes within one run. scrypt makes guessing a weak one slow."""
+    """What a secret becomes within one run. scrypt makes guessing a weak one slow.
+
+    :ivar invitation: in a run that has an organiser, whose own machines invite themselves.
+    """
 
     def __init__(self, secret: bytes, run: str) -> None:
+        organiser = organiser_in(secret)
+        self.invitation = organiser.invite(run) if organiser else invitation_in(secret)
+        if self.invitation and self.invitation.run != run:
+            raise ValueError(f"This invitation is to the run {self.invitation.run!r}, and not to {run!r}.")
+        secret = self.invitation.secret if self.invitation else secret
         derived = Scrypt(salt=f"peermean/{run}".encode(), length=64, n=1 << 14, r=8, p=1).derive(secret)
         self._for_proofs = derived[:32]
         self._cipher = ChaCha20Poly1305(derived[32:])
@@ -78,12 +91,20 @@ def key_for(run: str, given: AccessKey) -> RunKey | None:
     return None if secret is None else RunKey(secret, run)
 
 
+def organiser_in(secret: bytes | None) -> Organiser | None:
+    return Organiser(secret.decode()) if secret and secret.startswith(ORGANISER_PREFIX.encode()) else None
+
+
+def invitation_in(secret: bytes | None) -> Invitation | None:
+    return Invitation.read(secret.decode()) if secret and secret.startswith(INVITATION_PREFIX.encode()) else None
+
+
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_KEY_FILE + 1)
     except OSError as error:
-        name = "that was named" if PREFIX in str(path) else path
+        name = "that was named" if re.search("pm[koi]1_", str(path)) else path
         raise ValueError(f"Cannot read the key file {name}: {error.strerror}. `peermean keygen` makes one.") from None
     if len(content) > MAX_KEY_FILE:
         raise ValueError(f"{path} is too large to be a key file. `peermean keygen` makes one.")
@@ -104,6 +125,9 @@ def _cleaned(key: str | bytes, source: str) -> bytes:
     joined = "".join(text.split()).lower()
     if _WHOLE_KEY.fullmatch(joined):
         return joined.encode()
-    if _DAMAGED_KEY.search(joined):
+    if joined.startswith(INVITATION_PREFIX):
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            return Invitation.read(joined).text.encode()
+    if joined.startswith(INVITATION_PREFIX) or _DAMAGED_KEY.search(joined):
         raise ValueError(f"{source} is not a whole key: some characters are missing, extra or wrong. Copy it again.")
     return text.encode(errors="surrogateescape")

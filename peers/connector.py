@@ -8,17 +8,20 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from peers import addresses, handshake
 from peers.access import RunKey
+from peers.cap import Cap, Capped
 from peers.directory import Directory
+from peers.door import Door
 from peers.errors import LinkError, NodeError, duplicate_identity
 from peers.grpc_link import Listener
 from peers.hints import NEVER, Hints
 from peers.libp2p import Overlay, Stream
 from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER, MAX_LINKS
-from peers.link import Link, Transport
+from peers.link import Link
 from peers.loop import Tasks
 from peers.problems import FULL, Problems
 from peers.reach import Reach
@@ -57,6 +60,15 @@ class Site:
     listener: Listener | None = None
 
 
+@dataclass(frozen=True)
+class Terms:
+    """On which a peer takes part in one run."""
+
+    key: RunKey | None = None
+    cap: Cap | None = None
+    folders: tuple[Path, ...] = ()  # where the organiser's decrees are kept, besides the user's own
+
+
 class Owner(Protocol):
     @property
     def links(self) -> Mapping[str, Link]: ...
@@ -69,8 +81,11 @@ class Owner(Protocol):
 
 
 class Connector:
-    def __init__(self, owner: Owner, site: Site, run: str, profile: Profile, key: RunKey | None) -> None:
+    def __init__(self, owner: Owner, site: Site, run: str, profile: Profile, terms: Terms) -> None:
+        key = terms.key
         self.me = str(site.overlay.peer_id)
+        self.door = Door(self.me, profile.role, key.invitation if key else None, terms.folders)
+        self.exclusion = ""  # why this peer is out of the run
         self.hints = Hints()
         self.problems = Problems()
         self.addresses: tuple[str, ...] = ()  # our own, as published
@@ -79,6 +94,7 @@ class Connector:
         self._run = run
         self._profile = profile
         self._key = key
+        self._cap = terms.cap
         self._directory = Directory(site.records, self.me, run, key)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
@@ -100,9 +116,10 @@ class Connector:
         if self._profile.listens:
             await self._site.overlay.listen(self._protocol, self._on_stream)
             await self._publish()
+        self._check_door()
+        self._tasks.spawn(self._keep_dialing())
         await self.refresh()
         self._tasks.spawn(self._keep_looking())
-        self._tasks.spawn(self._keep_dialing())
 
     async def close(self) -> None:
         self._is_closed = True
@@ -131,6 +148,7 @@ class Connector:
         return bool(
             ((self._dialing or self._accepting) and seconds < FIRST_DIALS_SECONDS)
             or (is_expected and seconds < HANDSHAKE_SECONDS)
+            or (is_lonely and self.door.is_outnumbered(0) and not (self.exclusion or self._is_closed))
         )
 
     def on_reach_changed(self) -> None:
@@ -145,7 +163,9 @@ class Connector:
         listeners = {peer for peer, link in links.items() if link.profile.listens}
         is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
         busy = {self.me, *links, *self._dialing, *self._accepting}
-        room = 0 if self._is_closed else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
+        room = (
+            0 if self._is_closed or self.exclusion else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
+        )
         for peer in self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), room):
             self._dialing[peer] = self._tasks.spawn(self._dial(peer))
         self._wanted_at = {
@@ -210,10 +230,23 @@ class Connector:
     async def _keep_dialing(self) -> None:
         while True:
             await asyncio.sleep(0.25)
+            self._check_door()
             self.dial_due()
 
+    def _check_door(self) -> None:
+        links = self._owner.links
+        for peer, reason in self.door.evictions(links).items():
+            links[peer].drop(reason)
+        if not self.exclusion and (reason := self.door.exclusion(self._company())):
+            self.exclusion = reason
+            self._owner.fail(NodeError(f"{reason}."))
+
+    def _company(self) -> int:
+        return sum(link.profile.role is not Role.OBSERVER for link in self._owner.links.values())
+
     def _credentials(self) -> handshake.Credentials:
-        return handshake.Credentials(self.me, Profile(self._profile.role, self.listens, self._profile.keeps), self._key)
+        profile = Profile(self._profile.role, self.listens, self._profile.keeps)
+        return handshake.Credentials(self.me, profile, self._key, self.door)
 
     async def _dial(self, peer: str) -> None:
         try:
@@ -221,12 +254,14 @@ class Connector:
             stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
             self._answering.add(peer)
             own = self._credentials()
-            await self._adopt(stream, own.profile, *await handshake.dial(stream, own, direct=self._site.direct), True)
+            await self._adopt(stream, own.profile, await handshake.dial(stream, own, direct=self._site.direct), True)
         except (LinkError, TimeoutError) as error:
             if str(error).endswith(DIALING_TOO) and len(self._dialing_us) < MAX_HANDSHAKES:
                 self._dialing_us.add(peer)
             if str(error).endswith(ALREADY_LINKED):
                 self._on_identity_taken(peer)
+            elif self._note_rebuff(peer, error):
+                self.hints.on_busy(peer, time.monotonic())
             else:
                 self.hints.on_failed(peer, time.monotonic())
             if peer not in self._owner.links:
@@ -234,6 +269,14 @@ class Connector:
         finally:
             del self._dialing[peer]
             self._answering.discard(peer)
+
+    def _note_rebuff(self, peer: str, error: Exception) -> bool:
+        """Return whether this peer's place in the run is in question."""
+        if not isinstance(error, handshake.RebuffedError):
+            return False
+        self.door.on_rebuffed(peer, error.rebuff)
+        self._check_door()
+        return self.door.is_outnumbered(self._company())
 
     def _on_identity_taken(self, peer: str) -> None:
         now = time.monotonic()
@@ -259,8 +302,9 @@ class Connector:
         if not refusal:
             self._accepting.add(peer)
         try:
-            await self._adopt(stream, own.profile, *await handshake.accept(stream, own, self._site.listener, refusal))
+            await self._adopt(stream, own.profile, await handshake.accept(stream, own, self._site.listener, refusal))
         except (LinkError, TimeoutError) as error:
+            self._note_rebuff(peer, error)
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
             if (not refusal or isinstance(error, handshake.VersionError)) and not is_outsider:
                 self.problems.note(peer, error)
@@ -282,13 +326,14 @@ class Connector:
     def _room_for_links(self) -> int:
         return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
 
-    async def _adopt(
-        self, stream: Stream, own: Profile, transport: Transport, profile: Profile, dialed: bool = False
-    ) -> None:
+    async def _adopt(self, stream: Stream, own: Profile, meeting: handshake.Meeting, dialed: bool = False) -> None:
+        transport, profile, badge = meeting
         if self._is_closed or stream.peer in self._owner.links:
             await transport.close()
             return
-        link = Link(stream.peer, self._site.tap.wrap(stream.peer, transport), profile, own, stream.address)
+        transport = self._site.tap.wrap(stream.peer, transport)
+        link = Link(stream.peer, Capped(transport, self._cap) if self._cap else transport, profile, own, stream.address)
+        self.door.on_linked(link.peer, badge, profile.role)
         self.problems.forget(link.peer)
         self.hints.on_linked(link.peer, dialed=dialed)
         self._taken_since = None

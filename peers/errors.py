@@ -9,6 +9,10 @@ class BootstrapError(NodeError):
     """None of the initial peers answered."""
 
 
+class ShutDownError(NodeError):
+    """Its owner has stopped it, or the process is ending."""
+
+
 class LinkError(ConnectionError):
     """A connection to one peer failed, or the peer broke the rules of the link."""
 

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import os
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
 from peers import addresses, grpc_link
 from peers.access import RunKey
 from peers.directory import WRONG_KEY, key_mismatch
+from peers.door import Badge, Door, Rebuff
 from peers.errors import LinkError
 from peers.libp2p import Stream
 from peers.limits import MAX_GREETING
@@ -34,10 +35,13 @@ class Greeting(msgspec.Struct):
     profile: Profile = Profile()
     nonce: _Short = b""  # from a peer that has an access key
     proof: _Short = b""
+    badge: Badge | None = None  # with the proof, in a run that has an organiser
+    rebuff: Rebuff | None = None
 
 
 class Choice(msgspec.Struct):
     direct: bool
+    rebuff: Rebuff | None = None
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,30 @@ class Credentials:
     me: str
     profile: Profile
     key: RunKey | None = None
+    door: Door | None = None
+
+    @property
+    def badge(self) -> Badge | None:
+        return self.door.badge if self.door else None
+
+    def judge(self, peer: str, badge: Badge | None, profile: Profile) -> Rebuff | None:
+        return self.door.judge(peer, badge, profile.role) if self.door else None
+
+
+class Meeting(NamedTuple):
+    transport: Transport
+    profile: Profile
+    badge: Badge | None
 
 
 class RefusedError(LinkError):
     """The peer answered, so it is alive, but there will be no link this time."""
+
+
+class RebuffedError(RefusedError):
+    def __init__(self, rebuff: Rebuff) -> None:
+        super().__init__(f"it turned this peer away: {printable(rebuff.reason)}")
+        self.rebuff = rebuff
 
 
 class VersionError(RefusedError):
@@ -59,7 +83,7 @@ class VersionError(RefusedError):
         )
 
 
-async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Transport, Profile]:
+async def dial(stream: Stream, own: Credentials, *, direct: bool) -> Meeting:
     fallback = StreamTransport(stream.reader, stream.writer)
     nonce = os.urandom(32) if own.key else b""
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
@@ -68,9 +92,13 @@ async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Trans
         if own.key:
             challenge = answer.nonce
             proof = own.key.proof(own.me, stream.peer, nonce, challenge)
-            answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, proof=proof)) if challenge else answer
+            if challenge:
+                answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, proof=proof, badge=own.badge))
             if not own.key.is_proof(answer.proof, stream.peer, own.me, challenge, nonce):
                 raise RefusedError(WRONG_KEY if challenge else key_mismatch(we_have_one=True))
+        if rebuff := own.judge(stream.peer, answer.badge, answer.profile):
+            await _say_last(fallback, Choice(False, rebuff))
+            raise RefusedError(rebuff.reason)
         chosen: Transport = fallback
         # We dial only the host that libp2p has authenticated, never one that the peer names.
         host = addresses.host_of(stream.address)
@@ -83,16 +111,14 @@ async def dial(stream: Stream, own: Credentials, *, direct: bool) -> tuple[Trans
         on_failure.pop_all()
     if chosen is not fallback:
         await fallback.close()
-    return chosen, answer.profile
+    return Meeting(chosen, answer.profile, answer.badge)
 
 
-async def accept(
-    stream: Stream, own: Credentials, listener: grpc_link.Listener | None, refusal: str
-) -> tuple[Transport, Profile]:
+async def accept(stream: Stream, own: Credentials, listener: grpc_link.Listener | None, refusal: str) -> Meeting:
     fallback = StreamTransport(stream.reader, stream.writer)
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(fallback.close)
-        hello = await _hear(fallback, Greeting)
+        hello = shown = await _hear(fallback, Greeting)
         proof = b""
         if stream.is_relayed:
             refusal = "it is reached only through a relay, and relays cut long transfers short"
@@ -104,21 +130,22 @@ async def accept(
             refusal = "" if own.key.is_proof(shown.proof, stream.peer, own.me, hello.nonce, nonce) else WRONG_KEY
             proof = own.key.proof(own.me, stream.peer, nonce, hello.nonce)
         if refusal or hello.version != PROTOCOL_VERSION:
-            await _say(fallback, Greeting(PROTOCOL_VERSION, refusal))
-            with contextlib.suppress(LinkError):
-                await fallback.read(limit=0)  # with no half-close, closing first could lose the answer
+            await _say_last(fallback, Greeting(PROTOCOL_VERSION, refusal))
             raise RefusedError(refusal) if hello.version == PROTOCOL_VERSION else VersionError(hello.version)
+        if rebuff := own.judge(stream.peer, shown.badge, hello.profile):
+            await _say_last(fallback, Greeting(PROTOCOL_VERSION, rebuff=rebuff))
+            raise RefusedError(rebuff.reason)
         chosen: Transport = fallback
         with listener.invite() if listener else contextlib.nullcontext((None, None)) as (invitation, guest):
             try:
-                await _say(
-                    fallback, Greeting(PROTOCOL_VERSION, invitation=invitation, profile=own.profile, proof=proof)
-                )
+                await _say(fallback, Greeting(PROTOCOL_VERSION, "", invitation, own.profile, b"", proof, own.badge))
                 choice = await _hear(fallback, Choice)
             finally:
                 if guest and guest.done():
                     chosen = guest.result()
                     on_failure.push_async_callback(chosen.close)
+        if choice.rebuff:
+            raise RebuffedError(choice.rebuff)
         if choice.direct != (chosen is not fallback):
             raise LinkError("it gave up on the direct connection just as that arrived")
         await _say(fallback, choice)
@@ -127,7 +154,7 @@ async def accept(
                 await fallback.read(limit=0)
             await fallback.close()
         on_failure.pop_all()
-    return chosen, hello.profile
+    return Meeting(chosen, hello.profile, shown.badge)
 
 
 async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
@@ -137,7 +164,15 @@ async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
         raise VersionError(answer.version)
     if answer.refusal:
         raise RefusedError(f"it refused the link: {printable(answer.refusal)}")
+    if answer.rebuff:
+        raise RebuffedError(answer.rebuff)
     return answer
+
+
+async def _say_last(transport: StreamTransport, message: Greeting | Choice) -> None:
+    await _say(transport, message)
+    with contextlib.suppress(LinkError):
+        await transport.read(limit=0)  # with no half-close, closing first could lose the message
 
 
 async def _say(transport: StreamTransport, message: Greeting | Choice) -> None:

@@ -12,9 +12,8 @@ from typing import Annotated
 import msgspec
 
 from peers import addresses, grpc_link, loop, reach
-from peers.access import RunKey
-from peers.connector import Site
-from peers.errors import NodeError, duplicate_identity
+from peers.connector import Site, Terms
+from peers.errors import NodeError, ShutDownError, duplicate_identity
 from peers.identity import Identity
 from peers.libp2p import Overlay
 from peers.limits import MAX_ADDRESSES
@@ -78,14 +77,14 @@ class Host:
         if self.is_running and _running.pop(self, None) is not None:
             loop.run(self._stop(), STOP_SECONDS)
 
-    def roster(self, run: str, profile: Profile, key: RunKey | None) -> Roster:
+    def roster(self, run: str, profile: Profile, terms: Terms) -> Roster:
         """Return a roster for `run`, not yet open."""
         if self.failure:
             raise self.failure
         self._rosters = {name: roster for name, roster in self._rosters.items() if not roster.closed}
         if run in self._rosters:
             raise ValueError(f"This node is already in the run {run!r}. Give each averager of a run its own node.")
-        self._rosters[run] = Roster(self.site, run, profile, key)
+        self._rosters[run] = Roster(self.site, run, profile, terms)
         return self._rosters[run]
 
     async def _start(self) -> None:
@@ -120,7 +119,7 @@ class Host:
 
     async def _stop(self) -> None:
         await self._tasks.cancel()
-        await self._fail(NodeError("The node was shut down."))
+        await self._fail(ShutDownError("The node was shut down."))
         try:
             if self.site.listener is not None:
                 await self.site.listener.stop()

@@ -13,6 +13,12 @@ MAX_HANDSHAKES = 64  # each way, so that a whole group can arrive at once
 MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
 MAX_OPEN_CALLS = 4096  # the links of several runs
 
+# Invitations
+MAX_PERSON_NAME = 64  # characters
+MAX_DECREES = 8192  # subjects in one run, which all travel when a link opens
+MAX_DECREE_CONTENT = 128  # bytes
+MAX_BARRED = 4096  # peers that were caught lying
+
 # Addresses, which anyone can list
 MAX_HINTS = 4096  # peers whose addresses are kept
 MAX_HEARSAY = 512  # of those, the peers that only a third party has named

@@ -34,17 +34,17 @@ class Records:
 
     def __init__(self, overlay: Overlay, identity: Identity | None) -> None:
         self._overlay = overlay
-        self._identity = identity
+        self.identity = identity
         self._latest_expiration = 0.0
 
     async def publish(self, key: str, value: bytes) -> None:
         """Store `value` as this peer's entry under `key`."""
         subkey = str(self._overlay.peer_id)
         expiration = self._next_expiration()
-        if self._identity:
-            signature = self._identity.sign(_statement(DHTID.generate(source=key), expiration, value))
+        if self.identity:
+            signature = self.identity.sign(_statement(DHTID.generate(source=key), expiration, value))
             subkey = SIGNED + subkey
-            value = msgspec.msgpack.encode(_Signed(self._identity.public_key, signature, value))
+            value = msgspec.msgpack.encode(_Signed(self.identity.public_key, signature, value))
         await self._overlay.store(key, subkey, value, expiration)
 
     async def mention(self, key: str, name: str) -> None:

@@ -10,11 +10,11 @@ from typing import Annotated, Protocol
 import msgspec
 
 from peers import addresses, relay
-from peers.access import RunKey
-from peers.connector import Connector, Site
+from peers.connector import Connector, Site, Terms
 from peers.errors import LinkError, NodeError
 from peers.hints import AddressList, PeerName
-from peers.limits import MAX_LINKS
+from peers.invitations import Decree
+from peers.limits import MAX_DECREES, MAX_LINKS
 from peers.link import Link
 from peers.loop import Tasks
 from peers.packets import Buffer
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 _FOR_MEMBER = b"m"
 _INTRODUCTIONS = b"r"
+_DECREES = b"d"
+_Decrees = Annotated[list[Decree], msgspec.Meta(max_length=MAX_DECREES)]
 _Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_LINKS + 1)]
 
 
@@ -49,11 +51,15 @@ class RosterListener(Protocol):
 class Roster:
     listener: RosterListener
 
-    def __init__(self, site: Site, run: str, profile: Profile, key: RunKey | None) -> None:
+    def __init__(self, site: Site, run: str, profile: Profile, terms: Terms) -> None:
         self.links: dict[str, Link] = {}
         self.closed = self._is_open = False
-        self._site = site
-        self._connector = Connector(self, site, run, profile, key)
+        self.on_decree: Callable[[Decree], None] = lambda decree: None
+        self.site = site
+        self.cap = terms.cap
+        self._connector = Connector(self, site, run, profile, terms)
+        self.door = self._connector.door
+        self._past_traffic = 0, 0
         self.me = self._connector.me
         self.problems = self._connector.problems
         self._forwarder = relay.Forwarder(self.links, profile.role)
@@ -99,10 +105,11 @@ class Roster:
 
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
+        parts = self.site.tap.altered(parts)
         if link := self.links.get(peer):
-            self._site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
+            self.site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
         else:
-            self._site.tap.on_message(parts, functools.partial(self._routes.send, peer, parts, bulk_tag))
+            self.site.tap.on_message(parts, functools.partial(self._routes.send, peer, parts, bulk_tag))
 
     def discard(self, bulk_tag: object) -> None:
         for link in self.links.values():
@@ -122,6 +129,27 @@ class Roster:
         totals = [link.traffic for link in self.links.values()]
         return sum(up for up, _ in totals), sum(down for _, down in totals)
 
+    def total_traffic(self) -> tuple[int, int]:
+        """The same, with the links that have closed. Any thread."""
+        totals = [self._past_traffic, *(link.traffic for link in list(self.links.values()))]
+        return sum(up for up, _ in totals), sum(down for _, down in totals)
+
+    @property
+    def exclusion(self) -> str:
+        """Why this peer is out of the run, or an empty string."""
+        return self._connector.exclusion
+
+    def expel(self, peer: str, reason: str) -> None:
+        """Turn it away from now on. Its link closes in a moment, after what we have already sent it."""
+        self.door.bar(peer, reason)
+
+    def proclaim(self, decrees: Iterable[Decree]) -> None:
+        """Learn them, and pass on those that are news."""
+        news = self.door.decrees.learn(decrees) if self.door.decrees else []
+        self._pass_on(self.links.values(), news)
+        for decree in news:
+            self.on_decree(decree)
+
     # What the host and the connector call.
 
     def on_reach_changed(self) -> None:
@@ -139,6 +167,7 @@ class Roster:
         self.links[link.peer] = link
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
+        self._pass_on([link], list(self.door.decrees.latest.values()) if self.door.decrees else [])
         self._update_relays()  # first, so that a newcomer that has our greeting knows of all our guests
         known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
         self._introduce([link], {**known, self.me: self._connector.addresses})
@@ -161,6 +190,8 @@ class Roster:
             reason = await link.run(functools.partial(self._on_message, link))
         finally:
             del self.links[link.peer]
+            self.door.on_unlinked(link.peer)
+            self._past_traffic = self._past_traffic[0] + link.traffic[0], self._past_traffic[1] + link.traffic[1]
             self._note_greeting(link.peer)
             self._connector.hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left)
             if link.profile.role is not Role.OBSERVER:
@@ -178,6 +209,8 @@ class Roster:
             self.listener.on_message(link.peer, body)
         elif kind == _INTRODUCTIONS:
             self._on_introductions(link, body, pass_on=self._note_greeting(link.peer))
+        elif kind == _DECREES:
+            self._on_decrees(body)
         elif kind == relay.PLEASE_FORWARD:
             self._forwarder.forward(link.peer, body)
         elif kind == relay.FORWARDED:
@@ -187,6 +220,18 @@ class Roster:
             self._update_routes()
         else:
             raise LinkError("it sent a message of an unknown kind")
+
+    def _on_decrees(self, packed: memoryview) -> None:
+        try:
+            decrees = msgspec.msgpack.decode(packed, type=_Decrees)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise LinkError(f"it sent malformed decrees: {printable(error)}") from error
+        self.proclaim(decrees)
+
+    @staticmethod
+    def _pass_on(links: Iterable[Link], decrees: list[Decree]) -> None:
+        for link in links if decrees else ():
+            link.send([_DECREES, msgspec.msgpack.encode(decrees)])
 
     def _on_forwarded(self, link: Link, envelope: memoryview) -> None:
         try:

@@ -20,6 +20,9 @@ class Tap:
     def wrap(self, peer: str, transport: Transport) -> Transport:
         return transport
 
+    def altered(self, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+        return parts
+
     def on_message(self, parts: Sequence[Buffer], send: Callable[[], None]) -> None:
         """A member wants to send a message."""
         send()

@@ -28,8 +28,11 @@ BUSY_REDIAL_SECONDS = 1.0  # for a peer that answered but refused for now
 ALIVE_SECONDS = 300.0  # a peer counts towards the swarm's size for several renewals of its record
 UNWANTED_SECONDS = 30.0  # before we close a link that the grid no longer needs, in case it changes back
 VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across several redials
+REBUFF_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
 
 # A link
+BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, because timers are late
+SMALL_PACKET_DEBT_SECONDS = 0.5  # that acknowledgements may run ahead of a cap, so that data does not hold them up
 HEARTBEAT_SECONDS = 1.0  # often, so that several can be lost
 SILENCE_SECONDS = 8.0  # longer than a hiccup of Wi-Fi or a held GIL, and short enough for a round to wait out
 GOODBYE_SECONDS = 2.0  # for our last messages to leave

@@ -9,11 +9,12 @@ from averaging.cli.estimate import estimate
 from averaging.cli.keygen import keygen
 from averaging.cli.launch import launch
 from averaging.cli.node import node
+from averaging.cli.organising import control, invite, revoke
 from averaging.cli.status import status
 
 
 @click.group(
-    commands=[checkpoint, demo, doctor, estimate, keygen, launch, node, status],
+    commands=[checkpoint, control, demo, doctor, estimate, invite, keygen, launch, node, revoke, status],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="peermean")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, visitor
+from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, swarm_of, visitor
 from averaging.timeouts import POLL_SECONDS
 
 
@@ -71,7 +71,7 @@ def checkpoint(
         say(f"Saved {len(found.tensors)} tensors at step {found.step} to {output}")
         return ""
 
-    with mistakes_explained(), visitor(join) as node:
+    with mistakes_explained(), visitor(swarm_of(join, key_file)) as node:
         run = arguments.run_name(run, "--run")
         observer = loop.run(Observer.opened(running_host(node), run, access.key_for(run, key_file)))
         problem = save_once()

@@ -1,6 +1,7 @@
 """Options and habits that the commands share."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -32,11 +33,11 @@ class _Pasted(click.ParamType):  # type: ignore[type-arg]
 
 
 def join_option(*, required: bool) -> Callable[[F], F]:
+    """Where it is required, an invitation may still supply it: see `swarm_of`."""
     return click.option(
         "--join",
         type=_Pasted(),
         multiple=True,
-        required=required,
         envvar=PEERS_VARIABLE if required else None,
         help=f"A peer of the swarm. May be repeated.{f' The default is {PEERS_VARIABLE}.' * required}",
     )
@@ -45,7 +46,7 @@ def join_option(*, required: bool) -> Callable[[F], F]:
 key_option = click.option(
     "--key-file",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The run's access key. The default is PEERMEAN_ACCESS_KEY or PEERMEAN_ACCESS_KEY_FILE.",
+    help="The run's access key, or an invitation. The default is PEERMEAN_ACCESS_KEY or PEERMEAN_ACCESS_KEY_FILE.",
 )
 
 
@@ -68,6 +69,27 @@ def addresses_in(join: tuple[str, ...]) -> list[str]:
     if join and not parsed:
         raise ValueError("--join is empty. Give the address that `peermean node` or `peermean launch` printed.")
     return parsed
+
+
+def swarm_of(join: tuple[str, ...], key_file: Path | None) -> tuple[str, ...]:
+    """Return the addresses that were given, or else those in the invitation."""
+    from peers import access
+
+    invitation = None if join else access.invitation_in(access.secret_from(key_file))
+    if not (join or invitation):
+        raise click.UsageError("Missing option '--join'.")
+    return invitation.addresses if invitation else join
+
+
+def write_secret(output: Path, text: str) -> None:
+    """Write a new file that only its owner can read."""
+    try:
+        with open(os.path.expanduser(output), "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            print(text, file=file)
+    except FileExistsError:
+        raise click.ClickException(f"{output} exists, and a run may depend on it. Choose another name.") from None
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {output}: {error.strerror}") from None
 
 
 def visitor(join: tuple[str, ...]) -> "Node":

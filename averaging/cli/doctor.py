@@ -7,7 +7,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from averaging.cli.common import PORT, addresses_in, join_option, key_option, mistakes_explained
+from averaging.cli.common import PORT, addresses_in, join_option, key_option, mistakes_explained, swarm_of
 
 STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red", "skip": "dim"}
 
@@ -36,7 +36,7 @@ def doctor(join: tuple[str, ...], run: str | None, key_file: Path | None, port: 
     console = Console(highlight=False, soft_wrap=True)
     has_failed = False
     with mistakes_explained():
-        for check in Examination(addresses_in(join), run, key_file, port, grpc_port).checks():
+        for check in Examination(addresses_in(swarm_of(join, key_file)), run, key_file, port, grpc_port).checks():
             has_failed |= check.verdict is Verdict.FAIL
             verdict = f"{check.verdict.value:5}", STYLES[check.verdict.value]
             console.print(Text.assemble(verdict, f"{check.name:13}", printable(check.finding, 2000)))

@@ -51,7 +51,8 @@ def estimate(parameters: int, step_seconds: float, mbit: float, peers: int, as_j
     if as_json:
         return click.echo(json.dumps(msgspec.to_builtins(result)))
     figures = ("every", "round", "computing", "sent a day", "memory", "join")
-    table = Table("strategy", *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD)
+    columns = (Column(name, justify="right", overflow="fold") for name in figures)
+    table = Table("strategy", *columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for each in result.strategies:
         table.add_row(
             each.strategy,

@@ -4,13 +4,19 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+from averaging.cli.screen import Screen
 from averaging.cli.supervisor import Supervisor
-from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
+from averaging.environment import LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
+
+if TYPE_CHECKING:
+    from peers.invitations import Invitation
 
 
 @click.command(
@@ -31,6 +37,8 @@ from averaging.environment import LOCAL_PEERS_VARIABLE, PEERS_VARIABLE, RANK_VAR
 )
 @click.option("--port", type=PORT, metavar="PORT", default=0, help="The port of a new swarm. The default is any.")
 @key_option
+@click.option("--name", metavar="NAME", help="What the run calls this machine's peers. An invitation has its own.")
+@click.option("--max-mbit", type=float, metavar="B", help="The most megabits a second each way, for each peer.")
 @click.option(
     "--restarts",
     type=click.IntRange(0),
@@ -50,6 +58,8 @@ def launch(
     host: str | None,
     port: int,
     key_file: Path | None,
+    name: str | None,
+    max_mbit: float | None,
     restarts: int,
     keep_going: bool,
     module: bool,
@@ -63,6 +73,7 @@ def launch(
     \b
     Examples:
       peermean launch --peers 4 train.py --epochs 3
+      peermean launch --key-file my.invite --max-mbit 20 train.py
       peermean launch --ranks 4 --join ADDRESS train.py
       peermean launch --peers 2 --join ADDRESS --restarts 5 train.py
     """
@@ -76,11 +87,18 @@ def launch(
         join = (os.environ[PEERS_VARIABLE],)
     stop = Stop(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
 
+    from averaging.arguments import peer_name, positive
     from peers import Node, access, addresses
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
         shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
-        if access.secret_from(key_file) and key_file:
+        shared |= {} if name is None else {NAME_VARIABLE: peer_name(name, "--name")}
+        shared |= {} if max_mbit is None else {MAX_MBIT_VARIABLE: str(positive(max_mbit, "--max-mbit"))}
+        secret = access.secret_from(key_file)
+        if invitation := access.invitation_in(secret):
+            _check(invitation, peers)
+            join = join or (() if host or port else invitation.addresses)
+        if secret and key_file:
             shared |= {access.KEY_FILE_VARIABLE: os.path.abspath(os.path.expanduser(key_file)), access.KEY_VARIABLE: ""}
         if join:
             visitor(join).shutdown()  # one clear error here, instead of a traceback from each trainer
@@ -92,9 +110,17 @@ def launch(
         shared[PEERS_VARIABLE] = ",".join(initial_peers)
         command = [sys.executable, *["-m"] * module, script, *arguments]
         environments = [{**os.environ, **shared, **own} for own in _places(peers, ranks or 1)]
-        supervisor = Supervisor(command, environments, ranks, restarts, keep_going)
+        screen = Screen(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="peermean-"))))
+        supervisor = Supervisor(command, environments, ranks, restarts, keep_going, screen)
         status = supervisor.run(stop)
     sys.exit(status)
+
+
+def _check(invitation: "Invitation", peers: int) -> None:
+    if peers > 1:
+        raise ValueError("An invitation gives one seat. For several GPUs, use --ranks, or get an invitation for each.")
+    if expiry := invitation.certificate.expiry():
+        raise ValueError(f"This machine cannot join the run: {expiry}. Ask the organiser for a new one.")
 
 
 def _places(peers: int, ranks: int) -> list[dict[str, str]]:

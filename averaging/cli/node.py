@@ -47,6 +47,12 @@ if TYPE_CHECKING:
 @key_option
 @click.option("--dashboard", type=PORT, metavar="PORT", help="Serve a dashboard and /metrics on this port.")
 @click.option("--dashboard-host", default="127.0.0.1", metavar="IP", show_default=True, help="Where to serve them.")
+@click.option(
+    "--history",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="The folder for the dashboard's history. The default is in the user's state folder.",
+)
 def node(
     host: tuple[str, ...],
     port: int,
@@ -61,6 +67,7 @@ def node(
     key_file: Path | None,
     dashboard: int | None,
     dashboard_host: str,
+    history: Path | None,
 ) -> None:
     """Run a bootstrap peer until SIGINT or SIGTERM, and print the addresses to join, one on each line.
 
@@ -73,7 +80,11 @@ def node(
     """
     if bool(keep) != (keep_dir is not None):
         raise click.UsageError("--keep and --keep-dir go together: the run to keep, and the folder for its copies.")
+    if history and dashboard is None:
+        raise click.UsageError("--history is for the dashboard, so it goes with --dashboard.")
     stop = Stop()
+
+    import platformdirs
 
     from averaging.engine.helper import Helper
     from peers import Node, NodeError, access, addresses
@@ -91,15 +102,22 @@ def node(
         )
         assisted = [name.strip() for name in assist]
         kept = [name.strip() for name in keep]
+        helpers = []
         for run in dict.fromkeys([*assisted, *kept]):
             folder = keep_dir if run in kept else None
             helper = Helper(running, run, secret, assists=run in assisted, keep_dir=folder, keep_every=keep_every)
-            stack.enter_context(helper)
+            helpers.append(stack.enter_context(helper))
+        if page and (history or identity or dashboard):
+            label = str(running.peer_id) if identity else f"port-{dashboard}"
+            page.timeline.keep_in(
+                (history or platformdirs.user_state_path("peermean") / "dashboard" / label).expanduser()
+            )
         visible = sorted(map(str, running.get_visible_maddrs()), key=addresses.is_loopback)
         click.echo("\n".join(visible))
         if running.client_mode:
             say("A peer could not dial this node back, so nobody can join through it. Open its port.")
         if page:
+            page.timeline.join = visible
             own = [f"{_from_inside(each)}/p2p/{running.peer_id}" for each in running_host(running).overlay.host_maddrs]
             own = [each for each in own if "/tcp/0/" not in each] or visible
             looks = stack.enter_context(contextlib.closing(_looks((*own, *initial_peers), secret)))
@@ -109,6 +127,8 @@ def node(
         while not stop:
             if not running.is_alive():
                 raise NodeError("The libp2p daemon has died. Start the node again.")
+            for reason in filter(None, (each.roster.exclusion for each in helpers)):
+                raise NodeError(f"This node is out of the run: {reason}.")
             if page:
                 page.timeline.add(next(looks))
             stop.sleep(REFRESH_SECONDS)

@@ -15,13 +15,14 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, visitor
+from averaging.cli.common import Stop, join_option, key_option, lost_contact, mistakes_explained, say, swarm_of, visitor
 from averaging.timeouts import REFRESH_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.summary import KeptCopy, RunStatus
 
 SHOWN_FAILURES = 5
+SHOWN_CONTRIBUTORS = 20
 UNKNOWN = "-"
 
 
@@ -56,7 +57,12 @@ def status(join: tuple[str, ...], run: str | None, key_file: Path | None, watch:
         else:
             console.print(Group(*_rendered(runs)))
 
-    with mistakes_explained(), visitor(join) as node, Watcher(node, run, key_file) as watcher, live or nullcontext():
+    with (
+        mistakes_explained(),
+        visitor(swarm_of(join, key_file)) as node,
+        Watcher(node, run, key_file) as watcher,
+        live or nullcontext(),
+    ):
         show(runs := watcher.look())
         trouble = ""
         while stop is not None and not stop:
@@ -79,10 +85,15 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
         figures = f"step {_number(run.step)}, loss {_number(run.loss)}, {_number(run.samples_per_second)} samples/s"
         summary = f"{len(run.peers)} peer(s), {figures}" if run.peers else _absence(run)
         yield Text.assemble((printable(run.name), "bold"), f": {summary}")
+        if run.state in ("paused", "stopped") or run.lr_scale != 1:
+            yield Text(f"  By the organiser's order it is {run.state}, at {run.lr_scale:g} times the rate.", "yellow")
         if run.peers:
             yield _table(run)
+        if run.contributors:
+            yield Text(f"  Samples: {_credit(run)}")
         if slow := run.bottleneck:
-            yield Text(f"  {_short(slow.peer)} holds the others back: {slow.cause}. {slow.remedy}", "yellow")
+            name = next((peer.name for peer in run.peers if peer.id == slow.peer), None) or _short(slow.peer)
+            yield Text(f"  {name} holds the others back: {slow.cause}. {slow.remedy}", "yellow")
         if run.newest_copy:
             yield Text(f"  {_kept(run.newest_copy)}")
         for failure in run.failures[:SHOWN_FAILURES]:
@@ -97,8 +108,16 @@ def _table(run: "RunStatus") -> Table:
         mbit = peer.bytes_per_second and peer.bytes_per_second * 8e-6
         numbers = map(_number, (peer.step, peer.lag, peer.samples_per_second, mbit))
         when = f"{last.seconds:.2f} s, {last.seconds_ago:.0f} s ago" if last else UNKNOWN
-        table.add_row(*map(Text, (_short(peer.id), peer.role, *numbers, when)))
+        role = peer.role if peer.state in (None, "training") else str(peer.state)
+        role += "" if peer.downloaded is None else f" {peer.downloaded:.0%}"
+        table.add_row(*map(Text, (peer.name or _short(peer.id), role, *numbers, when)))
     return table
+
+
+def _credit(run: "RunStatus") -> str:
+    shown = [f"{each.name} {_number(each.samples)}" for each in run.contributors[:SHOWN_CONTRIBUTORS]]
+    more = len(run.contributors) - len(shown)
+    return ", ".join(shown) + f", and {more} more in --json" * (more > 0)
 
 
 def _kept(copy: "KeptCopy") -> str:

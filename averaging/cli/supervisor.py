@@ -12,8 +12,9 @@ import threading
 import time
 from typing import IO, TextIO
 
-from averaging.cli.common import Stop, say
-from averaging.environment import RESTARTS_VARIABLE
+from averaging.cli.common import Stop
+from averaging.cli.screen import Screen
+from averaging.environment import LINE_VARIABLE, RESTARTS_VARIABLE
 from averaging.timeouts import INTERRUPT_SECONDS, POLL_SECONDS, RESTART_SECONDS, WITNESS_SECONDS
 
 LONGEST_LINE = 1 << 16
@@ -31,7 +32,13 @@ class Supervisor:
     """:param ranks: of each peer. With None it is one process, and gets none of torchrun's variables."""
 
     def __init__(
-        self, command: list[str], environments: list[dict[str, str]], ranks: int | None, restarts: int, keep_going: bool
+        self,
+        command: list[str],
+        environments: list[dict[str, str]],
+        ranks: int | None,
+        restarts: int,
+        keep_going: bool,
+        screen: Screen,
     ) -> None:
         self._command = command
         self._environments = environments
@@ -44,7 +51,7 @@ class Supervisor:
         self._failing: dict[int, tuple[int, float]] = {}  # its first bad status, and when its other ranks are killed
         self._crashes = [0] * len(environments)
         self._readers: list[threading.Thread] = []
-        self._printing = threading.Lock()
+        self._screen = screen
 
     def run(self, stop: Stop) -> int:
         """Return the exit status: that of the first trainer to fail for good, or that of the signal."""
@@ -54,16 +61,24 @@ class Supervisor:
                 for peer in [peer for peer, when in self._due.items() if when <= time.monotonic()]:
                     self._start(peer)
                 time.sleep(POLL_SECONDS)
+                self._screen.refresh(min((peer for peer, _ in self._running), default=None))
                 for peer, status in self._failed_peers().items():
                     status = self._on_crash(peer, status)
                     failure = failure or status
         finally:
+            self._screen.refresh(None)
             self._end_all(stop)
         return 128 + stop.signals[0] if stop else failure
 
     def _start(self, peer: int) -> None:
         del self._due[peer]
-        environment = {**self._environments[peer], RESTARTS_VARIABLE: str(self._crashes[peer])}
+        line = self._screen.file_of(peer)
+        line.unlink(missing_ok=True)
+        environment = {
+            **self._environments[peer],
+            RESTARTS_VARIABLE: str(self._crashes[peer]),
+            LINE_VARIABLE: str(line),
+        }
         for rank, own in enumerate(_rank_variables(self._ranks) if self._ranks else [{}]):
             self._start_process((peer, rank), environment | own)
 
@@ -118,10 +133,11 @@ class Supervisor:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         self._crashes[peer] += 1
         if self._crashes[peer] <= self._restarts:
-            say(f"Peer {peer} {how}. Restart {self._crashes[peer]} of {self._restarts}.")
+            self._screen.print(f"Peer {peer} {how}. Restart {self._crashes[peer]} of {self._restarts}.")
             self._due[peer] = time.monotonic() + RESTART_SECONDS
             return 0
-        say(f"Peer {peer} {how}.{'' if self._keep_going else ' Stopping the others; see --restarts and --keep-going.'}")
+        sequel = "" if self._keep_going else " Stopping the others; see --restarts and --keep-going."
+        self._screen.print(f"Peer {peer} {how}.{sequel}")
         return status if status > 0 else 128 - status
 
     def _end_all(self, stop: Stop) -> None:
@@ -144,9 +160,7 @@ class Supervisor:
         with io.TextIOWrapper(source, errors="replace") as text:  # which ends a line at a progress bar's \r too
             while line := text.readline(LONGEST_LINE):
                 shown = printable(_COLOUR.sub("", line.rstrip("\n")).expandtabs(), 8 * LONGEST_LINE)
-                with self._printing, contextlib.suppress(OSError, UnicodeError):  # a trainer must not block on its log
-                    target.write(f"[{label}] {shown}\n")
-                    target.flush()
+                self._screen.print(f"[{label}] {shown}", target)
 
 
 def _rank_variables(ranks: int) -> list[dict[str, str]]:

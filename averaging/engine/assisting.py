@@ -90,7 +90,9 @@ class Assisting(Membership):
         if spec.codec and not codec:
             raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
         compression = Compression(codec) if codec else None
-        self.driver.settings = RoundSettings(compression=compression, clips=spec.clips, group_sizes=spec.sizes)
+        self.driver.settings = RoundSettings(
+            compression=compression, clips=spec.clips, group_sizes=spec.sizes, audits=spec.audits
+        )
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
         return Begin(offer, spec.schema, digest, min_size=1), Snapshot(slots, BufferPool(), has_values=False)
 

@@ -14,6 +14,7 @@ from averaging.protocol.messages import AveragingMode
 from averaging.timeouts import KEEP_SECONDS
 from peers import loop
 from peers.access import AccessKey, key_for
+from peers.connector import Terms
 from peers.errors import NodeError
 from peers.node import Node, running_host
 from peers.roles import Profile, Role
@@ -38,7 +39,7 @@ class Helper:
             )
         run = arguments.run_name(run, "The run's name")
         host = running_host(node)
-        key = key_for(run, access_key)
+        terms = Terms(key_for(run, access_key), folders=() if keep_dir is None else (keep_dir.expanduser(),))
         with contextlib.ExitStack() as cleanup:
             archive = None if keep_dir is None else cleanup.enter_context(contextlib.closing(_opened(keep_dir, run)))
 
@@ -47,9 +48,10 @@ class Helper:
                 profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keeper is not None)
                 telemetry = Telemetry(lambda: (AveragingMode.AUX, None), keeper.newest_copy if keeper else lambda: None)
                 membership = Assisting(
-                    host.roster(run, profile, key), keeper.sharing if keeper else None, telemetry, keeper
+                    host.roster(run, profile, terms), keeper.sharing if keeper else None, telemetry, keeper
                 )
                 if keeper:
+                    telemetry.place = keeper.place
                     membership.gossip.post(keeper.status)
                 await membership.roster.open(membership)
                 if assists:
@@ -59,6 +61,7 @@ class Helper:
                 return membership
 
             started = loop.run(start())
+            self.roster = started.roster
             cleanup.callback(lambda: loop.run(started.close(), STOP_SECONDS))
             self._cleanup = cleanup.pop_all()
 

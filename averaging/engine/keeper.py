@@ -18,8 +18,8 @@ from averaging.engine.state.stored import StoredImage
 from averaging.limits import MAX_NOTE_REASON
 from averaging.protocol.fields import NEVER
 from averaging.protocol.positions import Position, Status, best_of, donor_rank
-from averaging.protocol.progress import position_of
-from averaging.protocol.report_messages import Copy
+from averaging.protocol.progress import progress_of
+from averaging.protocol.report_messages import Copy, Place
 from averaging.protocol.statuses import Statuses
 from averaging.timeouts import KEEP_RETRY_SECONDS
 from peers.roles import Departure
@@ -50,6 +50,10 @@ class Keeper:
         if best is None:
             return Copy(None, None, self._problem)
         return Copy(best.position.steps, max(0.0, time.time() - best.saved_at), self._problem)
+
+    def place(self) -> Place | None:
+        best = self._archive.best
+        return Place(best.position, order=best.progress.order, credit=best.progress.credit) if best else None
 
     async def run(self, download: Callable[[Wish], Awaitable[State]], post: Callable[[Status], None]) -> None:
         last_try = -NEVER
@@ -103,7 +107,11 @@ class Keeper:
     async def _copy(self, download: Callable[[Wish], Awaitable[State]], donors: list[str]) -> None:
         # What has not changed since the last copy, such as a frozen base, comes from that one.
         wish = Wish(
-            self._validate, donors=donors, allocate=self._archive.draft, image=self._begun or self._archive.best
+            self._validate,
+            donors=donors,
+            allocate=self._archive.draft,
+            is_witnessed=True,
+            image=self._begun or self._archive.best,
         )
         self._begun = None
         try:
@@ -128,7 +136,7 @@ class Keeper:
         self._problem = problem
 
     def _validate(self, state: State) -> None:
-        if not self._archive.would_keep(position_of(state[0])):
+        if not self._archive.would_keep(progress_of(state[0]).position):
             raise ValueError("its state is no newer than the copy that is kept")
 
     def _capture(self, query: bytes) -> Image:

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+import msgspec
+
 from averaging.engine.gossip import Gossip, StatusListener
 from averaging.engine.neighbours import Neighbours
 from averaging.engine.rounds.driver import Driver, RoundSettings
@@ -10,8 +12,10 @@ from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Donor, Sharing
 from averaging.engine.state.download import Download, NoStateError, Wish
 from averaging.engine.state.image import Image, State
+from averaging.limits import MAX_NOTE_REASON
 from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import AskSpec
+from averaging.protocol.audit_messages import AuditMessage
 from averaging.protocol.messages import (
     AveragingMode,
     CommitMessage,
@@ -22,13 +26,15 @@ from averaging.protocol.messages import (
     Notice,
     Taken,
 )
-from averaging.protocol.report_messages import AskReport
-from averaging.protocol.state_messages import ToDonor, ToJoiner
+from averaging.protocol.report_messages import AskReport, Report
+from averaging.protocol.state_messages import AskSeal, ToDonor, ToJoiner
 from averaging.tensors.buffers import BufferPool
-from peers.errors import LinkError, NodeError
+from peers.errors import LinkError, NodeError, ShutDownError
 from peers.roles import Departure, Role
 from peers.roster import Roster
 from peers.text import printable
+
+_ForRounds = MatchMessage | CommitMessage | Contribution | Mean | AuditMessage
 
 
 class Membership:
@@ -48,9 +54,9 @@ class Membership:
         settings = settings or RoundSettings()
         sharing = sharing or Sharing(lambda _: Image.of(None, []), lambda: (0, 0), allowed=False)
         self.roster = roster
-        self.driver = Driver(
-            roster, pool or BufferPool(), settings, telemetry or Telemetry(lambda: (AveragingMode.AUX, None))
-        )
+        self._telemetry = telemetry or Telemetry(lambda: (AveragingMode.AUX, None))
+        self.driver = Driver(roster, pool or BufferPool(), settings, self._telemetry)
+        self._has_parted = False
         self.gossip = Gossip(roster, listener)
         self._donor = Donor(roster, sharing)
         self._download: Download | None = None
@@ -61,6 +67,7 @@ class Membership:
         self.driver.on_committed = self.neighbours.on_committed
 
     async def close(self) -> None:
+        self._say_farewell("")
         await self._donor.close()
         await self.roster.close()
         self.driver.handle(events.Cancel())
@@ -85,6 +92,17 @@ class Membership:
                 raise
             raise NoStateError(f"the timeout of {wish.timeout:.3g} s ran out ({download.problems()})") from None
 
+    def report(self, *, with_credit: bool = False) -> Report:
+        downloaded = self._download.progress if self._download else None
+        return msgspec.structs.replace(self.driver.report(with_credit=with_credit), downloaded=downloaded)
+
+    def _say_farewell(self, reason: str) -> None:
+        """Observers would otherwise miss all that has happened since they last asked."""
+        for peer in [] if self._has_parted else self.roster.peers(Role.OBSERVER):
+            report = msgspec.structs.replace(self.report(with_credit=True), parting=reason[:MAX_NOTE_REASON])
+            self.roster.send(peer, [wire.encode(report)])
+        self._has_parted = True
+
     def _donors(self) -> list[str]:
         return [*self.roster.peers(Role.MEMBER), *self.roster.keepers()]
 
@@ -106,6 +124,7 @@ class Membership:
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
         if peer in self._in_rounds:
             self._in_rounds.remove(peer)
+            self._telemetry.note_departure(peer, reason)
             self.driver.handle(events.PeerDown(peer, reason))
         self.gossip.on_peer_down(peer, departure)
         self._donor.on_peer_down(peer)
@@ -116,6 +135,7 @@ class Membership:
         self._dispatch(peer, *_decode(message))
 
     def on_node_failure(self, error: NodeError) -> None:
+        self._say_farewell("" if isinstance(error, ShutDownError) else str(error))
         self._on_node_failure(error)
 
     def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
@@ -127,14 +147,16 @@ class Membership:
             self.neighbours.on_hubs(message)
         elif isinstance(message, ToDonor):
             self._donor.on_message(peer, message)
+        elif isinstance(message, AskSeal):
+            self._donor.on_question(peer, message)
         elif isinstance(message, ToJoiner):
             if self._download and self._download.id == message.download:
                 self._download.on_message(peer, message, data)
         elif isinstance(message, AskReport):
-            self.roster.send(peer, [wire.encode(self.driver.report())])
+            self.roster.send(peer, [wire.encode(self.report(with_credit=message.wants_credit))])
         elif peer in self._in_rounds and isinstance(message, AskSpec):
             self.driver.describe_step(peer, message.schema_digest)
-        elif peer in self._in_rounds and isinstance(message, MatchMessage | CommitMessage | Contribution | Mean):
+        elif peer in self._in_rounds and isinstance(message, _ForRounds):
             self.driver.on_message(peer, message, data)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from averaging import arguments
+from averaging.engine import orders
 from averaging.engine.apply_queue import ApplyQueue, CommittedRound
 from averaging.engine.futures import LoopFuture
 from averaging.engine.gossip import StatusListener
@@ -26,13 +27,18 @@ from averaging.limits import LEAST_STATE_LIMIT, STATE_ALLOWANCE
 from averaging.protocol.events import Begin
 from averaging.protocol.fields import Schema
 from averaging.protocol.messages import SETTING, AveragingMode, Taken
+from averaging.protocol.orders import Order
 from averaging.protocol.positions import Status
+from averaging.protocol.shares import BYTES_A_MEGABIT
 from averaging.settings import description_of
 from averaging.tensors.slots import Source
 from averaging.tensors.snapshot import ON_HOST, Keeping
 from peers import loop
 from peers.access import AccessKey, key_for
+from peers.cap import Cap
+from peers.connector import Terms
 from peers.host import Host, Options
+from peers.invitations import Decree
 from peers.libp2p import HivemindDHT
 from peers.node import Node, never_listens, running_host
 from peers.overlays import BorrowedOverlay
@@ -43,7 +49,7 @@ from peers.timeouts import STOP_SECONDS
 
 @dataclass(frozen=True)
 class SessionOptions:
-    """As the user gave them. `DecentralizedAverager` says what each means."""
+    """As the user gave them. `DecentralizedAverager` or `attach` says what each means."""
 
     access_key: AccessKey = None
     compression: object = None
@@ -55,6 +61,9 @@ class SessionOptions:
     averaging_alpha: float = 1.0
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
+    name: str = ""
+    max_mbit: float | None = None
+    audit: bool | None = None
 
 
 class Session:
@@ -92,8 +101,13 @@ class Session:
         self.membership: Membership | None = None
         self.is_closed = False
         self.on_taken: Callable[[Taken], None] = lambda news: None  # on the event loop. Set it before `open`.
+        self.on_order: Callable[[Order], None] = lambda order: None  # the same
         self._run = run
-        self._key = key_for(run, options.access_key)
+        key = key_for(run, options.access_key)
+        self._terms = Terms(key, Cap(options.max_mbit * BYTES_A_MEGABIT) if options.max_mbit else None)
+        self._invitation = key.invitation if key else None
+        self.name = (self._invitation and self._invitation.certificate.name) or options.name
+        self.audits = self._invitation is not None if options.audit is None else bool(options.audit)
         self._mode = arguments.mode_of(options.client_mode, options.auxiliary, node.client_mode, never_listens(node))
         self._max_state_bytes = None if most is None else arguments.count(most, "max_state_bytes")
         self._settings = RoundSettings(
@@ -104,8 +118,13 @@ class Session:
             aggregator == "clip",
             group_sizes,
             hubs,
+            self.audits,
         )
-        self.round_settings = ("compression", description_of(codec) if codec else "none"), ("aggregator", aggregator)
+        self.round_settings = (
+            ("compression", description_of(codec) if codec else "none"),
+            ("aggregator", aggregator),
+            ("audit", str(self.audits)),
+        )
         self._schema = tuple((SETTING + name, value) for name, value in (*self.round_settings, *agreed))
         self._queue = ApplyQueue(on_applied)
         self.lock = self._queue.lock  # held while the live tensors are read or written
@@ -131,6 +150,8 @@ class Session:
             self._host.start()
         try:
             loop.run(self._join(self._host, listener), timeout)
+            if (roster := self.roster) and roster.exclusion:
+                raise AveragingError(f"This peer cannot join the run: {self._failure}")
         except BaseException:
             self.close()
             raise
@@ -259,6 +280,10 @@ class Session:
         if membership := self.membership:
             membership.gossip.post_taken(news)
 
+    def is_genuine(self, order: Order) -> bool:
+        """Return whether this run's organiser has signed it."""
+        return orders.is_genuine(order, self._invitation)
+
     def distant_members(self) -> frozenset[str]:
         """Return the members that a peer knows of where it is linked only to the hubs."""
         return membership.neighbours.distant if (membership := self.membership) else frozenset()
@@ -286,7 +311,10 @@ class Session:
         return future
 
     async def _join(self, host: Host, listener: StatusListener | None) -> None:
-        roster = host.roster(self._run, Profile(listens=self._mode is not AveragingMode.CLIENT), self._key)
+        roster = host.roster(self._run, Profile(listens=self._mode is not AveragingMode.CLIENT), self._terms)
+        roster.on_decree = self._on_decree
+        for decree in roster.door.decrees.latest.values() if roster.door.decrees else ():
+            self._on_decree(decree)
         membership = Membership(
             roster,
             self._queue.pool,
@@ -300,6 +328,10 @@ class Session:
         self._starter = RoundStarter(self._queue, membership.driver)
         self.membership = membership
         await roster.open(membership)
+
+    def _on_decree(self, decree: Decree) -> None:
+        if decree.subject == orders.SUBJECT:
+            self.on_order(orders.order_in(decree))
 
     def _stop(self, reason: str) -> None:
         self._failure = self._failure or reason

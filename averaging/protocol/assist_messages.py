@@ -26,3 +26,4 @@ class RoundSpec(Message, frozen=True, tag="round-spec"):
     codec: Name
     clips: bool
     sizes: tuple[GroupSize, GroupSize] | None  # of groups, or None if the swarm must stay in one
+    audits: bool = False

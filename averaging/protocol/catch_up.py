@@ -45,6 +45,7 @@ class DownloadFailure:
     is_unfit: bool = False  # the state came, and does not suit this peer
     is_early: bool = False  # it will suit once this peer has added a parameter group too
     is_busy: bool = False  # the donors have other weights swapped in, which will pass
+    distrusted: tuple[str, ...] = ()  # donors whose history the other members do not know
 
 
 @dataclass
@@ -84,6 +85,10 @@ class CatchUp:
     @property
     def wants_log(self) -> bool:
         return self._is_chasing or self._is_trailing
+
+    @property
+    def wants_seal(self) -> bool:
+        return self._is_chasing and not self._is_trailing
 
     def donors(self) -> list[str]:
         """Return whom to load from, which is nobody if this peer is in step."""
@@ -133,6 +138,7 @@ class CatchUp:
     def run(self, deadline: float = NEVER) -> Procedure[bool]:
         """Get level with whoever is ahead, or else sit out for a while. Return whether anything was loaded."""
         yield from self._pass_over_unlike_peers()
+        self._others.trust_those_at(self._own)
         donors = self.donors()
         self.is_away &= bool(donors)
         if not donors or self._is_sitting_out(donors):
@@ -240,6 +246,9 @@ class CatchUp:
         history = self._history
         self.problem = failure.reason
         self.is_away = True
+        if distrusted := self._others.distrust(failure.distrusted):
+            yield actions.Warn(f"This peer goes on without {', '.join(distrusted)}: {failure.reason}")
+            return True
         if failure.is_early and (history.has_met_others or history.progress.steps):
             return False
         if failure.is_unfit and not history.has_met_others:

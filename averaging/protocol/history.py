@@ -22,6 +22,7 @@ from averaging.protocol import actions
 from averaging.protocol.actions import Procedure
 from averaging.protocol.catch_up import CatchUp
 from averaging.protocol.fields import NEVER
+from averaging.protocol.orders import NO_ORDER, Order
 from averaging.protocol.positions import RoundRecord, Standing, Status
 from averaging.protocol.progress import Progress, Rules
 from averaging.protocol.statuses import Statuses
@@ -51,6 +52,8 @@ class History:
         self.insists_on_all = False  # a round must seat every peer that flushes or asks for one
         self.has_flushed = False
         self.has_met_others = False
+        self.heard_order = NO_ORDER  # the organiser's latest, which may be for another history
+        self._carried_serial = 0  # of the last order that a round has carried
         self._round: _Round | None = None
         self._has_been_seated = False
         self._seniority = 0
@@ -81,7 +84,19 @@ class History:
             settings=self.rules.settings,
             is_due=self._is_due and self._round is None,
             steps=self._all_steps * self.rules.steps_at_own_pace,
+            wants_seal=self.catch_up.wants_seal,
         )
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether the organiser has paused or stopped the run. A flush still holds its rounds."""
+        return self.progress.order.state != "running" and not self.is_flushing
+
+    @property
+    def _new_order(self) -> Order | None:
+        order = self.heard_order
+        is_ours = order.lineage == self.progress.position.lineage.hex()
+        return order if is_ours and order.serial > self._carried_serial else None
 
     @property
     def has_round(self) -> bool:
@@ -175,6 +190,7 @@ class History:
             self._training_since = self.now
         self._round = None
         self.progress = self.progress.after(record)
+        self._carried_serial = max(self._carried_serial, record.order.serial)
         self.catch_up.on_applied()
         if len(record.standings) > len(self.others.lost):
             self.others.lost.clear()
@@ -187,6 +203,7 @@ class History:
         """The weights have been replaced: by a donor's, from a file, or by the user."""
         self.catch_up.on_installed()
         self.progress = progress
+        self._carried_serial = progress.order.serial
         self._round = None
         self._seniority = 0
         self._samples = 0.0
@@ -207,6 +224,25 @@ class History:
         yield from self.catch_up.enter()
         self._training_since = self.now
 
+    def obey(self) -> Procedure[bool]:
+        """Wait while the run is paused, and return whether it is stopped.
+
+        All peers halt after the same round, so the order that ends the halt needs no round to reach them at one step.
+        """
+        has_said = False
+        while self.is_halted:
+            if (order := self._new_order) and order.serial > self.progress.order.serial:
+                self.progress = replace(self.progress, order=order)
+            elif self.progress.order.state == "stopped":
+                return True
+            elif has_said:
+                yield actions.Wait(NEVER)
+            else:
+                has_said = True
+                yield actions.Warn(f"The organiser has paused the run at step {self.progress.steps}.")
+            self._training_since = self.now
+        return False
+
     def synchronous_step(self) -> Procedure[None]:
         """The gradients are ready. If no round is applied, the step must not be taken."""
         if self._round or (yield from self.catch_up.run()) or (yield actions.AskIfDue()):
@@ -214,6 +250,7 @@ class History:
 
     def local_step(self, least_delay: int, most_delay: float) -> Procedure[None]:
         """A step has been taken. Rounds are applied between that many steps after their start."""
+        most_delay = least_delay if self._new_order else most_delay  # so that an order meets all at one step
         try:
             age = self.progress.steps_since_round
             if self._round and age >= least_delay and (self._round.is_over or age >= most_delay):
@@ -221,7 +258,9 @@ class History:
             if self._round:
                 return (yield from self._end_search_if_behind())
             yield from self.catch_up.run()
-            if self.catch_up.donors() or not (self.progress.owes_round or (yield actions.AskIfDue())):
+            if self.catch_up.donors() or self.is_halted:
+                return
+            if not (self.progress.owes_round or (yield actions.AskIfDue())):
                 return
             if most_delay == 0 or (least_delay == 0 and self.is_alone):
                 yield from self.hold_round()
@@ -245,7 +284,7 @@ class History:
                 has_loaded = yield from self.catch_up.run(deadline)
                 if self.catch_up.donors() and has_loaded and self.is_flushing:
                     continue  # the run is about to stand still
-                if self.catch_up.donors():
+                if self.catch_up.donors() or self.is_halted:
                     return None
                 yield from self.start_round(deadline, compares_all=compares_all, is_awaited=True)
             try:
@@ -275,6 +314,7 @@ class History:
             needs_one_group=self.rules.needs_one_group,
             is_flushing=self.is_flushing,
             was_repaired=self.catch_up.was_repaired,
+            order=self._new_order,
         )
         self._round = _Round(self._min_size(), is_awaited)
         self._is_due = False

@@ -58,6 +58,7 @@ class Offer(Struct, frozen=True, array_like=True):
     is_assistant: bool = False  # an auxiliary peer that is no member: it counts towards no group size
     standing: Standing | None = None  # of an attached peer
     hubs: Annotated[int, Meta(ge=0, le=MAX_HUBS)] = 0  # that its run should have, if this peer could be one
+    max_rate: Amount | None = None  # that its user allows, in bytes a second
 
     @property
     def is_idle(self) -> bool:

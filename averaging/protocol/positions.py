@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from averaging.limits import MAX_LAG, MAX_OPTIONS_BYTES
-from averaging.protocol.fields import Amount, Count, Digest, Name
+from averaging.protocol.fields import Amount, Count, Digest, Name, PeerName
+from averaging.protocol.orders import NO_ORDER, Order
 
 MOST_SAMPLES = 1e308  # so that a sum stays an Amount
 
@@ -75,6 +76,7 @@ class Status(Struct, frozen=True, array_like=True):
     settings: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=8)] = ()  # that rounds need to be the same
     is_due: bool = False  # it is time for a round, and it only trains on until the slower peers are ready
     steps: Count = 0  # behind its weights, where peers step at their own pace
+    wants_seal: bool = False  # of the state at each position, because it is about to check a snapshot
 
 
 def donor_rank(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
@@ -98,6 +100,9 @@ class Standing(Struct, frozen=True, array_like=True):
     options: Annotated[bytes, Meta(max_length=MAX_OPTIONS_BYTES)] = b""  # rates and the like, if all take one step
     arithmetic: Name = ""  # of that step. Where it differs, so do the last bits.
     groups: Count = 0  # of parameters, in its optimizer
+    name: PeerName = ""
+    new_samples: Amount = 0.0  # that no earlier round has brought. A round of one fragment weighs by more.
+    order: Order | None = None  # that it has heard of, and that no round has carried yet
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,8 @@ class RoundRecord:
     samples: float
     digest: bytes
     is_partial: bool = False
+    earned: tuple[tuple[str, float], ...] = ()  # samples, by name
+    order: Order = NO_ORDER  # the latest that a member has shown, and that the organiser has signed
 
     @property
     def arithmetics(self) -> set[str]:

@@ -7,7 +7,9 @@ from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict, astuple, replace
 
 from averaging.limits import MAX_CHECK_INTERVAL, MAX_GROUP, MAX_MEMBERS, UNLIKE_CHECK_INTERVAL
+from averaging.protocol.credit import Credit, credited
 from averaging.protocol.fields import Count
+from averaging.protocol.orders import NO_ORDER, Order, latest_of
 from averaging.protocol.positions import Position, RoundRecord
 
 
@@ -46,15 +48,24 @@ class Progress(Struct, frozen=True):
     next_check: Count = 0  # the round in which weights are next compared
     check_interval: Count = 1
     groups: Count = 0  # of parameters, that rounds average. One more counts once all have added it. 0 is all.
+    credit: Credit = {}
+    order: Order = NO_ORDER  # in force
 
     def after(self, record: RoundRecord) -> "Progress":
-        moved = replace(self, position=record.position, owes_round=False, groups=max(self.groups, record.groups))
+        moved = replace(
+            self,
+            position=record.position,
+            owes_round=False,
+            groups=max(self.groups, record.groups),
+            credit=credited(self.credit, record.earned),
+            order=latest_of([self.order, record.order]),
+        )
         return _with_next_check(moved, record)
 
 
 def progress_entries(progress: Progress) -> dict[str, Any]:
     """Return it as a saved state holds it."""
-    counters = asdict(progress)
+    counters: dict[str, Any] = asdict(progress) | {"order": list(astuple(progress.order))}
     position = [each.hex() if isinstance(each, bytes) else each for each in astuple(counters.pop("position"))]
     return {"position": position, "step": counters.pop("steps"), "counters": counters}
 
@@ -69,11 +80,11 @@ def progress_in(entries: Any) -> Progress:
         raise ValueError("its state is not that of an attached optimizer") from None
 
 
-def position_of(metadata: Any) -> Position:
+def progress_of(metadata: Any) -> Progress:
     """Return where a snapshot leads, with the round that its donor had yet to apply."""
-    base = progress_in(metadata).position
+    base = progress_in(metadata)
     rounds = metadata.get("rounds")
-    return progress_in(rounds[-1].get("progress")).position if _are_rounds(rounds) else base
+    return progress_in(rounds[-1].get("progress")) if _are_rounds(rounds) else base
 
 
 def _are_rounds(rounds: object) -> bool:

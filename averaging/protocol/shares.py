@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from averaging.protocol.messages import AveragingMode, Offer
+from averaging.protocol.rates import FAST_LINK
 
 SAME_RATE = 0.65
+BYTES_A_MEGABIT = 125_000
 
 
 def shares(offers: Sequence[Offer]) -> list[float]:
@@ -39,7 +41,9 @@ def _rates(offers: Sequence[Offer]) -> list[float]:
     """Return bandwidths relative to the fastest reducer. One that is not known counts as the mean of the rest."""
     can_reduce = [offer.mode is not AveragingMode.CLIENT for offer in offers]
     stated = [offer.bandwidth for offer in offers]
-    if all(rate is None for rate in stated):  # declared rates may be in any unit, so the two kinds cannot mix
+    if any(offer.max_rate for offer in offers):
+        stated = _levelled([_capped_rate(offer) for offer in offers])
+    elif all(rate is None for rate in stated):  # declared rates may be in any unit, so the two kinds cannot mix
         stated = _levelled([offer.measured_rate or None for offer in offers])
     known = [rate for rate, able in zip(stated, can_reduce, strict=True) if able and rate]
     fastest = max(known, default=1.0)
@@ -53,9 +57,15 @@ def _rates(offers: Sequence[Offer]) -> list[float]:
     return [float(able or not any(can_reduce)) for able in can_reduce]  # somebody has to
 
 
+def _capped_rate(offer: Offer) -> float:
+    """Beside a cap, a declared rate is taken to be in Mbit/s, and a link that nobody has measured to be fast."""
+    declared = None if offer.bandwidth is None else offer.bandwidth * BYTES_A_MEGABIT
+    return min(offer.max_rate or FAST_LINK, (offer.measured_rate or FAST_LINK) if declared is None else declared)
+
+
 def _levelled(rates: list[float | None]) -> list[float | None]:
     """Count rates that are about equal as equal, because following noise would slow a round on even links."""
-    levels: dict[float | None, float | None] = {None: None}
+    levels: dict[float | None, float | None] = {None: None, 0.0: 0.0}
     level = math.inf
     for rate in sorted(filter(None, rates), reverse=True):
         level = levels[rate] = level if rate >= SAME_RATE * level else rate

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.limits import MAX_METADATA_BYTES, MAX_PIECES_AT_ONCE, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
+from averaging.limits import MAX_METADATA_BYTES, MAX_PIECES_AT_ONCE, MAX_SEALS, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
 from averaging.protocol.fields import Count, Digest, Id, Name, Reason
 from averaging.protocol.messages import Message
+from averaging.protocol.positions import Position
 
 STATE_CHUNK_BYTES = 256 << 10
 HASH_BYTES = 16
@@ -71,5 +72,27 @@ class Refusal(StateMessage, frozen=True, tag="refusal"):
     is_busy: bool = False  # ask again
 
 
+class AskSeal(StateMessage, frozen=True, tag="ask-seal"):
+    """A donor offers me the state at this position, or these many rounds from there on, or both. Are they right?"""
+
+    position: Position
+    has_state: bool
+    rounds: Annotated[int, Meta(ge=0, le=MAX_SEALS)]
+
+
+class Testimony(Struct, frozen=True, array_like=True):
+    question: AskSeal
+    knows_position: bool | None = None  # None from a peer that cannot bear witness at all
+    digests: Annotated[tuple[Digest, ...], Meta(max_length=4)] = ()  # of each part, if it took them in time
+
+
+class Seal(StateMessage, frozen=True, tag="seal"):
+    """It is signed, because it may travel through a relay."""
+
+    testimony: Testimony
+    public_key: Annotated[bytes, Meta(max_length=1024)] = b""
+    signature: Annotated[bytes, Meta(max_length=1024)] = b""
+
+
 ToDonor = AskRank | AskSnapshot | AskPiece | LetGo
-ToJoiner = Rank | SnapshotTaken | Piece | Refusal
+ToJoiner = Rank | SnapshotTaken | Piece | Refusal | Seal

@@ -1,5 +1,6 @@
 """What the other members of a run have last said, and what follows from it."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from averaging.limits import MAX_LINKED_PEERS
@@ -24,6 +25,7 @@ class Statuses:
         self.keepers: dict[str, Status | None] = {}
         self.heard_at: dict[str, float] = {}
         self.unfit: set[str] = set()  # their state does not suit this peer, so we go on without them
+        self._distrusted: set[str] = set()  # of those, the ones that claim a history which nobody else has seen
         self.lost: dict[str, Loss] = {}
         self.vanished: set[str] = set()  # the peers that last went without a goodbye, keepers included
         self._log_wanted_until = -NEVER
@@ -46,6 +48,7 @@ class Statuses:
             self.vanished = {*list(self.vanished)[1 - MAX_LINKED_PEERS :], peer}
         self.members.discard(peer)
         self.unfit.discard(peer)
+        self._distrusted.discard(peer)
         self.keepers.pop(peer, None)
         self.heard_at.pop(peer, None)
 
@@ -76,6 +79,23 @@ class Statuses:
             for (name, own), (_, theirs) in zip(settings, status.settings, strict=False)
             if own != theirs
         }
+
+    def distrust(self, peers: Collection[str]) -> list[str]:
+        """Return those that were trusted until now."""
+        fresh = [peer for peer in peers if peer in self.offers()]
+        self.unfit.update(fresh)
+        self._distrusted.update(fresh)
+        return fresh
+
+    def trust_those_at(self, own: Position) -> None:
+        for peer in [peer for peer in self._distrusted if peer in self.latest and self.latest[peer].position == own]:
+            self._distrusted.discard(peer)
+            self.unfit.discard(peer)
+
+    @property
+    def want_seal(self) -> bool:
+        keepers = filter(None, self.keepers.values())
+        return any(each.wants_seal for each in self.latest.values()) or any(each.is_copying for each in keepers)
 
     def want_log(self, now: float) -> bool:
         return now < self._log_wanted_until or any(status.wants_log for status in self.latest.values())

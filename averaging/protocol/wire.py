@@ -5,9 +5,10 @@ import struct
 import msgspec
 
 from averaging.protocol.assist_messages import AskSpec, RoundSpec
+from averaging.protocol.audit_messages import AuditMessage, Evidence
 from averaging.protocol.messages import CommitMessage, Contribution, Hubs, MatchMessage, Mean, Message, Taken
 from averaging.protocol.report_messages import AskReport, Report
-from averaging.protocol.state_messages import Piece, ToDonor, ToJoiner
+from averaging.protocol.state_messages import AskSeal, Piece, ToDonor, ToJoiner
 
 AnyMessage = (
     MatchMessage
@@ -22,6 +23,8 @@ AnyMessage = (
     | Report
     | Taken
     | Hubs
+    | AuditMessage
+    | AskSeal
 )
 
 _LENGTH = struct.Struct("!I")
@@ -48,6 +51,6 @@ def decode(data: memoryview) -> tuple[AnyMessage, memoryview]:
         message: AnyMessage = _DECODER.decode(header)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise MalformedError(str(error)) from error
-    if payload and not isinstance(message, Contribution | Mean | Piece):
+    if payload and not isinstance(message, Contribution | Mean | Piece | Evidence):
         raise MalformedError(f"{len(payload)} stray bytes follow it")
     return message, payload

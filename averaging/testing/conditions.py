@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 
-from averaging.protocol import messages, state_messages, wire
+from averaging.protocol import audit_messages, messages, state_messages, wire
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
 from peers.link import Transport
@@ -35,6 +35,7 @@ class Conditions(Tap):
         self._busy_until = {"up": 0.0, "down": 0.0}
         self._out_of_reach: Collection[str] = ()
         self._is_frozen = self._is_dead = False
+        self._lies = False
         self._changed = asyncio.Event()
         self._aim: tuple[type[messages.Message], int] | None = None
         self._held: list[Callable[[], None]] | None = None
@@ -51,6 +52,19 @@ class Conditions(Tap):
     def freeze(self, is_frozen: bool) -> None:
         self._is_frozen = is_frozen
         self._wake()
+
+    def lie(self) -> None:
+        self._lies = True
+
+    def altered(self, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+        """Zeros are finite under every built-in codec, so only an audit can tell."""
+        if not self._lies or len(parts) < 2:
+            return parts
+        message = wire.decode(memoryview(parts[0]))[0]
+        is_mean = (
+            message.is_mean if isinstance(message, audit_messages.Evidence) else isinstance(message, messages.Mean)
+        )
+        return [parts[0], *(bytes(len(part)) for part in parts[1:])] if is_mean else parts
 
     def die(self) -> None:
         self._is_dead = True

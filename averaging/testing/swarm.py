@@ -172,6 +172,10 @@ class LocalSwarm:
         delay = arguments.amount(delay, "delay")
         self._fault(peer, None, 0, lambda target: target.command("shape", rate, delay))
 
+    def corrupt(self, peer: AnyPeer) -> None:
+        """Have a peer send zeros in place of the means that it reduces, from now on."""
+        self._fault(peer, None, 0, lambda target: target.command("lie"))
+
     def stacks(self) -> str:
         """Return where every running peer is now, and why any other has failed."""
         running = [f"\nPeer {each.rank}:\n{each.stack()}" for each in self._runners if not each.outcome.done()]

@@ -51,6 +51,9 @@ def attach(
     start_run: bool = True,
     work_on: str | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    name: str | None = None,
+    max_mbit: float | None = None,
+    audit: bool | None = None,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
@@ -66,7 +69,7 @@ def attach(
     :param extra_tensors: more tensors to average and to give to joiners.
     :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
-    :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
+    :param access_key: the run's key, an invitation, or the path of either. The default is `PEERMEAN_ACCESS_KEY`.
     :param target_group_size: past this many peers, `LocalSGD` averages in groups, and the others refuse more.
         By default, up to 1,024 peers take one mean.
     :param on_round: called on the training thread with each round that becomes `last_round`.
@@ -82,6 +85,10 @@ def attach(
     :param work_on: `"device"` or `"host"`: where rounds compute and keep their copies. The host saves a GPU's memory,
         and the device its bus. The default is the host for `DiLoCo` and `SparseLoCo`, and otherwise the device.
     :param process_group: the ranks of a DDP model, which all call `attach` and are one peer. FSDP2 implies its own.
+    :param name: what the run calls this peer, and credits its samples to. An invitation or `launch --name` replaces it.
+    :param max_mbit: the most megabits a second that this peer sends, and the most that it receives.
+    :param audit: check other members' means and states, the same on every peer. The default is to do so in a run that
+        has an organiser.
     """
     is_in_groups = target_group_size is not None and not getattr(strategy, "needs_one_group", True)
     largest = MAX_GROUP if is_in_groups else MAX_MEMBERS
@@ -93,7 +100,9 @@ def attach(
         timeout=arguments.seconds(timeout, "timeout"),
         may_start_run=bool(start_run),
     )
-    options = SessionOptions(access_key, compression, aggregator, bandwidth, max_state_bytes)
+    options = SessionOptions(
+        access_key, compression, aggregator, bandwidth, max_state_bytes, name=name or "", max_mbit=max_mbit, audit=audit
+    )
     entry = Entry(run, strategy, rules, options, initial_peers, node, resume, trained_steps)
     setup = Setup(optimizer, model, scheduler, extra_tensors, strategy.work_on if work_on is None else work_on)
     return Attachment(setup, entry, arguments.listener(on_round), process_group)

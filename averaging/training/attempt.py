@@ -17,6 +17,7 @@ from averaging.errors import AveragingError
 from averaging.protocol.actions import StartRound
 from averaging.protocol.events import Begin
 from averaging.protocol.messages import Offer, Plan, Seat
+from averaging.protocol.orders import latest_of
 from averaging.protocol.positions import MOST_SAMPLES, RoundRecord, Standing
 from averaging.tensors import trees
 from averaging.tensors.slots import checked_slots
@@ -33,7 +34,7 @@ class Attempt:
     def __init__(self, session: Session, worker: Worker, action: StartRound, groups: int) -> None:
         self._session = session
         self._tensors, batch = worker.contribute(groups)
-        standing = _completed(action, worker, batch.samples)
+        standing = msgspec.structs.replace(_completed(action, worker, batch.samples), name=session.name)
         offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), standing=standing)
         self._pending: PendingRound | None = None
         if action.is_alone and not worker.strategy.codec():
@@ -42,7 +43,7 @@ class Attempt:
             self._tensors.average_alone()
             self._plan = Plan(os.urandom(16), (Seat(str(session.node.peer_id), bytes(16), offer, 1.0),))
             self._result = RoundResult(self._plan, os.urandom(32))
-            session.telemetry.note_round(self._plan.round_id, self._result)
+            session.telemetry.note_round(self._plan, self._result)
             return
         request = Begin(
             offer,
@@ -57,10 +58,11 @@ class Attempt:
 
     def when_ended(self, report: Callable[[End], None]) -> None:
         """`report` may be called at once, or later on any thread."""
+        session = self._session
         if self._pending:
-            self._pending.add_done_callback(lambda done: report(_end_of(done)))
+            self._pending.add_done_callback(lambda done: report(_end_of(session, done)))
         else:
-            report(_record_of(self._plan, self._result))
+            report(_record_of(session, self._plan, self._result))
 
     def cancel(self) -> None:
         if self._pending:
@@ -90,19 +92,24 @@ def _completed(action: StartRound, worker: Worker, samples: float) -> Standing:
         remainder = worker.replica.fingerprint_of_remainder()
     if action.checks_weights and not action.is_alone:
         fingerprint = worker.replica.checksum() + remainder * action.checks_remainder
-    standing = worker.completed(action.standing)
-    return msgspec.structs.replace(standing, samples=samples, fingerprint=fingerprint, remainder=remainder)
+    return worker.completed(
+        msgspec.structs.replace(action.standing, samples=samples, fingerprint=fingerprint, remainder=remainder)
+    )
 
 
-def _end_of(pending: concurrent.futures.Future[CommittedRound]) -> End:
+def _end_of(session: Session, pending: concurrent.futures.Future[CommittedRound]) -> End:
     if pending.cancelled():
         return None
     if error := pending.exception():
         return error if isinstance(error, AveragingError) else AveragingError(f"The round failed: {error!r}")
-    return _record_of(pending.result().plan, pending.result().result)
+    return _record_of(session, pending.result().plan, pending.result().result)
 
 
-def _record_of(plan: Plan, result: RoundResult) -> RoundRecord:
+def _record_of(session: Session, plan: Plan, result: RoundResult) -> RoundRecord:
     standings = {seat.peer: seat.offer.standing for seat in plan.seats if seat.offer.standing}
     samples = min(sum(result.weights.values()), MOST_SAMPLES)
-    return RoundRecord(standings, samples, bytes.fromhex(result.digest), plan.is_partial)
+    weights = {str(peer): weight for peer, weight in result.weights.items()}
+    earned = tuple((each.name, min(each.new_samples, weights.get(peer, 0.0))) for peer, each in standings.items())
+    shown = {each.order for each in standings.values() if each.order}
+    order = latest_of(each for each in shown if session.is_genuine(each))
+    return RoundRecord(standings, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order)

@@ -12,6 +12,7 @@ from averaging.errors import AveragingError, RankError
 from averaging.protocol import actions
 from averaging.protocol.actions import Action, Procedure
 from averaging.protocol.history import History
+from averaging.protocol.orders import Order
 from averaging.protocol.positions import Status
 from averaging.timeouts import WAKE_SECONDS
 from peers.loop import in_background
@@ -83,6 +84,10 @@ class Controller:
     def on_status(self, peer: str, status: Status) -> None:
         with self.history() as history:
             history.others.on_status(peer, status, history.now)
+
+    def on_order(self, order: Order) -> None:
+        with self.history() as history:
+            history.heard_order = order
 
     def _next_action(self, procedure: Procedure[Any], answer: Any) -> Action:
         with self._changed:  # from the decision to wait until the wait, so that no news slips in between

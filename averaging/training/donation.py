@@ -51,7 +51,8 @@ class Donation:
             "templates": templates,
             "groups": [],
         }
-        return Entry(before.position, content, recorded_bytes(recording), sum(len(part[0]) for part in recording))
+        nbytes = recorded_bytes(recording) + sum(map(len, before.credit))
+        return Entry(before.position, content, nbytes, len(before.credit) + sum(len(part[0]) for part in recording))
 
     def keep(self, entry: Entry) -> None:
         """Log a round that has been applied, with the options that the optimizer is about to step with."""
@@ -63,25 +64,50 @@ class Donation:
     def capture(self, query: bytes) -> Image:
         """Runs on a background thread."""
         if not query:
-            return self._safepoints.capture(self._snapshot)
+            return self._safepoints.capture(self._snapshot_for_joiner)
         after = msgspec.msgpack.decode(query, type=Position)
         answer = self._rounds_since(after, with_tail=False)
         if answer["rounds"] or not answer["is_level"]:
             return Image.of(answer, [])
         return self._safepoints.capture(lambda: (self._rounds_since(after, with_tail=True), []))
 
-    def _snapshot(self) -> State:
+    def snapshot(self) -> State:
+        """Return the state as the weights have it, with no round that waits to be applied."""
         with self._lock:
             self._worker.replica.refresh()
-            applied, shared, pending = self._moment()
+            return self._exported(self.moment(with_entry=False)[0])
+
+    def _snapshot_for_joiner(self) -> State:
+        with self._lock:
+            self._worker.replica.refresh()
+            applied, shared, pending = self.moment()
             if not (self.log and self._marks):
-                self._marks = {name: _mark(each) for name, each in self._worker.replica.remainder().items()}
-            metadata, tensors = saved_state.export(self._worker, applied if pending else shared, self._run)
+                self._marks = {name: mark_of(each) for name, each in self._worker.replica.remainder().items()}
+            metadata, tensors = self._exported(applied if pending else shared)
             return {**metadata, "rounds": [pending.content] if pending else []}, tensors
+
+    def _exported(self, progress: Progress) -> State:
+        """`sealed` lists what all members hold alike, for a keeper that has no model to tell by."""
+        metadata, tensors = saved_state.export(self._worker, progress, self._run)
+        replica = self._worker.replica
+        is_synchronous = self._worker.strategy.is_synchronous
+        stepped = set(replica.parameters())
+        shared = list(enumerate(replica.shared_tensors().values()))
+        parameters = [
+            (index, each) for index, each in shared if each in stepped or isinstance(each, torch.nn.Parameter)
+        ]
+        sealed = {
+            "trained": [
+                index for index, each in parameters if is_synchronous and each.requires_grad and each in stepped
+            ],
+            "frozen": [index for index, each in parameters if not each.requires_grad],
+            "entries": ["strategy", *["state"] * is_synchronous],
+        }
+        return {**metadata, "sealed": sealed}, tensors
 
     def _rounds_since(self, after: Position, *, with_tail: bool) -> dict[str, Any]:
         with self._lock:
-            _, shared, pending = self._moment()
+            _, shared, pending = self.moment()
             entries, is_head = self.log.since(after, pending)
             return {
                 "rounds": [entry.content for entry in entries],
@@ -92,7 +118,7 @@ class Donation:
                 "tail": self._tail(shared) if with_tail else None,
             }
 
-    def _moment(self) -> tuple[Progress, Progress, Entry | None]:
+    def moment(self, *, with_entry: bool = True) -> tuple[Progress, Progress, Entry | None]:
         """Return where the weights are, where the run is, and the round between them that an idle trainer has left.
 
         They are read at once, because a round can commit at any time.
@@ -102,11 +128,11 @@ class Donation:
             shared = history.to_share()
             record = history.committed
         attempt = self._attempt()
-        return applied, shared, self.entry_for(attempt, applied, record) if record and attempt else None
+        return applied, shared, self.entry_for(attempt, applied, record) if record and attempt and with_entry else None
 
     def _tail(self, progress: Progress) -> dict[str, Any]:
         replica = self._worker.replica
-        changed = {name: each for name, each in replica.remainder().items() if _mark(each) != self._marks.get(name)}
+        changed = {name: each for name, each in replica.remainder().items() if mark_of(each) != self._marks.get(name)}
         room = MAX_TAIL_BYTES
         tensors = {}
         for name, tensor in sorted(changed.items(), key=lambda item: item[1].nbytes):
@@ -129,5 +155,5 @@ class Donation:
         return sum(each.nbytes for each in tensors)
 
 
-def _mark(tensor: torch.Tensor) -> tuple[int, int]:
+def mark_of(tensor: torch.Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()

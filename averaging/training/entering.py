@@ -15,7 +15,7 @@ import torch.distributed as dist
 from averaging import arguments
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import SessionOptions
-from averaging.environment import PEERS_VARIABLE
+from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE
 from averaging.protocol.progress import Rules
 from averaging.strategies import Strategy
 from averaging.tensors.sources import as_tuple
@@ -29,7 +29,7 @@ from averaging.training.ranks.leader import Leader
 from averaging.training.ranks.spread import SpreadReplica
 from averaging.training.replica import Replica
 from averaging.training.trainer import Trainer
-from peers import Node
+from peers import Node, access
 from peers.addresses import Addresses, is_loopback, parse_peers
 from peers.libp2p import HivemindDHT
 
@@ -106,6 +106,7 @@ class Entry:
             if arguments.codec(self.options.compression):
                 raise ValueError(f"{self.strategy.name} compresses by itself, so leave out compression=.")
             self.options = dataclasses.replace(self.options, compression=codec)
+        self.options = _with_launchers_options(self.options)
         if self.node is not None and self.initial_peers:
             raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
         if self.resume is not None and self.trained_steps is not None:
@@ -121,7 +122,7 @@ def enter(
         replica.check()
         refusals.check(replica, entry.strategy)
         saved = None if entry.resume is None else resuming.opened(entry.resume, entry.run)
-        node = cleanup.enter_context(_own_node(entry.initial_peers)) if entry.node is None else entry.node
+        node = cleanup.enter_context(_own_node(entry)) if entry.node is None else entry.node
         trainer = Trainer(
             replica, entry.strategy, entry.rules, node, entry.run, entry.options, on_round, entry.trained_steps
         )
@@ -172,8 +173,24 @@ def _checked_scheduler(scheduler: Any) -> Any:
     return scheduler
 
 
-def _own_node(initial_peers: Addresses) -> Node:
-    addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if initial_peers is None else initial_peers)
+def _with_launchers_options(options: SessionOptions) -> SessionOptions:
+    """The script is the organiser's, so what a volunteer tells `launch` comes first."""
+    name = os.environ.get(NAME_VARIABLE, "").strip() or options.name
+    caps = [] if options.max_mbit is None else [arguments.positive(options.max_mbit, "max_mbit")]
+    if typed := os.environ.get(MAX_MBIT_VARIABLE, "").strip():
+        try:
+            caps.append(arguments.positive(float(typed), MAX_MBIT_VARIABLE))
+        except ValueError:
+            raise ValueError(f"{MAX_MBIT_VARIABLE} must be a number above 0, not {typed!r}") from None
+    return dataclasses.replace(
+        options, name=name and arguments.peer_name(name, "name"), max_mbit=min(caps, default=None)
+    )
+
+
+def _own_node(entry: Entry) -> Node:
+    addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if entry.initial_peers is None else entry.initial_peers)
+    if not addresses and (invitation := access.invitation_in(access.secret_from(entry.options.access_key))):
+        addresses = parse_peers(invitation.addresses)
     node = Node(addresses)
     if not addresses:
         # A warning, because Python shows nothing milder unless logging is set up.

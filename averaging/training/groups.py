@@ -57,6 +57,28 @@ def set_option(group: Group, key: str, value: Any) -> None:
         group[key] = value
 
 
+class ScaledRates:
+    """Scales the learning rates for the length of one step, so that a scheduler never sees it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._changed: list[tuple[int, float, float]] = []  # a group, its own rate, and the scaled one
+
+    def apply(self, scale: float) -> None:
+        self.undo()  # after a step that raised
+        for index, group in enumerate(self._optimizer.param_groups if scale != 1 else ()):
+            if isinstance(rate := _number("lr", group.get("lr")), float):
+                set_option(group, "lr", rate * scale)
+                self._changed.append((index, rate, float(group["lr"])))
+
+    def undo(self) -> None:
+        for index, rate, scaled in self._changed:
+            group = self._optimizer.param_groups[index]
+            if float(group["lr"]) == scaled:  # or else somebody has set another since
+                set_option(group, "lr", rate)
+        self._changed = []
+
+
 def numbers_of(optimizer: torch.optim.Optimizer) -> Numbers:
     """Return what a schedule may move: rates, betas, decay and the like."""
     numbers = [{key: _number(key, value) for key, value in group.items()} for group in optimizer.param_groups]

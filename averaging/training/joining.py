@@ -16,8 +16,9 @@ from averaging.engine.state.image import State
 from averaging.protocol.actions import StartDownload
 from averaging.protocol.catch_up import DownloadFailure, Fetched
 from averaging.protocol.fields import Amount, Count
+from averaging.protocol.orders import NO_ORDER
 from averaging.protocol.positions import Position
-from averaging.protocol.progress import progress_in
+from averaging.protocol.progress import Progress, progress_in
 from averaging.strategies import Batch, Outcome
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
 from averaging.training import groups, optimizer_state, saved_state
@@ -97,8 +98,10 @@ class Joining:
                 wish.image = None
             elif objections:
                 end = _unfit(objections[0])
+            elif isinstance(error, NoStateError):
+                end = DownloadFailure(str(error), is_busy=error.is_busy, distrusted=error.distrusted)
             else:
-                end = DownloadFailure(str(error), is_busy=isinstance(error, NoStateError) and error.is_busy)
+                end = DownloadFailure(str(error))
             with self._controller.history() as history:
                 if download is self._download:
                     history.catch_up.on_download_ended(end)
@@ -110,6 +113,7 @@ class Joining:
             donors=action.donors,
             query=msgspec.msgpack.encode(action.after) if action.after else b"",
             own_tensors=tuple if action.after else self._own_tensors,
+            is_witnessed=self._session.audits,
             image=self._wish.image if self._wish else None,  # what a download that broke had brought
         )
         self._download = self._session.download(wish)
@@ -181,7 +185,7 @@ class Joining:
         if logged.groups:
             groups.set_options(worker.replica.optimizer, logged.groups)
         worker.seed_step(progress_in(logged.progress).position.id)
-        has_stepped = worker.end_idle_step()
+        has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
         self._move_to({**logged.progress, "step": logged.progress["step"] + has_stepped})
 
     def _install_tail(self, tail: _Tail) -> None:
@@ -200,9 +204,16 @@ class Joining:
 
     def _move_to(self, progress: dict[str, Any]) -> None:
         self._on_installed()
+        checked = self._checked(progress)
         with self._controller.history() as history:
-            history.on_installed(progress_in(progress))
+            history.on_installed(checked)
         self._safepoints.touch()
+
+    def _checked(self, entries: dict[str, Any]) -> Progress:
+        """An order counts only if this run's organiser has signed it."""
+        progress = progress_in(entries)
+        is_genuine = self._session.is_genuine(progress.order)
+        return progress if is_genuine else msgspec.structs.replace(progress, order=NO_ORDER)
 
 
 def _unfit(error: ValueError) -> DownloadFailure:

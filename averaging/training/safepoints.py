@@ -3,13 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from averaging.engine.state.donor import BusyError
 from averaging.engine.state.image import Image
 from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
+
+T = TypeVar("T")
 
 SAMPLED_TENSORS = 3
 SAMPLED_VALUES = 64
@@ -28,6 +30,7 @@ class Safepoints:
         trained: Callable[[], Sequence[torch.Tensor]] = tuple,
     ) -> None:
         self._lock = lock
+        self._reader = threading.Lock()
         self._watched = watched
         self._parked = threading.Event()
         self._may_go = threading.Event()
@@ -67,6 +70,14 @@ class Safepoints:
                 pass
 
     def capture(self, current_state: Callable[[], Any]) -> Image:
+        return self.read(current_state, Image.of)
+
+    def read(self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]) -> T:
+        """Raises BusyError."""
+        with self._reader:
+            return self._read(current_state, copy)
+
+    def _read(self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]) -> T:
         deadline = time.monotonic() + SAFEPOINT_SECONDS
         wait = self._last_step + min(NEXT_STEP_SECONDS, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
         self._parked.clear()
@@ -75,21 +86,23 @@ class Safepoints:
             while time.monotonic() < deadline:
                 self._parked.wait(max(0.0, wait))
                 self._parked.clear()
-                if image := self._copy_if_still(current_state):
+                if image := self._copy_if_still(current_state, copy):
                     return image
                 wait = POLL_SECONDS
             raise BusyError("it is in a step, or has other weights swapped in than those that it trains")
         finally:
             self._may_go.set()
 
-    def _copy_if_still(self, current_state: Callable[[], Any]) -> Image | None:
+    def _copy_if_still(
+        self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]
+    ) -> T | None:
         before = self._mark()
         if self._in_step or not self._has_training_weights():
             return None
         try:
             metadata, tensors, *_ = current_state()
             with self._lock:
-                image = Image.of(metadata, tensors) if self._mark() == before else None
+                image = copy(metadata, tensors) if self._mark() == before else None
                 return image if self._mark() == before and self._has_training_weights() else None
         except Exception:
             if self._mark() == before:

@@ -58,7 +58,7 @@ class SynchronousWorker(Worker):
 
     def completed(self, standing: Standing) -> Standing:
         options = groups.pack(groups.numbers_of(self.replica.optimizer))
-        return replace(standing, options=options, arithmetic=self.replica.arithmetic())
+        return replace(standing, options=options, arithmetic=self.replica.arithmetic(), new_samples=standing.samples)
 
     def apply(self, outcome: Outcome) -> None:
         super().apply(outcome)
@@ -68,10 +68,12 @@ class SynchronousWorker(Worker):
     def begin_idle_step(self) -> None:
         self.begin_step(Batch(), is_local=False)
 
-    def end_idle_step(self) -> bool:
+    def end_idle_step(self, lr_scale: float) -> bool:
         has_stepped = self.is_stepping
         if has_stepped:
+            self.rates.apply(lr_scale)
             self.replica.step(self._seed)
+            self.rates.undo()
             self.replica.note_step()
         self._clean_up()
         if has_stepped:

@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import logging
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.utils.data import Sampler
@@ -12,6 +15,8 @@ from torch.utils.data import Sampler
 from averaging.engine.rounds.result import RoundResult
 from averaging.engine.session import Session, SessionOptions
 from averaging.engine.state.donor import Sharing
+from averaging.environment import LINE_VARIABLE
+from averaging.errors import RunStoppedError
 from averaging.limits import MAX_GROUP, MAX_NAME
 from averaging.protocol import actions, flush, hubs
 from averaging.protocol.actions import Action, Procedure
@@ -20,9 +25,10 @@ from averaging.protocol.fields import NEVER
 from averaging.protocol.history import History
 from averaging.protocol.positions import RoundRecord, Status, donor_rank
 from averaging.protocol.progress import Rules, progress_in
+from averaging.protocol.report_messages import Place
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
-from averaging.training import resuming, saved_state
+from averaging.training import display, resuming, saved_state
 from averaging.training.attempt import Attempt, End
 from averaging.training.controller import Controller
 from averaging.training.donation import Donation
@@ -30,15 +36,18 @@ from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
 from averaging.training.joint import name_of
 from averaging.training.replica import Part, Replica
+from averaging.training.round_log import Entry
 from averaging.training.safepoints import Safepoints
 from averaging.training.sampler import DataShares
 from averaging.training.saved_state import Unsent
 from averaging.training.source import steps_taken
 from averaging.training.synchronous import SynchronousWorker
+from averaging.training.witness import Witness
 from averaging.training.worker import Worker
-from peers import Node
+from peers import Node, loop
 from peers.libp2p import HivemindDHT, PeerID
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PACE_SMOOTHING = 0.3
@@ -99,6 +108,12 @@ class Trainer:
         self._donation: Donation = Donation(
             run, self._worker, self.safepoints, self.session.lock, self._controller.history, lambda: self._attempt
         )
+        self._witness: Witness | None = None
+        if self.session.audits and rules.has_hubs:  # peers that average in groups share no position
+            self._witness = Witness(self._donation, self.safepoints, self.session.lock, self._controller.history)
+            self.session.sharing.testify = self._witness.testify
+        self.session.on_order = self._controller.on_order
+        self.session.telemetry.place = self._place
         self._is_replaying = False
         self._has_checked_state = False
         self._optimizer_steps_at_entry = 0
@@ -113,6 +128,8 @@ class Trainer:
         was_in_round = resume is not None and self._load(resume)
         resumed = self.history.progress
         self.session.open(listener=self._controller)
+        if line := os.environ.get(LINE_VARIABLE):
+            self._line = loop.submit(display.keep_line(Path(line), self.session))
         self.data.announce()
         self._run(self.history.enter())
         if was_in_round and self.history.progress is resumed:
@@ -134,6 +151,8 @@ class Trainer:
         if self._notice_new_weights():
             batch = Batch()  # its gradients belong to weights that are gone
         self.safepoints.park()  # here the scheduler has caught up with the last step
+        if self.history.is_halted and not is_local:
+            self._obey()
         self.session.telemetry.count_samples(batch.samples)
         if not is_local:
             self.replica.schedule.before_step()
@@ -151,9 +170,12 @@ class Trainer:
                 self._worker.cancel_step()
                 raise
         self.safepoints.before_step()
+        if not is_local:
+            self._worker.rates.apply(self.history.progress.order.lr_scale)
         return self._worker.step_seed()
 
     def after_step(self, *, is_local: bool) -> None:
+        self._worker.rates.undo()
         self.replica.note_step()
         self._end_step(self._worker.end_step(is_local=is_local))
         if not is_local:
@@ -240,6 +262,21 @@ class Trainer:
     def is_stepping_by_itself(self) -> bool:
         """Whether a call of `optimizer.step()` is ours, and not the user's."""
         return self.history.is_flushing or self._is_replaying
+
+    def _obey(self) -> None:
+        waited = self._waited
+        is_stopped = self._run(self.history.obey())
+        self._step_ended += self._waited - waited  # a pause is neither training nor waiting for a round
+        self._waited = waited
+        if is_stopped:
+            self.flush(None)
+            text = f"The organiser has stopped the run at step {self.steps}."
+            logger.warning("%s", text)
+            raise RunStoppedError(text)
+
+    def _place(self) -> Place:
+        with self._controller.history() as history:
+            return display.place_of(history, self.session.name)
 
     def _load(self, saved: resuming.Resume) -> bool:
         """Return whether the state was saved in the middle of a round."""
@@ -365,7 +402,7 @@ class Trainer:
 
     def _wants_log(self) -> bool:
         with self._controller.history() as history:
-            return history.others.want_log(history.now)
+            return history.others.want_log(history.now) or (self._witness is not None and history.others.want_seal)
 
     def _start_round(self, action: actions.StartRound) -> None:
         self.session.keep_coded_means(self._wants_log())
@@ -395,7 +432,7 @@ class Trainer:
             assert attempt is not None
             try:
                 self._worker.fetch_for_round()
-                entry = self._donation.entry_for(attempt, self.history.progress, record) if self._wants_log() else None
+                entry = self._witnessed(attempt, record)
                 result, means = attempt.accept()
             except BaseException:
                 self._drop_round()
@@ -418,7 +455,17 @@ class Trainer:
         if not is_synchronous:
             self._report_round()
         elif self.history.is_flushing:
-            self._end_step(self._worker.end_idle_step())
+            self._end_step(self._worker.end_idle_step(self.history.progress.order.lr_scale))
+
+    def _witnessed(self, attempt: Attempt, record: RoundRecord) -> Entry | None:
+        """Return the round's entry for the log, if anybody wants one."""
+        before = self.history.progress
+        entry = self._donation.entry_for(attempt, before, record) if self._wants_log() else None
+        if self._witness:
+            with self._controller.history() as history:
+                is_wanted = history.others.want_seal
+            self._witness.before_round(before.position, record.position, entry, seals_state=is_wanted)
+        return entry
 
     def _drop_round(self) -> None:
         self._attempt = None

@@ -12,6 +12,7 @@ from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
 from averaging.tensors.buffers import empty_on
 from averaging.tensors.devices import copy_all, moved
 from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
+from averaging.training.groups import ScaledRates
 from averaging.training.replica import Part, Replica, parts_named
 from averaging.training.source import Selection
 
@@ -94,6 +95,7 @@ class Worker:
 
     def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
         self.replica = replica
+        self.rates = ScaledRates(replica.optimizer)
         self.unsent = Batch()
         self._sent = Batch()  # in the round that runs
         self.settings = strategy  # as the user gave it
@@ -117,6 +119,7 @@ class Worker:
 
     def close(self) -> None:
         """Undo any change to the optimizer and the scheduler."""
+        self.rates.undo()
         self.replica.schedule.close()
 
     # A step
@@ -148,7 +151,7 @@ class Worker:
     def begin_idle_step(self) -> None:
         """A round is about to be held or replayed with no `optimizer.step()` of the user's around it."""
 
-    def end_idle_step(self) -> bool:
+    def end_idle_step(self, lr_scale: float) -> bool:
         """Return whether that took a step."""
         return False
 
@@ -168,8 +171,8 @@ class Worker:
         return RoundTensors(self.replica, payload, groups or None), payload.batch or self._sent
 
     def completed(self, standing: Standing) -> Standing:
-        """Add what the members of a round must know of each other's optimizers."""
-        return replace(standing, groups=len(self.replica.optimizer.param_groups))
+        """Add what the members of a round must know of each other's optimizers and work."""
+        return replace(standing, groups=len(self.replica.optimizer.param_groups), new_samples=self._sent.samples)
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
         """Make the coming step the same as the other members'."""

@@ -25,8 +25,9 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
         await observer.roster.refresh()
     if observer.obstacle:
         raise NoStateError(f"a peer of that run is listed, but {observer.obstacle}")
-    reported = [report.step or 0 for report in (await observer.poll()).values() if report]
-    state = await observer.download(Wish(_validate, max_bytes))
+    reports = [report for report in (await observer.poll()).values() if report]
+    reported = [report.step or 0 for report in reports]
+    state = await observer.download(Wish(_validate, max_bytes, is_witnessed=any(each.place for each in reports)))
     metadata = state[0] if isinstance(state[0], dict) else {}
     step = metadata["step"] if type(metadata.get("step")) is int else max(reported, default=0)
     position = unplaced(step)

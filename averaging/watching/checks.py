@@ -100,14 +100,18 @@ class Examination:
         remedy = "Get the run's key from its owner, and pass it with --key-file or PEERMEAN_ACCESS_KEY."
         try:
             secret = access.secret_from(self._key)
+            if self._run is None and (invitation := access.invitation_in(secret)):
+                self._run = invitation.run
+            if self._run is None:
+                return Check("key", Verdict.SKIP, "pass --run to check it")
+            key = access.RunKey(secret, self._run) if secret else None
         except ValueError as error:
             return Check("key", Verdict.FAIL, str(error), remedy)
-        if self._run is None:
-            return Check("key", Verdict.SKIP, "pass --run to check it")
-        key = access.RunKey(secret, self._run) if secret else None
         observer = self._observer = loop.run(Observer.opened(host, self._run, key))
         if not observer.watched:
             loop.run(observer.roster.refresh())  # a blocked gRPC port takes a while to give up on
+        if observer.roster.exclusion:
+            return Check("key", Verdict.FAIL, observer.roster.exclusion, "Ask the organiser for a new invitation.")
         if observer.watched:
             return Check("key", Verdict.OK, "the run accepts this key" if key else "the run needs none")
         for reason in observer.roster.problems.locked.values():

@@ -1,12 +1,9 @@
 """Serves the dashboard's page, its data and the metrics."""
 
-import base64
 import contextlib
-import hashlib
 import http.server
 import importlib.resources
 import ipaddress
-import re
 import socket
 import socketserver
 import threading
@@ -19,9 +16,17 @@ from averaging.watching import metrics
 from averaging.watching.timeline import Timeline
 from peers.loop import BackgroundThread
 
+POLICY = "default-src 'none'; connect-src 'self'; img-src data:; script-src 'self'; style-src 'self'"
+FILES = {
+    "/": ("index.html", "text/html; charset=utf-8"),
+    **{f"/{name}": (name, "text/css; charset=utf-8") for name in ("page.css", "uPlot.min.css")},
+    **{f"/{name}": (name, "text/javascript; charset=utf-8") for name in ("page.js", "plots.js", "uPlot.iife.min.js")},
+}
+
 
 class Dashboard(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    request_queue_size = MAX_CONNECTIONS
 
     def __init__(self, host: str, port: int) -> None:
         """Raises OSError if the port cannot be used."""
@@ -30,9 +35,8 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.timeline = Timeline()
         self.is_private = ipaddress.ip_address(host).is_loopback
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
-        self.page = importlib.resources.files(__package__).joinpath("dashboard.html").read_bytes()
-        script, style = (_hash_of(tag, self.page) for tag in (b"script", b"style"))
-        self.policy = f"default-src 'none'; connect-src 'self'; img-src data:; script-src {script}; style-src {style}"
+        folder = importlib.resources.files(__package__) / "page"
+        self.files = {route: (kind, (folder / name).read_bytes()) for route, (name, kind) in FILES.items()}
         self._seats = threading.Semaphore(MAX_CONNECTIONS)
 
     def __enter__(self) -> Self:
@@ -42,6 +46,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
     def __exit__(self, *_: object) -> None:
         self.shutdown()
         self.server_close()
+        self.timeline.save()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._seats.acquire(blocking=False)
@@ -63,8 +68,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         timeline = self.server.timeline
         if self.server.is_private and not _names_this_machine(self.headers.get("Host", "localhost")):
             self.send_error(403, "Open this page as localhost")  # or any site could read it, by rebinding its DNS name
-        elif path == "/":
-            self._answer("text/html; charset=utf-8", self.server.page)
+        elif path in self.server.files:
+            self._answer(*self.server.files[path])
         elif path == "/status.json":
             self._answer("application/json", timeline.as_json())
         elif path == "/metrics":
@@ -79,7 +84,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("Content-Security-Policy", self.server.policy)
+        self.send_header("Content-Security-Policy", POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Cache-Control", "no-store")
         self.end_headers()
@@ -91,8 +96,3 @@ def _names_this_machine(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
     return name == "localhost"
-
-
-def _hash_of(tag: bytes, page: bytes) -> str:
-    (content,) = re.findall(b"<%s>(.*?)</%s>" % (tag, tag), page.replace(b"\r\n", b"\n"), re.DOTALL)
-    return f"'sha256-{base64.b64encode(hashlib.sha256(content).digest()).decode()}'"

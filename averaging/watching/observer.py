@@ -6,20 +6,24 @@ import heapq
 from collections.abc import Callable
 
 from averaging.engine.membership import Membership
-from averaging.limits import MAX_WATCHED
+from averaging.limits import CREDIT_REPORTERS, MAX_LINKED_PEERS, MAX_WATCHED
 from averaging.protocol import wire
 from averaging.protocol.report_messages import AskReport, Report
 from averaging.timeouts import REPORT_SECONDS
+from averaging.watching.summary import Exit
 from peers.access import RunKey
+from peers.connector import Terms
 from peers.host import Host
-from peers.roles import Profile, Role
+from peers.roles import Departure, Profile, Role
 
 
 class Observer(Membership):
     """Every method runs on the event loop."""
 
     def __init__(self, host: Host, run: str, key: RunKey | None) -> None:
-        super().__init__(host.roster(run, Profile(Role.OBSERVER, listens=False), key))
+        super().__init__(host.roster(run, Profile(Role.OBSERVER, listens=False), Terms(key)))
+        self.exits: dict[str, Exit] = {}  # since the caller last took them
+        self._known: dict[str, Report | None] = {}  # each watched peer's latest
         self._reports: dict[str, Report | None] = {}
         self._all_in = asyncio.Event()
 
@@ -37,14 +41,17 @@ class Observer(Membership):
     def obstacle(self) -> str:
         """Why this observer sees nobody, where that is known."""
         problems = self.roster.problems
+        if self.roster.exclusion:
+            return self.roster.exclusion
         return "" if self.watched else next(iter([*problems.locked.values(), *problems.other_versions()]), "")
 
     async def poll(self) -> dict[str, Report | None]:
         """Return each peer's report, or None for a peer that did not answer in time."""
         self._reports = dict.fromkeys(self.watched)
         self._all_in.clear()
+        askers = {*heapq.nlargest(CREDIT_REPORTERS, self._reports, key=self._progress_of), *self.roster.keepers()}
         for peer in self._reports:
-            self.roster.send(peer, [wire.encode(AskReport())])
+            self.roster.send(peer, [wire.encode(AskReport(wants_credit=peer in askers))])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPORT_SECONDS if self._reports else 0):
                 await self._all_in.wait()
@@ -54,10 +61,32 @@ class Observer(Membership):
         chosen = set(heapq.nsmallest(MAX_WATCHED, others))
         return lambda peer: len(others) < MAX_WATCHED or peer in chosen
 
+    def on_peer_up(self, peer: str) -> None:
+        super().on_peer_up(peer)
+        if self.roster.role_of(peer) is not Role.OBSERVER:
+            self._known[peer] = None
+
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
+        super().on_peer_down(peer, reason, departure)
+        if peer in self._known and len(self.exits) < MAX_LINKED_PEERS:
+            self.exits[peer] = Exit(reason, self._known.pop(peer))
+        self._known.pop(peer, None)
+        self._reports.pop(peer, None)
+        self._check_all_in()
+
+    def _progress_of(self, peer: str) -> float:
+        report = self._known.get(peer)
+        return report.place.position.samples if report and report.place else -1.0
+
+    def _check_all_in(self) -> None:
+        if all(self._reports.values()):
+            self._all_in.set()
+
     def _dispatch(self, peer: str, message: wire.AnyMessage, data: memoryview) -> None:
         if not isinstance(message, Report):
             super()._dispatch(peer, message, data)
-        elif peer in self._reports:
-            self._reports[peer] = message
-            if all(self._reports.values()):
-                self._all_in.set()
+        elif peer in self._known:
+            self._known[peer] = message
+            if peer in self._reports:
+                self._reports[peer] = message
+            self._check_all_in()

@@ -2,18 +2,29 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 
+from averaging.limits import MAX_CREDITED
+from averaging.protocol.credit import ANONYMOUS, MOST_CREDIT
 from averaging.protocol.messages import AveragingMode
-from averaging.protocol.report_messages import Note, Report
+from averaging.protocol.orders import Order, latest_of
+from averaging.protocol.positions import Position, best_of
+from averaging.protocol.report_messages import Gone, Note, Report
 from peers.text import printable
+from peers.timeouts import SILENCE_SECONDS
 
 MAX_FAILURES = 10
 MUCH_WAITING = 0.25  # of a peer's time
 MUCH_SLOWER = 1.5
 ROLES = {AveragingMode.NODE: "trainer", AveragingMode.CLIENT: "client", AveragingMode.AUX: "auxiliary"}
+
+
+class Exit(NamedTuple):
+    reason: str  # that the link closed
+    last_report: Report | None
 
 
 class Round(msgspec.Struct):
@@ -23,6 +34,8 @@ class Round(msgspec.Struct):
     members: int
     loss: float | None
     failure: str | None
+    step: int | None = None
+    has_bad_loss: bool = False  # a member has reported NaN or infinity
 
 
 class KeptCopy(msgspec.Struct):
@@ -42,6 +55,21 @@ class PeerStatus(msgspec.Struct):
     rounds: int = 0
     failures: int = 0
     waiting: float | None = None  # the share of its time
+    name: str | None = None
+    state: str | None = None
+    downloaded: float | None = None  # the share of the state that a joiner has
+
+
+class Contributor(msgspec.Struct):
+    name: str
+    samples: float
+
+
+class Departed(msgspec.Struct):
+    id: str
+    name: str | None
+    cause: str | None  # None if it left by its own choice
+    has_finished: bool
 
 
 class Bottleneck(msgspec.Struct):
@@ -61,32 +89,129 @@ class RunStatus(msgspec.Struct):
     obstacle: str | None  # why no peer can be seen
     newest_copy: KeptCopy | None = None  # None if the run has no keeper
     bottleneck: Bottleneck | None = None  # a peer that holds the others back
+    state: str = "empty"  # or locked, waiting, training, paused, stopped or finished
+    lr_scale: float = 1.0
+    contributors: list[Contributor] = []  # the most samples first, with those who have left
+    departures: list[Departed] = []  # since the last look
+    leader: str | None = None  # the most advanced trainer
+    lineage: str | None = None  # which a new run of the same name does not share
 
 
-def summarise(name: str, reports: Mapping[str, Report | None], assistants: Collection[str], obstacle: str) -> RunStatus:
-    given = [report for report in reports.values() if report]
-    step = max((report.step for report in given if report.step is not None), default=None)
+def summarise(
+    name: str,
+    reports: Mapping[str, Report | None],
+    assistants: Collection[str],
+    obstacle: str,
+    exits: Mapping[str, Exit] | None = None,
+) -> RunStatus:
+    exits = {peer: each for peer, each in (exits or {}).items() if peer not in reports}
+    farewells = {peer: last for peer, (_, last) in exits.items() if last and last.parting is not None}
+    given = {peer: report for peer, report in {**farewells, **reports}.items() if report}
+    best = leading_position(given.values())
+    current = {peer: each for peer, each in given.items() if _is_of(best, each)}
+    trainers = {peer: each for peer, each in current.items() if each.step is not None}
+    leader = max(trainers, key=lambda peer: (_last_step(trainers[peer]), trainers[peer].step), default=None)
+    step = max((each.step or 0 for each in trainers.values()), default=None)
     peers = [_peer(peer, reports[peer], peer in assistants, step) for peer in sorted(reports)]
-    notes = {note.id: note for report in given for note in report.notes}
+    notes = {note.id: note for peer, report in given.items() for note in report.notes if _counts(note, peer, leader)}
     history = sorted(map(_round, notes.values()), key=lambda each: each.seconds_ago)
-    latest = sorted((each.last_round for each in peers if each.last_round), key=lambda each: each.seconds_ago)
-    # Groups differ, and one peer may lie, so the loss is the median of the fresher half.
-    losses = [each.loss for each in latest[: (len(latest) + 1) // 2] if each.loss is not None]
     rates = [each.samples_per_second for each in peers if each.samples_per_second is not None]
-    copies = [report.copy for report in given if report.copy]
+    copies = [report.copy for report in given.values() if report.copy]
     newest = max(copies, key=lambda copy: -1 if copy.step is None else copy.step, default=None)
+    order = order_in_force(current.values())
     return RunStatus(
         name,
         peers,
         step,
-        statistics.median(losses) if losses else None,
+        _loss(trainers.values()),
         sum(rates) if rates else None,
         [each for each in history if not each.failure],
         [each for each in history if each.failure][:MAX_FAILURES],
         obstacle or None,
         KeptCopy(newest.step, newest.age, printable(newest.problem) or None) if newest else None,
         _bottleneck({peer: report for peer, report in reports.items() if report and report.pace}),
+        "locked" if obstacle else _state(trainers.values(), order, is_anyone_there=bool(peers)),
+        order.lr_scale,
+        _contributors(current.values()),
+        [_departed(peer, each, given.values()) for peer, each in exits.items()],
+        leader,
+        best.lineage.hex() if best and best.rounds else None,
     )
+
+
+def leading_position(reports: Iterable[Report]) -> Position | None:
+    """A keeper's copy is of the run's past, so it counts only while no trainer has held a round."""
+    placed = [(each.place.position, each.copy is None) for each in reports if each.place]
+    live = [position for position, is_trainer in placed if is_trainer and position.rounds]
+    return best_of(live or [position for position, _ in placed]) if placed else None
+
+
+def order_in_force(reports: Iterable[Report]) -> Order:
+    return latest_of(each.place.order for each in reports if each.place)
+
+
+def _is_of(best: Position | None, report: Report) -> bool:
+    return best is None or report.place is None or best.descends_from(report.place.position)
+
+
+def _counts(note: Note, peer: str, leader: str | None) -> bool:
+    """A peer that has fallen behind may hold rounds of its own, whose loss is not the run's."""
+    return bool(note.failure) or note.step is None or peer == leader
+
+
+def _last_note(report: Report) -> Note | None:
+    return min((note for note in report.notes if not note.failure), key=lambda note: note.age, default=None)
+
+
+def _last_step(report: Report) -> int:
+    return (note.step or 0) if (note := _last_note(report)) else 0
+
+
+def _loss(trainers: Collection[Report]) -> float | None:
+    """Groups differ, and one peer may lie, so it is the median of the fresher half of those that are level."""
+    top = max(map(_last_step, trainers), default=0)
+    latest = sorted(filter(None, map(_last_note, trainers)), key=lambda note: note.age)
+    level = [note for note in latest if (note.step or 0) == top]
+    losses = [note.loss for note in level[: (len(level) + 1) // 2] if note.loss is not None]
+    return statistics.median(losses) if losses else None
+
+
+def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool) -> str:
+    if order.state != "running":
+        return order.state
+    if trainers and all(each.place and each.place.activity == "finished" for each in trainers):
+        return "finished"
+    if any(each.parting is None for each in trainers):
+        return "training"
+    return "waiting" if is_anyone_there else "empty"
+
+
+def _contributors(reports: Iterable[Report]) -> list[Contributor]:
+    """A total only grows, so the highest is the latest."""
+    credit: dict[str, float] = {}
+    for place in filter(None, (each.place for each in reports)):
+        for name, samples in [*place.credit.items(), (place.name or ANONYMOUS, place.samples)]:
+            credit[name] = max(samples, credit.get(name, 0.0))
+    ranked = sorted(credit.items(), key=lambda item: (-item[1], item[0]))[: MAX_CREDITED + 1]
+    return [Contributor(_shown(name), min(MOST_CREDIT, samples)) for name, samples in ranked if samples]
+
+
+def _departed(peer: str, exit: Exit, witnesses: Iterable[Report]) -> Departed:
+    place = exit.last_report.place if exit.last_report else None
+    parting = exit.last_report.parting if exit.last_report else None
+    seen = min((each for report in witnesses for each in report.gone if each.peer == peer), key=_age, default=None)
+    cause = (seen.reason if seen and seen.age < SILENCE_SECONDS else exit.reason) if parting is None else parting
+    name = _shown(place.name) if place else ""
+    return Departed(peer, name or None, printable(cause) or None, place is not None and place.activity == "finished")
+
+
+def _age(gone: Gone) -> float:
+    return gone.age
+
+
+def _shown(name: str) -> str:
+    """A joiner between two characters is part of some scripts and emoji."""
+    return "\u200d".join("\u200c".join(map(printable, part.split("\u200c"))) for part in name.split("\u200d"))
 
 
 def _bottleneck(trainers: Mapping[str, Report]) -> Bottleneck | None:
@@ -121,20 +246,24 @@ def _bottleneck(trainers: Mapping[str, Report]) -> Bottleneck | None:
 def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int | None) -> PeerStatus:
     if report is None:
         return PeerStatus(peer, "silent")
-    last = min((note for note in report.notes if not note.failure), key=lambda note: note.age, default=None)
+    last = _last_note(report)
     return PeerStatus(
         peer,
         "assistant" if is_assistant else "keeper" if report.copy else ROLES[report.mode],
         report.step,
-        None if report.step is None or latest_step is None else latest_step - report.step,
+        None if report.step is None or latest_step is None else max(0, latest_step - report.step),
         report.samples_per_second,
         report.bandwidth,
         _round(last) if last else None,
         report.rounds,
         report.failures,
         report.waiting,
+        (report.place and _shown(report.place.name)) or None,
+        report.place.activity if report.place else None,
+        report.downloaded,
     )
 
 
 def _round(note: Note) -> Round:
-    return Round(note.id.hex(), note.age, note.seconds, note.members, note.loss, printable(note.failure) or None)
+    failure = printable(note.failure) or None
+    return Round(note.id.hex(), note.age, note.seconds, note.members, note.loss, failure, note.step, note.has_bad_loss)

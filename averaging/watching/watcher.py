@@ -25,6 +25,8 @@ class Watcher:
     def __init__(self, node: Node, run: str | None = None, access_key: access.AccessKey = None) -> None:
         self._node = node
         self._secret = access.secret_from(access_key)
+        if run is None and (invitation := access.invitation_in(self._secret)):
+            run = invitation.run
         self._run = None if run is None else arguments.run_name(run, "The run's name")
         self._observers: dict[str, Observer] = {}
         self._key_for = functools.lru_cache(MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))
@@ -49,20 +51,22 @@ class Watcher:
         observers = dict(sorted(self._observers.items()))
         polls = await asyncio.gather(*(each.poll() for each in observers.values()))
         runs = [
-            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle)
+            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle, observer.exits)
             for (name, observer), reports in zip(observers.items(), polls, strict=True)
         ]
-        return [run for run in runs if run.peers or run.obstacle or self._run]
+        for observer in observers.values():
+            observer.exits = {}
+        return [run for run in runs if run.peers or run.departures or run.obstacle or self._run]
 
     async def _discover(self) -> None:
         names = [self._run] if self._run else list(self._observers)
         if not self._run:
             with contextlib.suppress(Exception):  # anyone can write there, and the next try may work
                 names = await directory.run_names(running_host(self._node).site.records)
-        busy = [name for name, observer in self._observers.items() if observer.watched]
+        busy = [name for name, observer in self._observers.items() if observer.watched or observer.exits]
         names = list(dict.fromkeys([*busy, *names]))[:MAX_WATCHED_RUNS]
-        for name, observer in list(self._observers.items()):
-            if name not in names or (self._secret and not observer.watched):
+        for name in list(self._observers):
+            if name not in names or (self._secret and name not in busy):
                 await self._observers.pop(name).close()
         await asyncio.gather(*(self._enter(name) for name in names if name not in self._observers))
 

@@ -1,10 +1,12 @@
 """Fine-tune a small pretrained language model in a plain loop. Needs peermean[transformers].
 
 peermean launch --peers 2 docs/examples/language_model.py
+peermean launch --peers 2 docs/examples/language_model.py --sparse-every 120 --steps 1000   # for home links
 """
 
 import argparse
 import hashlib
+from datetime import timedelta
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +21,7 @@ parser.add_argument("--text", type=Path, help="a UTF-8 file. The default is Pyth
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--length", type=int, default=64, help="tokens in an example")
 parser.add_argument("--batch-size", type=int, default=4)
+parser.add_argument("--sparse-every", type=float, metavar="SECONDS", help="use SparseLoCo, with this period")
 options = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,6 +43,8 @@ def held_out_loss() -> float:
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
 strategy = averaging.DiLoCo(every=10, outer_lr=1.0, outer_momentum=0.3)  # a short run has no use for more momentum
+if options.sparse_every:
+    strategy = averaging.SparseLoCo(every=timedelta(seconds=options.sparse_every))
 batches = torch.Generator()
 batches.seed()  # each peer draws its own
 loss_before = held_out_loss()
@@ -50,7 +55,7 @@ with averaging.attach(
     strategy=strategy,
     model=model,
     scheduler=scheduler,
-    compression="int8",
+    compression=None if options.sparse_every else "int8",
     min_peers=2,
     on_round=lambda result: print(f"{len(result)} peers, training loss {result.metrics.get('loss', 0):.3f}"),
 ) as averager:

@@ -3,10 +3,14 @@
 import argparse
 import bisect
 import contextlib
+import functools
+import io
 import itertools
 import logging
 import resource
+import runpy
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -217,7 +221,76 @@ def _crowd_of(nodes: list[Node], strategy: averaging.Strategy) -> str:
     )
 
 
-SCENARIOS = {"unequal": unequal, "estimates": estimates, "churn": churn, "crowd": crowd}
+def traffic() -> None:
+    """What a peer sends in a round of `SparseLoCo`, as the swarm grows."""
+    parameters = 1 << 20
+    with LocalSwarm(0) as swarm:
+        for size in (4, 8, 16, 32):
+            nodes = [*swarm.nodes, *(swarm.add_node() for _ in range(size - len(swarm.nodes)))]
+            options = {"strategy": averaging.SparseLoCo(1), "min_peers": size}
+            peers = [Sleeper(node, f"{size} peers", parameters, **options) for node in nodes]
+            at_once(lambda each: each.train(0, lambda own: len(own.rounds) >= 2), peers)
+            bits = [8 * each.rounds[-1].bytes_sent / parameters for each in peers]
+            print(f"{size} peers: {statistics.mean(bits):.2f} bits a parameter, and at most {max(bits):.2f}")
+            at_once(lambda each: each.averager.shutdown(), peers)
+
+
+def tune_language_model(peer: Peer) -> str:
+    """Run the example as it is, with longer steps on all peers but one. A step that holds a round counts as waiting."""
+    least_seconds = (3, 4, 6, 15)[peer.rank]
+    marks = []  # when each step began and ended, and whether it held a round
+    attach = averaging.attach
+
+    def attach_slowed(optimizer: torch.optim.Optimizer, **options: Any) -> averaging.Attachment:
+        averager = attach(optimizer, **options | {"node": peer.node, "min_peers": 4})
+        step = optimizer.step
+        marks.append((0.0, time.monotonic(), False))
+
+        @functools.wraps(step)
+        def slowed_step() -> None:
+            time.sleep(max(0, marks[-1][1] + least_seconds - time.monotonic()))
+            began, last = time.monotonic(), averager.last_round
+            step()
+            marks.append((began, time.monotonic(), averager.last_round is not last))
+
+        optimizer.step = slowed_step
+        flush = averager.flush
+
+        def timed_flush() -> None:
+            began = time.monotonic()
+            flush()
+            marks.append((began, time.monotonic(), True))
+
+        averager.flush = timed_flush
+        return averager
+
+    averaging.attach = attach_slowed
+    sys.argv[1:] = ["--sparse-every", "200", "--steps", "190", "--length", "32", "--batch-size", "2"]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path("docs/examples/language_model.py", run_name="__main__")
+    waits = [ended - began for began, ended, has_waited in marks if has_waited]
+    share = 1 - sum(waits) / (marks[-1][1] - marks[0][1])
+    listed = ", ".join(f"{each:.0f}" for each in waits)
+    return f"{len(marks) - 2} steps, {share:.0%} computing, waits of {listed} s, {printed.getvalue().splitlines()[-1]}"
+
+
+def language_model() -> None:
+    """The language-model example, on four unequal peers behind 20 Mbit/s links."""
+    with LocalSwarm(4, processes=True) as swarm:
+        peers = swarm.start(tune_language_model)
+        for peer in peers:
+            swarm.shape(peer, mbit=20)
+        print(*(peer.result(timeout=None) for peer in peers), sep="\n")
+
+
+SCENARIOS = {
+    "unequal": unequal,
+    "estimates": estimates,
+    "churn": churn,
+    "crowd": crowd,
+    "traffic": traffic,
+    "language-model": language_model,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark home", description=__doc__)

@@ -31,7 +31,7 @@ class Recipe:
     strategy: averaging.Strategy
     compression: str | None = None
     task: type[Code | Photos] = Code
-    lr: float = 1e-2
+    lr: float = 5e-3
     weight_decay: float = 0.1
     steps: int = 6000
     split: str = "report"
@@ -147,7 +147,7 @@ def tuning(bench: Bench, _: argparse.Namespace) -> None:
 
 def code(bench: Bench, options: argparse.Namespace) -> None:
     recipes = {
-        "SyncGradients": Recipe(averaging.SyncGradients()),
+        "SyncGradients": Recipe(averaging.SyncGradients(), lr=2e-2),
         "SparseLoCo": Recipe(averaging.SparseLoCo(EVERY)),
         "DiLoCo, int4": Recipe(averaging.DiLoCo(every=30, outer_lr=0.9, outer_momentum=0.6), "int4"),
         "LocalSGD": Recipe(averaging.LocalSGD(every=30, statistics_every=90, max_delay=1)),

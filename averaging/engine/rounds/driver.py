@@ -25,6 +25,7 @@ from averaging.engine.rounds.telemetry import Telemetry
 from averaging.errors import AveragingError, DismissedError, NoGroupError
 from averaging.protocol import events, wire
 from averaging.protocol.assist_messages import RoundSpec
+from averaging.protocol.audit_messages import AuditMessage, Evidence
 from averaging.protocol.bans import Blame
 from averaging.protocol.messages import (
     AveragingMode,
@@ -64,6 +65,7 @@ class RoundSettings:
     clips: bool = False
     group_sizes: tuple[int, int] | None = None  # the least and the most, or None if the swarm must stay in one group
     hubs: int = 0  # that this group then goes through
+    audits: bool = False
 
 
 @dataclass
@@ -129,7 +131,7 @@ class Driver:
         result = RoundResult(
             plan, committed.digest, committed.attempts, seconds, step.bytes_sent, exchange.weights, exchange.clipped()
         )
-        self._telemetry.note_round(plan.round_id, result)
+        self._telemetry.note_round(plan, result)
         if snapshot.has_values and request.offer.standing is None:  # an attached peer counts every step instead
             self._telemetry.count_samples(given)
         average = self._average_of(exchange, snapshot, committed.digest)
@@ -143,8 +145,8 @@ class Driver:
     def is_searching(self) -> bool:
         return self._participant.is_searching
 
-    def report(self) -> Report:
-        return self._telemetry.report(self._meter.rate)
+    def report(self, *, with_credit: bool) -> Report:
+        return self._telemetry.report(self._meter.rate, with_credit=with_credit)
 
     def demand(self) -> dict[bytes, list[str]]:
         return self._participant.demand()
@@ -154,7 +156,8 @@ class Driver:
             settings = self.settings
             tensors = specs_of(step.snapshot.slots)
             codec = description_of(settings.compression.codec) if settings.compression else ""
-            self._send(peer, RoundSpec(step.request.schema, tensors, codec, settings.clips, settings.group_sizes))
+            spec = RoundSpec(step.request.schema, tensors, codec, settings.clips, settings.group_sizes, settings.audits)
+            self._send(peer, spec)
 
     def _average_of(self, exchange: Exchange, snapshot: Snapshot, digest: bytes) -> Average | None:
         if (buffer := exchange.workspace.result) is None:
@@ -179,10 +182,12 @@ class Driver:
         """Add what depends on the rounds before, which may have ended after this step was queued."""
         compression = self.settings.compression
         last_round, references = (compression.round, compression.known(snapshot.slots)) if compression else (b"", b"")
+        max_rate = self._roster.cap.rate if self._roster.cap else None
         return msgspec.structs.replace(
             offer,
             weight=weight,
-            measured_rate=self._meter.trusted_rate,
+            measured_rate=min(filter(None, [self._meter.trusted_rate, max_rate]), default=None),
+            max_rate=max_rate,
             measured_lag=self._meter.lag,
             last_round=last_round,
             references=references,
@@ -190,10 +195,10 @@ class Driver:
         )
 
     def on_message(
-        self, peer: str, message: MatchMessage | CommitMessage | Contribution | Mean, data: memoryview
+        self, peer: str, message: MatchMessage | CommitMessage | Contribution | Mean | AuditMessage, data: memoryview
     ) -> None:
         step = self._step
-        if not isinstance(message, Contribution | Mean):
+        if isinstance(message, MatchMessage | CommitMessage):
             self.handle(events.Received(peer, message))
         elif step and step.exchange and step.exchange.plan.round_id == message.round_id:
             if step.task and not step.task.done():
@@ -247,6 +252,8 @@ class Driver:
             self._roster.me, plan, step.snapshot, self._pool, self.settings.compression, self.settings.clips, self._send
         )
         exchange.keeps_coded_means = self.keeps_coded_means
+        if self.settings.audits:
+            exchange.is_trusted = {peer for peer in plan.voters if self._roster.door.is_organisers(peer)}.__contains__
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():
@@ -256,15 +263,17 @@ class Driver:
     async def _exchange(self, step: _Step, exchange: Exchange, *, lost_chunks: bool) -> None:
         round_id = exchange.plan.round_id
         me = self._roster.me
+        stall_seconds = self.settings.next_chunk_timeout or ROUND_STALL_SECONDS
         try:
             if lost_chunks:
                 raise ExchangeError(f"the plan reached {me} too long after the data")
             async with asyncio.timeout(self.settings.allreduce_timeout):
                 digest = await exchange.run(
-                    self.settings.next_chunk_timeout or ROUND_STALL_SECONDS,
+                    stall_seconds,
                     lead_seconds(exchange.plan, self._roster.round_trip(exchange.plan.peers)),
                     lambda suspect: self.handle(events.Stalled(round_id, suspect)),
                 )
+            await exchange.audit(stall_seconds, lambda: self.handle(events.Reduced(round_id, digest)))
         except ExchangeError as error:
             self.handle(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
         except TimeoutError:
@@ -276,20 +285,22 @@ class Driver:
                 )
                 failure.__cause__ = error
                 step.outcome.set_exception(failure)
-        else:
-            self.handle(events.Reduced(round_id, digest))
 
     def _stop_exchange(self, step: _Step) -> None:
         if step.task and step.exchange:
             step.task.cancel()
             self._roster.discard(step.exchange.plan.round_id)
+            for liar in step.exchange.liars():
+                logger.warning("%s has sent a false mean, so it is left out for good", liar)
+                self._roster.expel(liar, f"{liar} has sent a false mean")
         step.task = None  # a cancelled task refers back to the step, and the cycle would keep its buffers
 
     def _send(self, peer: str, message: Message, data: Sequence[memoryview] = ()) -> None:
         if message is not self._last_sent[0]:  # a large plan goes to many
             self._last_sent = message, wire.encode(message)
         header = self._last_sent[1]
-        self._roster.send(peer, [header, *data], message.round_id if isinstance(message, Contribution | Mean) else None)
+        bulk_tag = message.round_id if isinstance(message, Contribution | Mean | Evidence) else None
+        self._roster.send(peer, [header, *data], bulk_tag)
         if self._step:
             self._step.bytes_sent += len(header) + sum(map(len, data))
 

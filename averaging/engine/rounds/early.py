@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 
 from averaging.limits import MAX_EARLY_BYTES
+from averaging.protocol.audit_messages import AuditMessage
 from averaging.protocol.messages import Contribution, Mean
 
 BYTES_PER_ENTRY = 1024  # so that empty chunks count too
 
-Arrival = tuple[str, Contribution | Mean, memoryview]
+Arrival = tuple[str, Contribution | Mean | AuditMessage, memoryview]
 
 
 @dataclass
@@ -24,7 +25,7 @@ class EarlyChunks:
     def __init__(self) -> None:
         self._held: dict[str, _Held] = {}
 
-    def add(self, peer: str, message: Contribution | Mean, payload: memoryview) -> None:
+    def add(self, peer: str, message: Contribution | Mean | AuditMessage, payload: memoryview) -> None:
         if peer not in self._held or self._held[peer].round_id != message.round_id:
             self._held[peer] = _Held(message.round_id)
         held = self._held[peer]

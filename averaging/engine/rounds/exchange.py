@@ -10,12 +10,14 @@ import msgspec
 
 from averaging.background import compute
 from averaging.engine.rounds import clipping
+from averaging.engine.rounds.auditor import AuditError, Auditor
 from averaging.engine.rounds.compression import Compression
-from averaging.engine.rounds.early import Arrival
 from averaging.engine.rounds.layout import Layout, Terms
 from averaging.engine.rounds.reduction import NonFiniteContributionError
 from averaging.engine.rounds.workspace import Workspace
 from averaging.limits import WINDOW_BYTES
+from averaging.protocol.audit import audited_reducers
+from averaging.protocol.audit_messages import AuditMessage, Held
 from averaging.protocol.bans import Blame
 from averaging.protocol.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.protocol.rates import limiting_rate
@@ -28,7 +30,7 @@ BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
 LEAST_LEAD = 2  # chunks
 BYTES_PER_SLOT = 1024  # about as slow to copy as one slot is to lay out
 
-SendChunk = Callable[[str, Contribution | Mean, Sequence[memoryview]], None]
+SendChunk = Callable[[str, Contribution | Mean | AuditMessage, Sequence[memoryview]], None]
 OnSuspect = Callable[[Blame | None], None]
 
 
@@ -75,6 +77,9 @@ class Exchange:
     ) -> None:
         self.plan = plan
         self.keeps_coded_means = False
+        self.is_trusted: Callable[[str], bool] = lambda peer: True  # so that its shard needs no audit
+        self._auditor: Auditor | None = None
+        self._early_held: dict[str, Held] = {}  # all that can come before we hold our own means
         self._snapshot = snapshot
         self._pool = pool
         self._compression = compression
@@ -89,13 +94,35 @@ class Exchange:
         self._is_trainer = me in self._trainers
         self._shards: dict[int, _Shard] = {}
         self._contributions: dict[int, dict[int, Sequence[memoryview]]] = {}
-        self._inbox: list[Arrival] = []
+        self._inbox: list[tuple[str, Contribution | Mean, memoryview]] = []
         self._has_mail = asyncio.Event()
 
-    def on_chunk(self, peer: str, message: Contribution | Mean, payload: memoryview) -> None:
-        if peer in self._ranks:
+    def on_chunk(self, peer: str, message: Contribution | Mean | AuditMessage, payload: memoryview) -> None:
+        if peer not in self._ranks:
+            return
+        if isinstance(message, Contribution | Mean):
             self._inbox.append((peer, message, payload))
             self._has_mail.set()
+        elif self._auditor:
+            self._auditor.on_message(peer, message, payload)
+        elif isinstance(message, Held):
+            self._early_held.setdefault(peer, message)
+
+    async def audit(self, stall_seconds: float, on_passed: Callable[[], None]) -> None:
+        """Check the reducers, after `run`. With any to check, it returns only by being cancelled."""
+        if not self.workspace.audited:
+            return on_passed()
+        auditor = self._auditor = Auditor(self._me, self.plan, self.workspace, [*self.workspace.audited], self._send)
+        for peer, held in self._early_held.items():
+            auditor.on_message(peer, held, memoryview(b""))
+        try:
+            await auditor.run(stall_seconds, on_passed)
+        except AuditError as error:
+            raise ExchangeError(str(error), error.blame) from None
+
+    def liars(self) -> list[str]:
+        findings = self._auditor.audit.findings.values() if self._auditor else ()
+        return [each.blame.peer for each in findings if each.is_lie]
 
     async def run(self, stall_seconds: float, lead_seconds: float, on_suspect: OnSuspect) -> bytes:
         """Return the digest of the result, which is empty on an auxiliary peer."""
@@ -161,6 +188,7 @@ class Exchange:
         self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
         self.workspace = Workspace(layout, self._rank, snapshot, self._pool, self._compression)
         self.workspace.coded = {} if self.keeps_coded_means else None
+        self.workspace.audited = audited_reducers(self.plan, self._shards, self.is_trusted)
         if not self._is_trainer:
             return
         frozen = [

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import msgspec
 
 from averaging.engine.rounds.result import RoundResult
-from averaging.limits import MAX_NOTE_REASON, MAX_NOTES
-from averaging.protocol.messages import AveragingMode
-from averaging.protocol.report_messages import Copy, Note, Report
+from averaging.limits import MAX_DEPARTURES, MAX_NOTE_REASON, MAX_NOTES
+from averaging.protocol.messages import AveragingMode, Plan
+from averaging.protocol.report_messages import Copy, Gone, Note, Place, Report
 from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS, WAITING_SECONDS
 
 LARGEST = 1e18
@@ -23,6 +23,8 @@ class Telemetry:
         mode_and_step: Callable[[], tuple[AveragingMode, int | None]],
         copy: Callable[[], Copy | None] = lambda: None,
     ) -> None:
+        self.place: Callable[[], Place | None] = lambda: None
+        self._gone: collections.deque[tuple[float, str, str]] = collections.deque(maxlen=MAX_DEPARTURES)
         self._mode_and_step = mode_and_step
         self._copy = copy
         self._rounds = self._failures = 0
@@ -48,9 +50,15 @@ class Telemetry:
         self._trained = self._trained * fading + trained
         self._waited = self._waited * fading + waited
 
-    def note_round(self, round_id: bytes, result: RoundResult) -> None:
+    def note_departure(self, peer: str, reason: str) -> None:
+        self._gone.append((time.monotonic(), peer, reason[:MAX_NOTE_REASON]))
+
+    def note_round(self, plan: Plan, result: RoundResult) -> None:
         loss = result.metrics.get("loss", math.nan)
-        note = Note(round_id, 0.0, result.seconds, len(result), loss if abs(loss) <= 1e300 else None, "")
+        step = max((seat.offer.standing.steps for seat in plan.seats if seat.offer.standing), default=None)
+        has_bad_loss = not all(math.isfinite(dict(seat.offer.metrics).get("loss", 0.0)) for seat in plan.seats)
+        shown = loss if abs(loss) <= 1e300 else None
+        note = Note(plan.round_id, 0.0, result.seconds, len(result), shown, "", step, has_bad_loss)
         self._good.append((time.monotonic(), note))
         self._rounds += 1
 
@@ -60,7 +68,7 @@ class Telemetry:
         )
         self._failures += 1
 
-    def report(self, bandwidth: float | None) -> Report:
+    def report(self, bandwidth: float | None, *, with_credit: bool = False) -> Report:
         now = time.monotonic()
         (mode, step) = self._mode_and_step()
         notes = tuple(
@@ -68,8 +76,20 @@ class Telemetry:
         )
         waiting = self._waited / (self._waited + self._trained) if self._trained else None
         rate = self._samples_per_second(now)
+        place = self.place()
         return Report(
-            mode, step, rate, bandwidth, self._rounds, self._failures, notes, self._copy(), self._pace, waiting
+            mode,
+            step,
+            rate,
+            bandwidth,
+            self._rounds,
+            self._failures,
+            notes,
+            self._copy(),
+            self._pace,
+            waiting,
+            place if with_credit or place is None else msgspec.structs.replace(place, credit={}),
+            gone=tuple(Gone(peer, now - when, reason) for when, peer, reason in self._gone),
         )
 
     def _samples_per_second(self, now: float) -> float | None:

@@ -1,6 +1,7 @@
 """One attempt's arithmetic, chunk by chunk: what to send, how to reduce it, and where the means land."""
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import blake3
@@ -35,6 +36,10 @@ class Workspace:
         self.hashes: dict[int, bytes] = {}
         self.coded: dict[int, torch.Tensor] | None = None  # the means as they travelled, if they are wanted
         self.clipped: dict[int, tuple[int, ...]] = {}  # ranks, by chunk
+        self.audited: Collection[int] = ()  # reducers, for whose shards it keeps what an audit may ask for
+        self._coded_contributions: dict[int, Sequence[memoryview]] = {}
+        self._means: dict[int, memoryview] = {}  # that are not in the result as they travelled
+        self._receipts: dict[int, blake3.blake3] = collections.defaultdict(blake3.blake3)
         self._rank = rank
         self._snapshot = snapshot
         self._compression = compression
@@ -103,6 +108,47 @@ class Workspace:
 
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
+        parts = self._contribution(index)
+        if chunk.codec and chunk.reducer in self.audited:
+            self._coded_contributions[index] = parts
+        return parts
+
+    def contribution_again(self, index: int) -> Sequence[memoryview]:
+        return self._coded_contributions.get(index) or self._contribution(index)
+
+    def mean(self, index: int) -> memoryview:
+        """Return an audited chunk's mean as it travelled."""
+        chunk = self.layout.chunks[index]
+        if self.result and self._is_in_result(index):
+            return self.result.bytes[chunk.start : chunk.stop]
+        return self._means[index]
+
+    def mean_values(self, index: int) -> torch.Tensor:
+        chunk = self.layout.chunks[index]
+        if self._is_in_result(index) and self.result:
+            return self.result.tensor(chunk.start, chunk.dtype, chunk.shape)
+        return values_in(chunk, [self._means[index]])
+
+    def mean_hash(self, index: int) -> bytes:
+        return self.hashes[index] if self._is_in_result(index) else blake3.blake3(self._means[index]).digest()
+
+    def receipts(self) -> dict[int, bytes]:
+        return {rank: hasher.digest(16) for rank, hasher in self._receipts.items()}
+
+    def exact_mean(self, chunk: Chunk, terms: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """Return what a reducer has to round, in float64."""
+        if self.layout.clips:
+            return _clipped(chunk, terms)[0]
+        total = torch.zeros(chunk.shape, dtype=torch.float64, device="cpu")
+        for rank, scale in chunk.scales.items():
+            total.add_(_finite(rank, terms[rank]), alpha=scale)
+        return total
+
+    def _is_in_result(self, index: int) -> bool:
+        return index not in self._means
+
+    def _contribution(self, index: int) -> Sequence[memoryview]:
+        chunk = self.layout.chunks[index]
         if self._is_on_host:
             return [bytes_to_read(self._as_it_travels(index))] if chunk.codec else self._snapshot.read(chunk.pieces)
         if index not in self._prepared:
@@ -141,13 +187,23 @@ class Workspace:
 
     def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         """Return the mean as it travels. Our own copy is decoded from those same bytes."""
+        mean = self._reduce(index, contributions)
+        if self._rank in self.audited:
+            for rank, parts in contributions.items():
+                for part in parts:
+                    self._receipts[rank].update(part.cast("B"))
+            if self.result is None:
+                self._means[index] = mean
+        return mean
+
+    def _reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
         chunk = self.layout.chunks[index]
         if chunk.codec:
             return self._reduce_coded(index, chunk.codec, contributions)
         buffer, start = (self.result, chunk.start) if self.result else (Buffer(chunk.nbytes), 0)
         out = buffer.tensor(start, chunk.dtype, chunk.shape)
         if self.layout.clips:
-            values = {rank: _joined(contributions[rank]).view(chunk.dtype) for rank in chunk.scales}
+            values = {rank: values_in(chunk, contributions[rank]) for rank in chunk.scales}
             out.copy_(self._clip(index, values)).add_(0.0)
         else:
             self._reducer.reduce(chunk, contributions, out)
@@ -170,6 +226,8 @@ class Workspace:
             self._finish(chunk, values, self._references, out)
             if self.coded is not None and not (chunk.is_change or chunk.is_whole_value):
                 self.coded[index] = _joined([mean])
+            if chunk.reducer in self.audited:
+                self._means[index] = memoryview(bytes(mean))
             if not self._is_on_host:
                 self._travelled[index] = _joined([mean])
             if chunk.has_feedback and self._rank not in chunk.scales:
@@ -194,7 +252,8 @@ class Workspace:
             for rank, values in terms:
                 total.add_(_finite(rank, values), alpha=chunk.scales[rank])
         # Shards move between rounds, so a reducer's error joins its own as a sender. On a device it waits here instead.
-        keeps_debts = chunk.has_feedback and not self._is_on_host
+        # An audited mean must follow from the contributions alone, so its error goes to the device after all.
+        keeps_debts = chunk.has_feedback and not self._is_on_host and self._rank not in self.audited
         exact = total.clone() if chunk.is_taken_back else None
         if keeps_debts and self._compression:
             total += self._gather(self._compression.debts, chunk)
@@ -209,21 +268,16 @@ class Workspace:
             if keeps_debts:
                 self._debts[index] = total.to(chunk.dtype).nan_to_num_()
             else:
-                self._residual_of(chunk).add_(total).nan_to_num_()
+                with self._snapshot.stream.entered():
+                    self._residual_of(chunk).add_(next(devices.moved([total], self._device))).nan_to_num_()
         return mean
 
     def _clip(self, index: int, values: Mapping[int, torch.Tensor]) -> torch.Tensor:
         chunk = self.layout.chunks[index]
-        scales = chunk.scales | chunk.absent
-        rows = torch.zeros(len(scales), *chunk.shape, dtype=torch.float64, device="cpu")
-        for row, rank in zip(rows, chunk.scales, strict=False):
-            row.copy_(_finite(rank, values[rank]))
-        mean, far = clipped_mean(
-            rows.clamp_(min=0) if chunk.is_non_negative else rows, rows.new_tensor([*scales.values()])
-        )
+        mean, far = _clipped(chunk, values)
         # In a handful of values, an honest member often lies far out by chance.
         if chunk.nbytes >= min(TELLING_BYTES, self.layout.nbytes // 4):
-            self.clipped[index] = tuple(rank for row, rank in enumerate(scales) if row in far)
+            self.clipped[index] = far
         return mean
 
     def _base(self, chunk: Chunk) -> torch.Tensor | float:
@@ -243,6 +297,20 @@ class Workspace:
             else:
                 parts.append(tensor.view(-1)[start // width : stop // width])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def values_in(chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:
+    return _received(chunk.codec, chunk, parts) if chunk.codec else _joined(parts).view(chunk.dtype)
+
+
+def _clipped(chunk: Chunk, values: Mapping[int, torch.Tensor]) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """Return the mean, and the ranks that were clipped."""
+    scales = chunk.scales | chunk.absent
+    rows = torch.zeros(len(scales), *chunk.shape, dtype=torch.float64, device="cpu")
+    for row, rank in zip(rows, chunk.scales, strict=False):
+        row.copy_(_finite(rank, values[rank]))
+    mean, far = clipped_mean(rows.clamp_(min=0) if chunk.is_non_negative else rows, rows.new_tensor([*scales.values()]))
+    return mean, tuple(rank for row, rank in enumerate(scales) if row in far)
 
 
 def _received(codec: Codec, chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Serves snapshots of this peer's state."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 
 from averaging.background import finished_before_exit, in_thread
 from averaging.engine.state.image import Image
+from averaging.engine.state.seals import Testify, sealed
 from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
@@ -31,6 +33,7 @@ class Sharing:
     progress: Callable[[], tuple[int, int]]
     allowed: bool | None  # None is for a client: only while the run has an assistant
     priority: float = 0.0
+    testify: Testify | None = None
 
     def is_on(self, roster: Roster | None) -> bool:
         return bool(roster and roster.peers(Role.ASSISTANT)) if self.allowed is None else self.allowed
@@ -53,6 +56,7 @@ class Donor:
         self._leases: dict[str, _Lease] = {}
         self._broken: tuple[str, _Lease] | None = None  # the last lease whose link broke, kept for its return
         self._capturing: asyncio.Task[None] | None = None
+        self._questions: dict[str, messages.AskSeal] = {}  # each asker's latest, until it is answered
         self._tasks = Tasks()
 
     def on_message(self, peer: str, message: messages.ToDonor) -> None:
@@ -77,6 +81,22 @@ class Donor:
                 self._serve(peer, lease, lease.image, range(first, first + count))
             case messages.AskPiece():
                 self._send(peer, messages.Refusal(message.download, "it no longer holds that snapshot"))
+
+    def on_question(self, peer: str, question: messages.AskSeal) -> None:
+        if peer not in self._questions:
+            self._tasks.spawn(self._answer(peer))
+        self._questions[peer] = question
+
+    async def _answer(self, peer: str) -> None:
+        answered = None
+        while (question := self._questions[peer]) is not answered:
+            testimony = messages.Testimony(question)
+            if testify := self._sharing.testify:
+                with contextlib.suppress(Exception):  # a state that cannot be read is no evidence
+                    testimony = await in_thread(functools.partial(testify, question), "witness")
+            self._send(peer, sealed(self._roster, testimony))
+            answered = question
+        del self._questions[peer]
 
     def on_peer_down(self, peer: str) -> None:
         if (lease := self._release(peer)) and lease.image and not lease.query:

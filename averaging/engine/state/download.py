@@ -17,9 +17,11 @@ import torch
 from averaging.background import compute, finished_before_exit, in_thread
 from averaging.engine.state.image import Image, State
 from averaging.engine.state.report import DownloadReport
+from averaging.engine.state.seals import Inquiry
 from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS, MAX_PIECES_AT_ONCE
 from averaging.protocol import state_messages as messages
 from averaging.protocol import wire
+from averaging.protocol.seals import Verdict
 from averaging.timeouts import DONOR_STALL_SECONDS, LEASE_SECONDS, RANK_SECONDS
 from peers.roles import Role
 from peers.roster import Roster
@@ -34,8 +36,9 @@ Validate = Callable[[State], None]  # raises ValueError if the state does not su
 
 
 class NoStateError(Exception):
-    def __init__(self, reasons: str, is_busy: bool = False) -> None:
+    def __init__(self, reasons: str, is_busy: bool = False, distrusted: Collection[str] = ()) -> None:
         super().__init__(reasons)
+        self.distrusted = tuple(distrusted)  # donors whose history the other members do not know
         self.is_busy = is_busy  # a donor will be able to serve later
 
 
@@ -51,6 +54,7 @@ class Wish:
     query: bytes = b""  # for the donor's `Sharing.capture`. Without one, it is the whole state.
     own_tensors: Callable[[], Iterable[torch.Tensor]] = tuple  # what these hold is not downloaded
     allocate: Callable[[messages.Manifest, float], Image] = Image
+    is_witnessed: bool = False  # the other members are asked whether the donor's state is the run's
     image: Image | None = None
     fetched_bytes: int = 0
 
@@ -82,6 +86,14 @@ class Download:
         self._done_bytes = 0
         self._news = asyncio.Event()
         self._report = DownloadReport()
+        self._inquiry = Inquiry(roster, self.id)
+        self._distrusted: list[str] = []
+
+    @property
+    def progress(self) -> float | None:
+        """The part of a whole state that has come."""
+        is_whole = self._image and self._image.nbytes and not self._wish.query
+        return min(1.0, self._done_bytes / self._image.nbytes) if self._image and is_whole else None
 
     def on_message(self, peer: str, message: messages.ToJoiner, data: memoryview) -> None:
         donor = self._donors.get(peer)
@@ -95,12 +107,15 @@ class Download:
             case messages.Piece() if donor and message.index in donor.asked and message.index not in donor.arrived:
                 donor.arrived[message.index] = data
                 donor.heard = time.monotonic()
+            case messages.Seal():
+                self._inquiry.on_seal(peer, message)
             case messages.Refusal():
                 self._is_anyone_busy |= message.is_busy
                 self.on_peer_down(peer, message.reason)
         self._news.set()
 
     def on_peer_down(self, peer: str, reason: str) -> None:
+        self._inquiry.on_peer_down(peer)
         if peer in self._unranked or peer in self._ranks:
             self._problems[peer] = printable(reason)
             self._unranked.discard(peer)
@@ -121,7 +136,7 @@ class Download:
                 self._ask_for_snapshots()
                 if state := await self._fetch():
                     return state
-            raise NoStateError(self.problems(), self._is_anyone_busy)
+            raise NoStateError(self.problems(), self._is_anyone_busy, self._distrusted)
         finally:
             self._report.close()
             for peer in list(self._donors):
@@ -180,6 +195,7 @@ class Download:
             if any(other.has_snapshot for other in self._donors.values()):
                 self._dismiss(peer)  # it keeps its rank, in case the others fail
                 return
+            await self._check_with_witnesses(peer, manifest)
             prepare = finished_before_exit()(functools.partial(_prepared, self._wish, manifest))
             # Hashing our own tensors takes long, and would hold up the worker that every round needs.
             image = self._image = self._wish.image = await self._holding_lease(peer, in_thread(prepare, "download"))
@@ -188,6 +204,20 @@ class Download:
             self._done_bytes = image.nbytes - sum(image.pieces[index].nbytes for index in image.missing)
             donor.heard = time.monotonic()
         donor.has_snapshot = True
+
+    async def _check_with_witnesses(self, peer: str, manifest: messages.Manifest) -> None:
+        wish = self._wish
+        if not wish.is_witnessed or (wish.image and wish.image.manifest == manifest):
+            return
+        image = await compute(lambda: Image(manifest, wish.max_bytes))
+        verdict = await self._inquiry.verdict(peer, image, wish.query)
+        self._is_anyone_busy |= verdict is Verdict.UNCONFIRMED
+        if verdict is Verdict.INVENTED:
+            self._distrusted.append(peer)
+        if verdict is Verdict.FALSE:
+            logger.warning("The state of %s is refused: %s", peer, verdict.value)
+        if verdict is not Verdict.BELIEVED:
+            raise ValueError(verdict.value)
 
     async def _holding_lease(self, peer: str, work: Coroutine[Any, Any, Image]) -> Image:
         task = asyncio.create_task(work)

@@ -122,6 +122,13 @@ class Image:
         blanks = {(dtype, shape): torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in set(self.kinds)}
         return self._state([blanks[kind] for kind in self.kinds])
 
+    def outline(self) -> tuple[Any, list[Any]]:
+        """Return the state with `hash_of_tensor` in place of each tensor. That needs only the manifest."""
+        hashers = [_hasher_for(*kind) for kind in self.kinds]
+        for index, piece in enumerate(self.pieces):
+            hashers[piece.tensor].update(self.hash_of(index))
+        return self._state([hasher.digest(HASH_BYTES) for hasher in hashers])
+
     def state(self) -> State:
         return self._state(self._tensors())
 
@@ -137,11 +144,23 @@ class Image:
     def _tensors(self) -> list[torch.Tensor]:
         return [tensor_in(self._memory_of(index), shape, dtype) for index, (dtype, shape) in enumerate(self.kinds)]
 
-    def _state(self, everything: list[torch.Tensor]) -> State:
+    def _state(self, everything: list[Any]) -> State:
         match trees.unpack(self.manifest.metadata, everything):
             case [metadata, int(count)]:
                 return metadata, everything[:count]
         raise ValueError("the state's metadata is malformed")
+
+
+def hash_of_tensor(tensor: torch.Tensor) -> bytes:
+    hasher = _hasher_for(tensor.dtype, tuple(tensor.shape))
+    dense = tensor.detach() if tensor.layout is torch.strided else tensor.to_dense()
+    for data in _pieces_of(next(moved([dense], HOST))):
+        hasher.update(_hash(data))
+    return hasher.digest(HASH_BYTES)
+
+
+def _hasher_for(dtype: torch.dtype, shape: tuple[int, ...]) -> blake3.blake3:
+    return blake3.blake3(f"{dtype} {shape}".encode())
 
 
 def _hash(data: memoryview) -> bytes:

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from averaging.engine.state.image import Image, State
-from averaging.protocol.progress import position_of
+from averaging.protocol.progress import progress_of
 from averaging.protocol.state_messages import Manifest
 from averaging.tensors.buffers import Buffer, copy_bytes
 from peers.limits import MAX_MESSAGE
@@ -40,7 +40,8 @@ class StoredImage(Image):
         super().__init__(header.manifest, max_bytes)
         self.path = path
         self.run = header.run
-        self.position = position_of(self.preview()[0])
+        self.progress = progress_of(self.preview()[0])
+        self.position = self.progress.position
         self._descriptor = descriptor
         self._start = start
 

@@ -1,0 +1,53 @@
+"""Random projections of a shard, at the cost of one pass over it."""
+
+import functools
+
+import numpy as np
+import torch
+
+from averaging.codecs.base import Codec, decoded, encoded
+from averaging.limits import SKETCH_VALUES
+
+WIDTH = 1024
+MIXES = 4  # of the rows, each of which is then projected on several directions
+PROBE_VALUES = 1 << 14
+CODEC_ERRORS = 2.5  # that a projection may be off by, before the shard is reduced again
+MOST_TOLERANCE = 0.75  # so that even the coarsest codec cannot hide a mean of zeros
+
+
+class Projection:
+    """A chunk is folded into rows. Those are mixed at random, and the mixes are projected on random directions."""
+
+    def __init__(self, seed: bytes) -> None:
+        self._seed = int.from_bytes(seed)
+        self._directions = self._drawn(-1, (MIXES, WIDTH, SKETCH_VALUES // MIXES))
+
+    def of(self, index: int, values: torch.Tensor) -> torch.Tensor:
+        whole, rest = divmod(len(values), WIDTH)
+        weights = self._drawn(index, (MIXES, whole + 1))
+        values = values.float()
+        mixes = weights[:, :whole] @ values[: whole * WIDTH].view(whole, WIDTH)
+        mixes[:, :rest] += weights[:, whole:] * values[whole * WIDTH :]
+        return torch.einsum("mw,mwk->mk", mixes.double(), self._directions.double()).flatten()
+
+    def _drawn(self, index: int, shape: tuple[int, ...]) -> torch.Tensor:
+        """PCG64 promises the same raw bits in every release of NumPy, which its distributions do not."""
+        bits = np.random.PCG64([self._seed, index + 1]).random_raw(int(np.prod(shape)))
+        return torch.from_numpy(((bits >> np.uint64(40)) / 2**23 - 1).astype(np.float32).reshape(shape))
+
+
+def tolerance_for(dtype: torch.dtype, codec: Codec | None) -> float:
+    return min(MOST_TOLERANCE, torch.finfo(dtype).eps + (CODEC_ERRORS * _error_of(codec) if codec else 0.0))
+
+
+def _error_of(codec: Codec) -> float:
+    """Return its relative error on typical values. Of a sparse codec, only the values that it keeps count."""
+    values = _probe().clone()
+    result = decoded(codec, encoded(codec, values.clone()), PROBE_VALUES, values.dtype)
+    values = values * (result != 0) if codec.is_sparse else values
+    return float((result - values).norm() / values.norm().clamp(min=1e-9))
+
+
+@functools.cache
+def _probe() -> torch.Tensor:
+    return torch.from_numpy(np.abs(np.random.default_rng(0).standard_normal(PROBE_VALUES, np.float32)))

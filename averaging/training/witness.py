@@ -1,0 +1,120 @@
+"""What an attached peer can testify to, when a joiner or a keeper checks another member's state."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from averaging.background import finished_before_exit
+from averaging.engine.state import seals
+from averaging.engine.state.donor import BusyError
+from averaging.engine.state.image import hash_of_tensor
+from averaging.limits import MAX_SEALS
+from averaging.protocol.history import History
+from averaging.protocol.positions import Position
+from averaging.protocol.progress import progress_in
+from averaging.protocol.state_messages import AskSeal, Testimony
+from averaging.timeouts import POLL_SECONDS, WITNESS_LAG_SECONDS
+from averaging.training.donation import Donation, mark_of
+from averaging.training.round_log import Entry
+from averaging.training.safepoints import Safepoints
+
+
+@dataclass
+class _Memory:
+    """Of one position. Hashing is slow, so the digests are taken only while somebody may ask for them."""
+
+    state: list[bytes] | None = None
+    next_position: Position | None = None
+    next_round: bytes | None = None
+
+
+class Witness:
+    def __init__(
+        self,
+        donation: Donation,
+        safepoints: Safepoints,
+        lock: contextlib.AbstractContextManager[Any],
+        history: Callable[[], contextlib.AbstractContextManager[History]],
+    ) -> None:
+        self._donation = donation
+        self._safepoints = safepoints
+        self._lock = lock
+        self._history = history
+        self._memories: dict[Position, _Memory] = {}
+        self._frozen: dict[str, tuple[tuple[int, int], bytes]] = {}  # hashes by name, for as long as the mark holds
+
+    def before_round(self, before: Position, after: Position, entry: Entry | None, *, seals_state: bool) -> None:
+        """The training thread is about to apply a round, and holds the lock."""
+        memory = self._memories.setdefault(before, _Memory())
+        memory.next_position = after
+        memory.next_round = seals.round_digest(entry.content) if entry else None
+        if seals_state and memory.state is None:
+            memory.state = self._digests(*self._donation.snapshot())[1]
+        self._memories.setdefault(after, _Memory())
+        while len(self._memories) > MAX_SEALS:
+            del self._memories[next(iter(self._memories))]
+
+    def testify(self, question: AskSeal) -> Testimony:
+        """Runs on a background thread."""
+        if not self._memories:
+            return Testimony(question)  # it has been in no round, so it would only repeat another's word
+        deadline = time.monotonic() + WITNESS_LAG_SECONDS
+        while (rounds := self._rounds_from(question.position, question.rounds)) is None:
+            if time.monotonic() > deadline:
+                return Testimony(question, self._is_long_ago(question.position))
+            time.sleep(POLL_SECONDS)
+        state = self._state_at(question.position) if question.has_state else []
+        if state is None or None in rounds:
+            return Testimony(question, True)
+        return Testimony(question, True, (*state, seals.chain_of([each for each in rounds if each])))
+
+    def _rounds_from(self, position: Position, count: int) -> list[bytes | None] | None:
+        """Return their digests, or None if this peer has not seen that stretch of history."""
+        with self._lock:
+            applied, shared, _ = self._donation.moment(with_entry=False)
+            if position not in self._memories and position not in (applied.position, shared.position):
+                return None
+            digests: list[bytes | None] = []
+            while len(digests) < count:
+                memory = self._memories.get(position, _Memory())
+                if memory.next_position:
+                    digests.append(memory.next_round)
+                    position = memory.next_position
+                elif position == applied.position and (pending := self._donation.moment()[2]):
+                    digests.append(seals.round_digest(pending.content))
+                    position = shared.position
+                else:
+                    return None
+            return digests
+
+    def _state_at(self, position: Position) -> list[bytes] | None:
+        with self._history() as history:
+            is_current = history.progress.position == position
+        if is_current and self._memories.get(position, _Memory()).state is None:
+            with contextlib.suppress(BusyError):
+                found, digests = self._safepoints.read(self._donation.snapshot, self._digests)
+                if found == position:
+                    return digests
+        with self._lock:
+            return self._memories.get(position, _Memory()).state
+
+    def _is_long_ago(self, position: Position) -> bool:
+        """A position from before our memory may be true, and nobody can confirm it."""
+        with self._lock:
+            oldest = next(iter(self._memories))
+        return oldest.descends_from(position) and position.rounds < oldest.rounds and position.samples <= oldest.samples
+
+    @finished_before_exit()
+    def _digests(self, metadata: Any, tensors: Sequence[torch.Tensor]) -> tuple[Position, list[bytes]]:
+        hashed: list[Any] = list(tensors)
+        for index in metadata["sealed"]["frozen"]:
+            name = metadata["names"][index]
+            mark = mark_of(tensors[index])
+            if name not in self._frozen or self._frozen[name][0] != mark:
+                self._frozen[name] = mark, hash_of_tensor(tensors[index])
+            hashed[index] = self._frozen[name][1]
+        return progress_in(metadata).position, seals.state_digests(metadata, hashed)

@@ -1,0 +1,66 @@
+"""Brings the organiser's decrees to a run, and says what came of them."""
+
+from msgspec.structs import replace
+
+from averaging.engine import orders
+from averaging.protocol.orders import Order, RunState, latest_of
+from averaging.protocol.report_messages import Report
+from averaging.watching.observer import Observer
+from averaging.watching.summary import leading_position, order_in_force
+from peers import loop
+from peers.invitations import Decree, Organiser, revocation_of
+
+_DOINGS = {"running": "train", "paused": "pause", "stopped": "stop"}
+
+
+class Steering:
+    """Its methods raise ValueError with what went wrong."""
+
+    def __init__(self, organiser: Organiser, run: str, observer: Observer) -> None:
+        self._organiser = organiser
+        self._run = run
+        self._observer = observer
+        assert observer.roster.door.decrees is not None
+        self._decrees = observer.roster.door.decrees.latest
+
+    def revoke(self, name: str) -> str:
+        subject = revocation_of(name)
+        places = [report.place for report in loop.run(self._reports()) if report.place]
+        earlier = self._decrees[subject].serial if subject in self._decrees else 0
+        told = loop.run(self._proclaim(self._organiser.decree(self._run, subject, after=earlier)))
+        if subject in {revocation_of(each) for place in places for each in [place.name, *place.credit]}:
+            return f"Revoked the invitation of {name}. {told} peer(s) know, and they tell the rest."
+        return f"Revoked any invitation of {name}, but nobody of that name has trained in this run. Check the spelling."
+
+    def order(self, lr_scale: float | None, state: RunState | None) -> str:
+        """What is left out stays as it is."""
+        reports = loop.run(self._reports())
+        position = leading_position(reports)
+        if position is None or not position.rounds:
+            raise ValueError("The run has held no round yet, so it cannot take an order. Try again once it has.")
+        shown = [order_in_force([each]) for each in reports]
+        known = [orders.order_in(self._decrees.get(orders.SUBJECT)), *filter(self._is_genuine, shown)]
+        lineage = position.lineage.hex()
+        last = latest_of(each for each in known if each.lineage == lineage)
+        order = Order(lineage, last.lr_scale if lr_scale is None else lr_scale, state or last.state)
+        decree = orders.decree_for(self._organiser, self._run, replace(order, serial=latest_of(known).serial))
+        told = loop.run(self._proclaim(decree))
+        rate = f", at {order.lr_scale:g} times the schedule's rate" * (order.lr_scale != 1 or lr_scale is not None)
+        return f"The run is to {_DOINGS[order.state]}{rate}. {told} peer(s) know, and they tell the rest."
+
+    def _is_genuine(self, order: Order) -> bool:
+        return orders.is_genuine(order, self._observer.roster.door.invitation)
+
+    async def _reports(self) -> list[Report]:
+        observer = self._observer
+        if not observer.watched:
+            await observer.roster.refresh()
+        if reports := [each for each in (await observer.poll()).values() if each]:
+            return reports
+        why = f"a peer of this run is listed, but {observer.obstacle}" if observer.obstacle else "no peer of it answers"
+        raise ValueError(f"The run has not been told, because {why}. Check its name, the key, and its keeper.")
+
+    async def _proclaim(self, decree: Decree) -> int:
+        """A link keeps its order, so a peer that reports afterwards has the decree."""
+        self._observer.roster.proclaim([decree])
+        return len(await self._reports())

@@ -1,0 +1,145 @@
+"""An organiser's key, and what it signs with Ed25519: invitations to one run, and decrees."""
+
+import base64
+import contextlib
+import datetime
+import hashlib
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, hmac
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from peers.limits import MAX_DECREE_CONTENT, MAX_PERSON_NAME
+from peers.text import printable
+
+ORGANISER_PREFIX = "pmo1_"  # the formats' versions
+INVITATION_PREFIX = "pmi1_"
+CHECK_BYTES = 4  # that end an invitation, to tell a damaged copy
+
+Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Signature = Annotated[bytes, Meta(max_length=64)]
+Nanoseconds = Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class Certificate(Struct, frozen=True, array_like=True, tag="peermean certificate"):
+    """Whoever has the private key of `holder` may take one seat in the run."""
+
+    run: Key  # a hash of its name
+    name: Annotated[str, Meta(max_length=MAX_PERSON_NAME)]  # empty for the organiser's own machines
+    holder: Key
+    issued: Nanoseconds
+    expires: float
+    signature: Signature = b""
+
+    def expiry(self) -> str:
+        """Return when it expired, in words, or an empty string if it has not."""
+        if self.expires >= time.time():
+            return ""
+        when = datetime.datetime.fromtimestamp(self.expires, datetime.UTC)
+        return f"the invitation of {printable(self.name)} expired on {when:%Y-%m-%d at %H:%M} UTC"
+
+
+class Decree(Struct, frozen=True, array_like=True, tag="peermean decree"):
+    """The organiser's word on a subject. A higher serial replaces it, so an old one cannot be replayed."""
+
+    run: Key
+    subject: Annotated[str, Meta(max_length=4 * MAX_PERSON_NAME)]
+    serial: Nanoseconds
+    content: Annotated[bytes, Meta(max_length=MAX_DECREE_CONTENT)] = b""
+    signature: Signature = b""
+
+
+class Invitation(Struct, frozen=True, array_like=True):
+    run: str
+    addresses: tuple[str, ...]
+    organiser: Key
+    certificate: Certificate
+    private_key: Key
+    secret: Key  # that all the run's members share
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """Raises ValueError unless it is whole."""
+        digits = text.removeprefix(INVITATION_PREFIX)
+        data = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
+        if data[-CHECK_BYTES:] != _check(data[:-CHECK_BYTES]):
+            raise ValueError("its checksum is wrong")
+        return msgspec.msgpack.decode(data[:-CHECK_BYTES], type=cls)
+
+    @property
+    def text(self) -> str:
+        packed = msgspec.msgpack.encode(self)
+        return INVITATION_PREFIX + base64.b32encode(packed + _check(packed)).decode().rstrip("=").lower()
+
+    def sign(self, statement: bytes) -> bytes:
+        return Ed25519PrivateKey.from_private_bytes(self.private_key).sign(statement)
+
+    def vouches_for(self, signed: Certificate | Decree) -> bool:
+        """Return whether our organiser has signed it, and for our run."""
+        is_ours = signed.run == self.certificate.run
+        return is_ours and is_signed(self.organiser, signed.signature, _statement(signed))
+
+
+class Organiser:
+    def __init__(self, text: str) -> None:
+        self._seed = bytes.fromhex(text.removeprefix(ORGANISER_PREFIX))
+        self._key = Ed25519PrivateKey.from_private_bytes(self._derived("signing"))
+
+    @staticmethod
+    def generate() -> str:
+        return ORGANISER_PREFIX + secrets.token_hex(32)
+
+    def invite(self, run: str, name: str = "", addresses: Sequence[str] = (), seconds: float = math.inf) -> Invitation:
+        holder = Ed25519PrivateKey.generate()
+        public = holder.public_key().public_bytes_raw()
+        certificate = Certificate(_hash_of(run), name, public, time.time_ns(), time.time() + seconds)
+        return Invitation(
+            run,
+            tuple(addresses),
+            self._key.public_key().public_bytes_raw(),
+            replace(certificate, signature=self._key.sign(_statement(certificate))),
+            holder.private_bytes_raw(),
+            self._derived(f"run/{run}"),
+        )
+
+    def decree(self, run: str, subject: str, content: bytes = b"", after: int = 0) -> Decree:
+        """`after` is a serial that it must replace, whatever this machine's clock says."""
+        decree = Decree(_hash_of(run), subject, max(time.time_ns(), after + 1), content)
+        return replace(decree, signature=self._key.sign(_statement(decree)))
+
+    def _derived(self, purpose: str) -> bytes:
+        code = hmac.HMAC(self._seed, hashes.SHA256())
+        code.update(purpose.encode())
+        return code.finalize()
+
+
+def revocation_of(name: str) -> str:
+    """Return the subject of the decree that ends every invitation which has been issued to this name before it."""
+    return f"revoked/{name.casefold()}"
+
+
+def is_signed(public_key: bytes, signature: bytes, statement: bytes) -> bool:
+    with contextlib.suppress(InvalidSignature, ValueError):
+        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, statement)
+        return True
+    return False
+
+
+def _statement(signed: Certificate | Decree) -> bytes:
+    return msgspec.msgpack.encode(replace(signed, signature=b""))
+
+
+def _hash_of(run: str) -> bytes:
+    return hashlib.sha256(run.encode()).digest()
+
+
+def _check(packed: bytes) -> bytes:
+    return hashlib.sha256(packed).digest()[:CHECK_BYTES]

@@ -1,0 +1,125 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from averaging import DiLoCo, LocalSGD, RunStoppedError, SyncGradients
+from averaging.engine.helper import Helper
+from averaging.protocol.orders import Order
+from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish, through_a_file
+from tests.helpers import PATIENCE, eventually, output_of, start_script, together
+
+NAMES = ["Ada", "Bob"]
+
+
+def history_of(trainee):
+    return trainee.handle._trainer.history
+
+
+def order(public, team, *arguments):
+    before = [history_of(each).heard_order for each in team]
+    assert public.command("control", *arguments).exit_code == 0
+    eventually(lambda: all(history_of(each).heard_order != old for each, old in zip(team, before, strict=True)))
+
+
+def train(team, steps):
+    together(lambda each: each.train(steps), team)
+
+
+def test_a_scaled_rate_equals_one_process_that_scales_it_at_that_step_and_reaches_a_joiner(public):
+    team = public.team(SyncGradients(), NAMES, {"scheduler": decaying})
+    reference = Trainee(scheduler=decaying)
+
+    def follow(steps, scale):
+        for step in steps:
+            reference.optimizer.param_groups[0]["lr"] = scale * 0.02 * 0.9**step
+            reference.step(torch.cat([batch(each.rank, step) for each in team]))
+
+    train(team, range(2)), follow(range(2), 1)
+    order(public, team, "--lr-scale", 0.25)
+    train(team, range(2, 4)), follow(range(2, 4), 0.25)
+    assert team[0].optimizer.param_groups[0]["lr"] == pytest.approx(0.02 * 0.9**4), "the schedule is untouched"
+    team.append(public.join("Cy", SyncGradients(), trainee=Trainee(2, scheduler=decaying), min_peers=3))
+    finish(team, range(4, 6)), follow(range(4, 6), 0.25)
+    assert_one_model(team, reference)
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2), DiLoCo(2, delay=1)], ids=lambda each: each.name)
+def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, strategy):
+    team = public.team(strategy, NAMES)
+    finish(team, range(2))
+    order(public, team, "--pause", "--lr-scale", 0.5)
+
+    def loop(trainee):
+        with pytest.raises(RunStoppedError, match="The organiser has stopped the run"):
+            trainee.train(range(2, 100_000))
+
+    with ThreadPoolExecutor(2) as pool, public.watcher() as watcher:
+        loops = [pool.submit(loop, each) for each in team]
+        eventually(lambda: all(history_of(each).is_halted for each in team))
+        (paused_at,) = {each.handle.steps for each in team}
+        (status,) = watcher.look()
+        assert (status.state, status.step, status.lr_scale) == ("paused", paused_at, 0.5)
+        late = public.join("Cy", strategy, 2)
+        assert late.handle.steps == paused_at and history_of(late).is_halted
+        late.handle.shutdown()
+        order(public, team, "--resume")
+        eventually(lambda: all(each.handle.steps > paused_at for each in team))
+        order(public, team, "--stop")
+        [each.result(PATIENCE) for each in loops]
+    assert_one_model(team)
+    assert history_of(team[0]).progress.order.lr_scale == 0.5
+
+
+def test_an_order_survives_a_keepers_restart_and_does_not_bind_a_new_run_of_that_name(public, tmp_path, monkeypatch):
+    def keeper():
+        return Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path)
+
+    with keeper():
+        ada = public.join("Ada", SyncGradients())
+        finish([ada], range(3))
+        ada.handle.shutdown()
+        assert public.command("control", "--lr-scale", 0).exit_code == 0
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    with keeper():
+        bob = public.join("Bob", SyncGradients(), 1)
+        finish([bob], range(3, 5))
+        assert_one_model([ada, bob])
+        assert history_of(bob).progress.credit == {"Ada": 12, "Bob": 8}
+        bob.handle.shutdown()
+    afresh, reference = public.join("Cy", SyncGradients()), Trainee()
+    afresh.train(range(3)), reference.train(range(3))
+    assert_one_model([afresh], reference)
+
+
+def test_an_old_or_forged_order_changes_nothing(public):
+    team = public.team(SyncGradients(), NAMES)
+    train(team, [0])
+    order(public, team, "--lr-scale", 0)
+    old = history_of(team[0]).heard_order
+    order(public, team, "--lr-scale", 2)
+    train(team, [1])
+    current = history_of(team[0]).progress.order
+    for step, shown in enumerate([old, replace(old, serial=2 * old.serial), Order(old.lineage, 0, serial=1 << 61)], 2):
+        history_of(team[1]).heard_order, history_of(team[1])._carried_serial = shown, 0
+        train(team, [step])
+        assert history_of(team[0]).progress.order == current and current.lr_scale == 2
+
+    saved = through_a_file(team[0].handle.state_dict())
+    team[0].handle.load_state_dict(saved)
+    assert history_of(team[0]).progress.order == current
+    saved["metadata"]["counters"]["order"][2] = "stopped"
+    team[0].handle.load_state_dict(saved)
+    assert not history_of(team[0]).is_halted
+
+
+def test_an_order_that_reaches_nobody_is_an_error(public):
+    assert "has not been told" in public.command("control", "--pause").stderr
+    public.join("Ada", SyncGradients())
+    assert "no round yet" in public.command("control", "--pause").stderr
+    assert public.command("control", "--pause", "--stop").exit_code == public.command("control").exit_code == 2
+
+
+def test_a_stopped_script_exits_quietly():
+    assert output_of(start_script("import averaging; raise averaging.RunStoppedError('stopped')")) == ""

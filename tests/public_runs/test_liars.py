@@ -1,0 +1,176 @@
+import logging
+import time
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
+from averaging.engine.helper import Helper
+from averaging.engine.rounds.auditor import Auditor
+from averaging.engine.rounds.workspace import Workspace
+from averaging.engine.state.stored import copies_in
+from averaging.protocol import audit
+from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
+from tests.helpers import all_same, copies, eventually, random, roster_of, together, wait_for_links
+
+NAMES = ["Ada", "Bob", "Cy", "Eve"]
+
+
+def wide_model(seed):
+    """Large enough for every peer to reduce a shard."""
+    model = torch.nn.Sequential(torch.nn.Linear(6, 2048), torch.nn.Tanh(), torch.nn.Linear(2048, 3))
+    for index, parameter in enumerate(model.parameters()):
+        parameter.data = random(*parameter.shape, seed=100 * seed + index) / 30
+    return model
+
+
+WIDE = {"model": wide_model}
+
+
+def train_beside(liars, honest, steps):
+    """The liars train until they are left out, and are then shut down."""
+
+    def work(trainee):
+        try:
+            trainee.train(steps)
+        except Exception:
+            assert trainee in liars
+        if trainee in honest:
+            for liar in liars:
+                liar.handle._trainer.session.close()
+
+    together(work, [*liars, *honest])
+
+
+def assert_named(caplog, liars):
+    named = {each.args[0] for each in caplog.records if "left out for good" in each.msg}
+    assert named == {str(each.handle.peer_id) for each in liars}
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "int4"}, {"aggregator": "clip"}], ids=str)
+def test_a_false_mean_is_never_applied_and_its_reducer_is_named_and_left_out(public, caplog, options):
+    *honest, liar = public.team(SyncGradients(), NAMES, WIDE, min_peers=3, min_matchmaking_time=10, **options)
+    public.swarm.corrupt(liar.handle.node)
+    train_beside([liar], honest, range(2))
+    assert_named(caplog, [liar])
+    assert all(set(each.handle.last_round) == {one.handle.peer_id for one in honest} for each in honest)
+    reference = Trainee(**WIDE)
+    for step in range(2):
+        reference.step(torch.cat([batch(each.rank, step) for each in honest]))
+    assert_one_model(honest, None if options else reference)
+
+
+@pytest.mark.parametrize(("factor", "spot_checks"), [(1.001, 1 << 60), (1 + 1e-9, 1)], ids=["sketch", "spot check"])
+def test_a_reducer_that_believes_its_own_small_lie_is_caught(public, caplog, monkeypatch, factor, spot_checks):
+    *honest, liar = public.team(SyncGradients(), NAMES, WIDE, min_peers=3, min_matchmaking_time=10)
+    reduce = Workspace._reduce
+
+    def lying(workspace, index, contributions):
+        mean = reduce(workspace, index, contributions)
+        if any(slot.tensor.data_ptr() == liar.weights[0].grad.data_ptr() for slot in workspace._snapshot.slots):
+            assert workspace.store(index, (torch.frombuffer(mean, dtype=torch.float64) * factor).numpy().data.cast("B"))
+        return mean
+
+    monkeypatch.setattr(Workspace, "_reduce", lying), monkeypatch.setattr(audit, "SPOT_CHECKS", spot_checks)
+    train_beside([liar], honest, [0])
+    assert_named(caplog, [liar])
+
+
+def test_an_assistant_checks_the_one_trainer_that_reduces_beside_it(public, caplog):
+    with Helper(public.swarm.bootstrap, public.prefix, public.key):
+        nodes = [public.swarm.add_node(client_mode=rank < 2) for rank in range(3)]
+        options = {"min_peers": 2, "min_matchmaking_time": 10}
+        *honest, liar = [
+            public.join(NAMES[rank], SyncGradients(), 0, Trainee(rank, **WIDE), node=node, **options)
+            for rank, node in enumerate(nodes)
+        ]
+        wait_for_links([each.handle for each in honest], 2)
+        together(lambda each: each.train(range(2)), [*honest, liar])
+        public.swarm.corrupt(liar.handle.node)
+        train_beside([liar], honest, [2])
+    assert_named(caplog, [liar])
+    assert_one_model(honest)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        (SyncGradients(), {}),
+        (SyncGradients(), {"compression": "int8", "aggregator": "clip"}),
+        (LocalSGD(1, max_delay=0), {"compression": "int4"}),
+        (DiLoCo(1), {"compression": "bf16"}),
+        (SparseLoCo(1), {}),
+    ],
+    ids=["plain", "clip", "local", "diloco", "sparse"],
+)
+def test_honest_peers_pass_every_sketch_and_every_second_reduction(public, caplog, monkeypatch, strategy, options):
+    team = public.team(strategy, NAMES[:3], WIDE, **options)
+    compare, compared = Auditor._compare, []
+    monkeypatch.setattr(Auditor, "_compare", lambda *arguments: compared.append(compare(*arguments)))
+    monkeypatch.setattr(audit, "SPOT_CHECKS", 1 << 60)
+    together(lambda each: each.train(range(4)), team)
+    assert bool(compared) == ("aggregator" in options)
+    monkeypatch.setattr(audit, "SPOT_CHECKS", 1)
+    finish(team, range(4, 8))
+    assert_one_model(team)
+    assert compared and not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def history_of(trainee):
+    return trainee.handle._trainer.history
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(1)], ids=lambda each: each.name)
+def test_a_false_state_at_the_true_position_is_refused(public, caplog, strategy):
+    *honest, liar = team = public.team(strategy, NAMES[1:])
+    together(lambda each: each.train(range(3)), team)
+    trainer = liar.handle._trainer
+    state = trainer.strategy.state_dict().get("anchors") or liar.optimizer.state[liar.weights[0]]
+    list(state.values())[-1].add_(1)
+    trainer.session.sharing.priority = 1.0
+    joiner = public.join("Ada", strategy, 3)
+    assert f"The state of {liar.handle.peer_id} is refused" in caplog.text
+    torch.testing.assert_close(joiner.handle.state_dict()["tensors"], honest[0].handle.state_dict()["tensors"])
+    torch.testing.assert_close(
+        joiner.handle._trainer.strategy.state_dict(), honest[0].handle._trainer.strategy.state_dict()
+    )
+
+
+def test_a_member_that_claims_to_be_ahead_sets_no_model_of_a_peer_a_joiner_or_a_keeper(public, caplog, tmp_path):
+    *honest, liar = team = public.team(SyncGradients(), NAMES, min_peers=3, min_matchmaking_time=10)
+    together(lambda each: each.train(range(2)), team)
+    with liar.handle._trainer._controller.history() as history, torch.no_grad():
+        liar.weights[0].fill_(7)
+        liar.handle._trainer.safepoints.touch()
+        history.progress = replace(history.progress, position=replace(history.progress.position, samples=1e9, rounds=9))
+    eventually(lambda: all(history_of(each).catch_up.donors() for each in honest))
+    before = copies(honest[0].weights)
+    honest.append(public.join("Di", SyncGradients(), 3, min_peers=4))
+    assert all_same([before, honest[-1].weights])
+    together(lambda each: each.train([2]), honest)
+    assert_one_model(honest)
+    assert honest[0].handle.steps == 3 and f"goes on without {liar.handle.peer_id}" in caplog.text
+    with Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path, keep_every=0.2):
+        assert {each.position.steps for each in eventually(lambda: copies_in(tmp_path))} == {3}
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(2, delay=1), LocalSGD(2)], ids=lambda each: each.name)
+def test_an_honest_donor_is_believed_while_the_run_goes_on(public, caplog, strategy):
+    team = public.team(strategy, NAMES[:3], WIDE)
+    public.swarm.shape(slow := public.swarm.add_node(), mbit=40)
+    late, stop = Trainee(3, **WIDE), []
+
+    def work(trainee):
+        if trainee is late:
+            public.join("Di", strategy, 0, late, node=slow)
+        while not stop:
+            trainee.train([trainee.handle.steps])
+            late is trainee and len(late.handle.last_round or ()) == 4 and stop.append(True)
+            trainee is late or time.sleep(0.15)
+        trainee.handle.flush()
+
+    together(work, [*team, late])
+    assert_one_model([*team, late])
+    assert "refused" not in caplog.text and "goes on without" not in caplog.text
+    assert len(roster_of(late.handle).links) == 3
