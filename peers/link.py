@@ -13,6 +13,8 @@ from peers.packets import Buffer, Packer
 from peers.roles import Departure, Profile
 from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 
+LEFT = "it left"
+
 _LENGTH = struct.Struct("!I")
 
 
@@ -151,7 +153,7 @@ class Link:
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, LinkError):
             task.get_loop().call_exception_handler({"message": f"The link to {self.peer} failed", "exception": error})
-        self.drop("it left" if self.peer_left else str(error or "its connection closed"))
+        self.drop(LEFT if self.peer_left else str(error or "its connection closed"))
 
     async def _read(self, on_message: Callable[[memoryview], None]) -> None:
         while not self.peer_left:

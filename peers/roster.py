@@ -105,7 +105,6 @@ class Roster:
 
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
-        parts = self.site.tap.altered(parts)
         if link := self.links.get(peer):
             self.site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
         else:

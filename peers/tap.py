@@ -8,7 +8,7 @@ from peers.packets import Buffer
 
 
 class Tap:
-    """Every method runs on the event loop."""
+    """Its methods run on the event loop, unless they say otherwise."""
 
     def admits(self, peer: str) -> bool:
         return True
@@ -20,8 +20,9 @@ class Tap:
     def wrap(self, peer: str, transport: Transport) -> Transport:
         return transport
 
-    def altered(self, parts: Sequence[Buffer]) -> Sequence[Buffer]:
-        return parts
+    def forge(self, mean: memoryview) -> memoryview | None:
+        """Return what a dishonest reducer would make of this mean. It runs on the worker thread."""
+        return None
 
     def on_message(self, parts: Sequence[Buffer], send: Callable[[], None]) -> None:
         """A member wants to send a message."""

@@ -102,6 +102,7 @@ class Standing(Struct, frozen=True, array_like=True):
     groups: Count = 0  # of parameters, in its optimizer
     name: PeerName = ""
     new_samples: Amount = 0.0  # that no earlier round has brought. A round of one fragment weighs by more.
+    has_bad_loss: bool = False  # which its metrics leave out
     order: Order | None = None  # that it has heard of, and that no round has carried yet
 
 

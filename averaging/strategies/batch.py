@@ -16,16 +16,19 @@ class Batch:
 
     :ivar samples: what a round weighs it by.
     :ivar sums: each metric times the samples that gave it, and those samples.
+    :ivar has_bad_loss: a loss was NaN or infinite, and is not in the sums.
     """
 
     samples: Amount = 0.0
     sums: dict[Name, tuple[float, Amount]] = field(default_factory=dict)
+    has_bad_loss: bool = False
 
     @classmethod
     def of(cls, samples: float, metrics: dict[str, float]) -> "Batch":
         """Count one batch with the means of its metrics."""
         usable = {name: value for name, value in metrics.items() if samples and math.isfinite(value)}
-        return cls(samples, {name: (value * samples, samples) for name, value in usable.items()})
+        sums = {name: (value * samples, samples) for name, value in usable.items()}
+        return cls(samples, sums, bool(samples) and not math.isfinite(metrics.get("loss", 0.0)))
 
     @classmethod
     def from_dict(cls, saved: object) -> "Batch":
@@ -44,7 +47,7 @@ class Batch:
         for name, (total, samples) in other.sums.items():
             old_total, old_samples = sums.get(name, (0.0, 0.0))
             sums[name] = old_total + total, old_samples + samples
-        return Batch(self.samples + other.samples, sums)
+        return Batch(self.samples + other.samples, sums, self.has_bad_loss or other.has_bad_loss)
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 
-from averaging.protocol import audit_messages, messages, state_messages, wire
+from averaging.protocol import messages, state_messages, wire
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
 from peers.link import Transport
@@ -56,15 +56,9 @@ class Conditions(Tap):
     def lie(self) -> None:
         self._lies = True
 
-    def altered(self, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+    def forge(self, mean: memoryview) -> memoryview | None:
         """Zeros are finite under every built-in codec, so only an audit can tell."""
-        if not self._lies or len(parts) < 2:
-            return parts
-        message = wire.decode(memoryview(parts[0]))[0]
-        is_mean = (
-            message.is_mean if isinstance(message, audit_messages.Evidence) else isinstance(message, messages.Mean)
-        )
-        return [parts[0], *(bytes(len(part)) for part in parts[1:])] if is_mean else parts
+        return memoryview(bytes(mean.nbytes)) if self._lies else None
 
     def die(self) -> None:
         self._is_dead = True

@@ -34,7 +34,8 @@ class Attempt:
     def __init__(self, session: Session, worker: Worker, action: StartRound, groups: int) -> None:
         self._session = session
         self._tensors, batch = worker.contribute(groups)
-        standing = msgspec.structs.replace(_completed(action, worker, batch.samples), name=session.name)
+        standing = _completed(action, worker, batch.samples)
+        standing = msgspec.structs.replace(standing, name=session.name, has_bad_loss=batch.has_bad_loss)
         offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), standing=standing)
         self._pending: PendingRound | None = None
         if action.is_alone and not worker.strategy.codec():

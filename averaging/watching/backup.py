@@ -25,6 +25,7 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
         await observer.roster.refresh()
     if observer.obstacle:
         raise NoStateError(f"a peer of that run is listed, but {observer.obstacle}")
+    observer.take_exits()
     reports = [report for report in (await observer.poll()).values() if report]
     reported = [report.step or 0 for report in reports]
     state = await observer.download(Wish(_validate, max_bytes, is_witnessed=any(each.place for each in reports)))

@@ -25,6 +25,7 @@ class Observer(Membership):
         self.exits: dict[str, Exit] = {}  # since the caller last took them
         self._known: dict[str, Report | None] = {}  # each watched peer's latest
         self._reports: dict[str, Report | None] = {}
+        self._silent: set[str] = set()
         self._all_in = asyncio.Event()
 
     @classmethod
@@ -55,7 +56,15 @@ class Observer(Membership):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPORT_SECONDS if self._reports else 0):
                 await self._all_in.wait()
-        return {peer: report for peer, report in self._reports.items() if peer in self.watched}
+        # Those that have just gone look as they did, until their exits are taken.
+        just_gone = {peer: None if peer in self._silent else each.last_report for peer, each in self.exits.items()}
+        reports = just_gone | self._reports
+        self._silent = {peer for peer, report in reports.items() if report is None}
+        return reports
+
+    def take_exits(self) -> dict[str, Exit]:
+        exits, self.exits = self.exits, {}
+        return exits
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
         chosen = set(heapq.nsmallest(MAX_WATCHED, others))
@@ -64,7 +73,7 @@ class Observer(Membership):
     def on_peer_up(self, peer: str) -> None:
         super().on_peer_up(peer)
         if self.roster.role_of(peer) is not Role.OBSERVER:
-            self._known[peer] = None
+            self._known[peer] = self.exits.pop(peer).last_report if peer in self.exits else None
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
         super().on_peer_down(peer, reason, departure)

@@ -55,7 +55,7 @@ class Steering:
         observer = self._observer
         if not observer.watched:
             await observer.roster.refresh()
-        if reports := [each for each in (await observer.poll()).values() if each]:
+        if reports := [each for peer, each in (await observer.poll()).items() if each and peer not in observer.exits]:
             return reports
         why = f"a peer of this run is listed, but {observer.obstacle}" if observer.obstacle else "no peer of it answers"
         raise ValueError(f"The run has not been told, because {why}. Check its name, the key, and its keeper.")

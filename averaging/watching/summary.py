@@ -13,6 +13,7 @@ from averaging.protocol.messages import AveragingMode
 from averaging.protocol.orders import Order, latest_of
 from averaging.protocol.positions import Position, best_of
 from averaging.protocol.report_messages import Gone, Note, Report
+from peers.link import LEFT
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 
@@ -169,9 +170,9 @@ def _last_step(report: Report) -> int:
 
 def _loss(trainers: Collection[Report]) -> float | None:
     """Groups differ, and one peer may lie, so it is the median of the fresher half of those that are level."""
-    top = max(map(_last_step, trainers), default=0)
-    latest = sorted(filter(None, map(_last_note, trainers)), key=lambda note: note.age)
-    level = [note for note in latest if (note.step or 0) == top]
+    told = [[note for note in each.notes if note.loss is not None or note.has_bad_loss] for each in trainers]
+    latest = sorted((min(notes, key=_age) for notes in told if notes), key=_age)  # a flush's rounds bring none
+    level = [note for note in latest if note.step == max(each.step or 0 for each in latest) or note.step is None]
     losses = [note.loss for note in level[: (len(level) + 1) // 2] if note.loss is not None]
     return statistics.median(losses) if losses else None
 
@@ -179,7 +180,7 @@ def _loss(trainers: Collection[Report]) -> float | None:
 def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool) -> str:
     if order.state != "running":
         return order.state
-    if trainers and all(each.place and each.place.activity == "finished" for each in trainers):
+    if any(each.place and each.place.activity == "finished" for each in trainers):
         return "finished"
     if any(each.parting is None for each in trainers):
         return "training"
@@ -201,12 +202,13 @@ def _departed(peer: str, exit: Exit, witnesses: Iterable[Report]) -> Departed:
     parting = exit.last_report.parting if exit.last_report else None
     seen = min((each for report in witnesses for each in report.gone if each.peer == peer), key=_age, default=None)
     cause = (seen.reason if seen and seen.age < SILENCE_SECONDS else exit.reason) if parting is None else parting
+    cause = "" if cause == LEFT else cause  # its farewell went by a relay that left too
     name = _shown(place.name) if place else ""
     return Departed(peer, name or None, printable(cause) or None, place is not None and place.activity == "finished")
 
 
-def _age(gone: Gone) -> float:
-    return gone.age
+def _age(news: Gone | Note) -> float:
+    return news.age
 
 
 def _shown(name: str) -> str:

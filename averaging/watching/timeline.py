@@ -138,7 +138,7 @@ def _extend(story: RunTimeline, run: RunStatus, now: float) -> None:
     failures = [each for each in reversed(run.failures) if each.id not in story.failures]
     news += [Event(now - each.seconds_ago, f"A round failed: {each.failure}", True) for each in failures]
     if status.step != before.step or status.state != "training" or before.state != "training":
-        story.pause = max(0.9 * story.pause, now - story.moved_at) if status.state == "training" else story.pause
+        story.pause = max(0.9 * story.pause, (now - story.moved_at) * (status.state == before.state == "training"))
         story.moved_at = now
     warnings = _warnings(story, now)
     news += [Event(now, text, True) for text in warnings if text not in story.warnings]
@@ -176,7 +176,11 @@ def _plot(story: RunTimeline, run: RunStatus, ended: Round, news: list[Event], n
 def _carried_over(before: RunStatus, run: RunStatus) -> RunStatus:
     """Keep what the present peers no longer tell, because they are silent or behind, or have left."""
     names = {peer.id: peer.name for peer in before.peers}
-    run = replace(run, peers=[replace(peer, name=peer.name or names.get(peer.id)) for peer in run.peers])
+    run = replace(
+        run,
+        peers=[replace(peer, name=peer.name or names.get(peer.id)) for peer in run.peers],
+        departures=[replace(peer, name=peer.name or names.get(peer.id)) for peer in run.departures],
+    )
     if run.leader is None or (run.lineage is None and before.lineage):
         has_ended = before.state in ("finished", "stopped") and run.state in ("waiting", "empty")
         is_unheard = run.leader is None and run.state == "waiting" and any(each.role == "silent" for each in run.peers)

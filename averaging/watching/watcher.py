@@ -49,13 +49,13 @@ class Watcher:
             await self._discover()
             self._discovered_at = time.monotonic()
         observers = dict(sorted(self._observers.items()))
+        # Taken first, so that the reports are later and can tell why.
+        exits = {name: observer.take_exits() for name, observer in observers.items()}
         polls = await asyncio.gather(*(each.poll() for each in observers.values()))
         runs = [
-            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle, observer.exits)
+            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle, exits[name])
             for (name, observer), reports in zip(observers.items(), polls, strict=True)
         ]
-        for observer in observers.values():
-            observer.exits = {}
         return [run for run in runs if run.peers or run.departures or run.obstacle or self._run]
 
     async def _discover(self) -> None:

@@ -51,7 +51,9 @@ class Trainee:
             self.optimizer, lambda step: max(0, min((step + 1) / WARM_UP, 1 - step / recipe.steps))
         )
         self._held_out = self.model.examples(recipe.split, HELD_OUT, torch.Generator().manual_seed(0))
-        self._batches = [torch.Generator().manual_seed(PEERS * recipe.seed + rank + 1) for rank in range(PEERS)]
+        self._batches = [
+            torch.Generator().manual_seed(PEERS * recipe.seed + rank + 1) for rank in range(max(PEERS, recipe.peers))
+        ]
 
     def backward(self, *ranks: int) -> None:
         self.optimizer.zero_grad()

@@ -66,3 +66,4 @@ def _arguments(path, function):
             continue
         where = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
         yield f"{path}({where}{each.name}{'' if each.default is each.empty else f'={each.default!r}'})"
+        yield f"{path}({where}{each.name})"  # one that was required may gain a default

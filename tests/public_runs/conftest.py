@@ -20,13 +20,15 @@ class PublicRun(Run):
     def invite(self, name, **options):
         return self.organiser.invite(self.prefix, name, self.swarm.initial_peers, **options).text
 
-    def join(self, name, strategy, rank=0, trainee=None, **options):
+    def join(self, name, strategy, rank=0, /, trainee=None, **options):
         options = {"access_key": self.invite(name), "min_matchmaking_time": 0.5, **options}
         return (trainee or Trainee(rank)).attach(self, strategy, **options)
 
     def team(self, strategy, names, details=None, **options):
         options = {"min_peers": len(names), **options}
-        team = [self.join(name, strategy, 0, Trainee(rank, **details or {}), **options) for rank, name in enumerate(names)]
+        team = [
+            self.join(name, strategy, 0, Trainee(rank, **details or {}), **options) for rank, name in enumerate(names)
+        ]
         wait_for_links([each.handle for each in team])
         return team
 

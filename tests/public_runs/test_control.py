@@ -46,7 +46,7 @@ def test_a_scaled_rate_equals_one_process_that_scales_it_at_that_step_and_reache
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2), DiLoCo(2, delay=1)], ids=lambda each: each.name)
-def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, strategy):
+def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, caplog, strategy):
     team = public.team(strategy, NAMES)
     finish(team, range(2))
     order(public, team, "--pause", "--lr-scale", 0.5)
@@ -57,7 +57,7 @@ def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, strategy)
 
     with ThreadPoolExecutor(2) as pool, public.watcher() as watcher:
         loops = [pool.submit(loop, each) for each in team]
-        eventually(lambda: all(history_of(each).is_halted for each in team))
+        eventually(lambda: caplog.text.count("has paused the run") == 2)
         (paused_at,) = {each.handle.steps for each in team}
         (status,) = watcher.look()
         assert (status.state, status.step, status.lr_scale) == ("paused", paused_at, 0.5)

@@ -56,7 +56,9 @@ def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "a new server"))
     with Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "a machine that was away"))
-        with pytest.raises(AveragingError, match="cannot join the run: the organiser has revoked the invitation of EVE"):
+        with pytest.raises(
+            AveragingError, match="cannot join the run: the organiser has revoked the invitation of EVE"
+        ):
             public.join("", SyncGradients(), access_key=away)
         assert roster_of(public.join("Eve", SyncGradients()).handle).keepers()
 
@@ -94,7 +96,9 @@ def test_a_holder_cannot_make_or_change_a_certificate_or_use_another_peers_badge
     certificate = INVITATION.certificate
 
     def judged(shown, peer="ada"):
-        return host.judge(peer, door.Door("ada", Role.MEMBER, replace(INVITATION, certificate=shown)).badge, Role.MEMBER)
+        return host.judge(
+            peer, door.Door("ada", Role.MEMBER, replace(INVITATION, certificate=shown)).badge, Role.MEMBER
+        )
 
     assert judged(certificate) is None
     forgeries = [

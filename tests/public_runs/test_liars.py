@@ -1,6 +1,7 @@
 import logging
 import time
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -8,7 +9,6 @@ from msgspec.structs import replace
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.engine.helper import Helper
 from averaging.engine.rounds.auditor import Auditor
-from averaging.engine.rounds.workspace import Workspace
 from averaging.engine.state.stored import copies_in
 from averaging.protocol import audit
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
@@ -62,17 +62,10 @@ def test_a_false_mean_is_never_applied_and_its_reducer_is_named_and_left_out(pub
 
 
 @pytest.mark.parametrize(("factor", "spot_checks"), [(1.001, 1 << 60), (1 + 1e-9, 1)], ids=["sketch", "spot check"])
-def test_a_reducer_that_believes_its_own_small_lie_is_caught(public, caplog, monkeypatch, factor, spot_checks):
+def test_a_small_lie_is_caught(public, caplog, monkeypatch, factor, spot_checks):
     *honest, liar = public.team(SyncGradients(), NAMES, WIDE, min_peers=3, min_matchmaking_time=10)
-    reduce = Workspace._reduce
-
-    def lying(workspace, index, contributions):
-        mean = reduce(workspace, index, contributions)
-        if any(slot.tensor.data_ptr() == liar.weights[0].grad.data_ptr() for slot in workspace._snapshot.slots):
-            assert workspace.store(index, (torch.frombuffer(mean, dtype=torch.float64) * factor).numpy().data.cast("B"))
-        return mean
-
-    monkeypatch.setattr(Workspace, "_reduce", lying), monkeypatch.setattr(audit, "SPOT_CHECKS", spot_checks)
+    roster_of(liar.handle).site.tap.forge = lambda mean: (np.frombuffer(mean) * factor).data.cast("B")
+    monkeypatch.setattr(audit, "SPOT_CHECKS", spot_checks)
     train_beside([liar], honest, [0])
     assert_named(caplog, [liar])
 
@@ -143,7 +136,9 @@ def test_a_member_that_claims_to_be_ahead_sets_no_model_of_a_peer_a_joiner_or_a_
     with liar.handle._trainer._controller.history() as history, torch.no_grad():
         liar.weights[0].fill_(7)
         liar.handle._trainer.safepoints.touch()
-        history.progress = replace(history.progress, position=replace(history.progress.position, samples=1e9, rounds=9))
+        history.progress = replace(
+            history.progress, position=replace(history.progress.position, samples=1e9, id=bytes(16))
+        )
     eventually(lambda: all(history_of(each).catch_up.donors() for each in honest))
     before = copies(honest[0].weights)
     honest.append(public.join("Di", SyncGradients(), 3, min_peers=4))

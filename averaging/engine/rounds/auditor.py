@@ -69,7 +69,7 @@ class Auditor:
                 self._sections.setdefault((chunk.reducer, chunk.dtype, id(chunk.codec)), []).append(index)
         firsts = [self._chunks[indices[0]] for indices in self._sections.values()]
         kinds = {(chunk.dtype, id(chunk.codec)): chunk for chunk in firsts}
-        tolerances = {kind: tolerance_for(chunk.dtype, chunk.codec) for kind, chunk in kinds.items()}
+        tolerances = {kind: tolerance_for(chunk) for kind, chunk in kinds.items()}
         sections = [Section(chunk.reducer, tolerances[chunk.dtype, id(chunk.codec)]) for chunk in firsts]
         self.audit = Audit(
             me, plan, sections, os.urandom(16), workspace.layout.clips, lambda peer, message: send(peer, message, ())

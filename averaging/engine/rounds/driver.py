@@ -252,6 +252,7 @@ class Driver:
             self._roster.me, plan, step.snapshot, self._pool, self.settings.compression, self.settings.clips, self._send
         )
         exchange.keeps_coded_means = self.keeps_coded_means
+        exchange.forge = self._roster.site.tap.forge
         if self.settings.audits:
             exchange.is_trusted = {peer for peer in plan.voters if self._roster.door.is_organisers(peer)}.__contains__
         self._meter.start(plan)

@@ -14,7 +14,7 @@ from averaging.engine.rounds.auditor import AuditError, Auditor
 from averaging.engine.rounds.compression import Compression
 from averaging.engine.rounds.layout import Layout, Terms
 from averaging.engine.rounds.reduction import NonFiniteContributionError
-from averaging.engine.rounds.workspace import Workspace
+from averaging.engine.rounds.workspace import Forge, Workspace
 from averaging.limits import WINDOW_BYTES
 from averaging.protocol.audit import audited_reducers
 from averaging.protocol.audit_messages import AuditMessage, Held
@@ -78,6 +78,7 @@ class Exchange:
         self.plan = plan
         self.keeps_coded_means = False
         self.is_trusted: Callable[[str], bool] = lambda peer: True  # so that its shard needs no audit
+        self.forge: Forge = lambda mean: None
         self._auditor: Auditor | None = None
         self._early_held: dict[str, Held] = {}  # all that can come before we hold our own means
         self._snapshot = snapshot
@@ -282,7 +283,7 @@ class Exchange:
             if not self.workspace.store(index, mean):
                 raise _caught(self._peers[self.layout.chunks[index].reducer], "sent a mean that is not finite")
         try:
-            return {index: self.workspace.reduce(index, contributions) for index, contributions in complete.items()}
+            return {index: self.workspace.reduce(index, parts, self.forge) for index, parts in complete.items()}
         except NonFiniteContributionError as error:
             raise _caught(self._peers[error.rank], "sent values that are not finite") from None
 

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from averaging.codecs.base import Codec, decoded, encoded
+from averaging.engine.rounds.layout import Chunk
 from averaging.limits import SKETCH_VALUES
 
 WIDTH = 1024
 MIXES = 4  # of the rows, each of which is then projected on several directions
 PROBE_VALUES = 1 << 14
+SECOND_MOMENT_POWER = 8  # so that the probe spans as many orders of magnitude as they do
 CODEC_ERRORS = 2.5  # that a projection may be off by, before the shard is reduced again
 MOST_TOLERANCE = 0.75  # so that even the coarsest codec cannot hide a mean of zeros
 
@@ -36,13 +38,14 @@ class Projection:
         return torch.from_numpy(((bits >> np.uint64(40)) / 2**23 - 1).astype(np.float32).reshape(shape))
 
 
-def tolerance_for(dtype: torch.dtype, codec: Codec | None) -> float:
-    return min(MOST_TOLERANCE, torch.finfo(dtype).eps + (CODEC_ERRORS * _error_of(codec) if codec else 0.0))
+def tolerance_for(chunk: Chunk) -> float:
+    error = _error_of(chunk.codec, is_squared=not chunk.has_feedback) if chunk.codec else 0.0
+    return min(MOST_TOLERANCE, torch.finfo(chunk.dtype).eps + CODEC_ERRORS * error)
 
 
-def _error_of(codec: Codec) -> float:
+def _error_of(codec: Codec, *, is_squared: bool) -> float:
     """Return its relative error on typical values. Of a sparse codec, only the values that it keeps count."""
-    values = _probe().clone()
+    values = _probe() ** (SECOND_MOMENT_POWER if is_squared else 1)
     result = decoded(codec, encoded(codec, values.clone()), PROBE_VALUES, values.dtype)
     values = values * (result != 0) if codec.is_sparse else values
     return float((result - values).norm() / values.norm().clamp(min=1e-9))

@@ -55,8 +55,11 @@ class Telemetry:
 
     def note_round(self, plan: Plan, result: RoundResult) -> None:
         loss = result.metrics.get("loss", math.nan)
-        step = max((seat.offer.standing.steps for seat in plan.seats if seat.offer.standing), default=None)
+        standings = [seat.offer.standing for seat in plan.seats if seat.offer.standing]
+        has_samples = any(result.weights.values())
+        step = max((each.steps if has_samples else each.position.steps for each in standings), default=None)
         has_bad_loss = not all(math.isfinite(dict(seat.offer.metrics).get("loss", 0.0)) for seat in plan.seats)
+        has_bad_loss |= any(each.has_bad_loss for each in standings)
         shown = loss if abs(loss) <= 1e300 else None
         note = Note(plan.round_id, 0.0, result.seconds, len(result), shown, "", step, has_bad_loss)
         self._good.append((time.monotonic(), note))

@@ -1,7 +1,7 @@
 """One attempt's arithmetic, chunk by chunk: what to send, how to reduce it, and where the means land."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import blake3
@@ -20,6 +20,7 @@ from averaging.tensors.snapshot import Snapshot, is_finite
 
 TELLING_BYTES = 1024
 
+Forge = Callable[[memoryview], memoryview | None]  # through which a test makes a reducer lie
 Kept = dict[str, torch.Tensor]
 
 
@@ -185,9 +186,13 @@ class Workspace:
             self._sent[index] = data
         return data
 
-    def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]]) -> memoryview:
+    def reduce(self, index: int, contributions: Mapping[int, Sequence[memoryview]], forge: Forge) -> memoryview:
         """Return the mean as it travels. Our own copy is decoded from those same bytes."""
         mean = self._reduce(index, contributions)
+        if forged := forge(mean):
+            mean = forged
+            if self.result:
+                self.store(index, mean)
         if self._rank in self.audited:
             for rank, parts in contributions.items():
                 for part in parts:

@@ -23,7 +23,7 @@ HOSTILE = "[bold]\x1b[2J<b>run"
 class Training(Run):
     """Two attached peers, of which the second only dials out."""
 
-    def __init__(self, swarm, name, **options):
+    def __init__(self, swarm, name, /, **options):
         super().__init__([swarm.add_node(), swarm.add_node(client_mode=True)])
         self.prefix, self.models, self.results = name, [small_model(0), small_model(0)], []
         self._optimizers = [torch.optim.Adam(each.parameters()) for each in self.models]

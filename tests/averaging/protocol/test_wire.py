@@ -8,7 +8,7 @@ from averaging.protocol import wire
 from averaging.protocol.messages import Withdraw
 from peers.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0dea20a878db2f46"}
+SHAPES = {2: "0938a611ffcb4290"}
 
 
 def shape_of(kind):
@@ -22,6 +22,10 @@ def shape_of(kind):
             return [*map(shape_of, kind.item_types)]
         case inspect.CollectionType():
             return "list", kind.max_length, shape_of(kind.item_type)
+        case inspect.DictType():
+            return "dict", kind.max_length, shape_of(kind.key_type), shape_of(kind.value_type)
+        case inspect.LiteralType():
+            return kind.values
         case inspect.EnumType():
             return [each.value for each in kind.cls]
     return type(kind).__name__, [getattr(kind, bound, None) for bound in ("le", "lt", "max_length")]
