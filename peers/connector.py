@@ -274,7 +274,7 @@ class Connector:
         """Return whether this peer's place in the run is in question."""
         if not isinstance(error, handshake.RebuffedError):
             return False
-        self.door.on_rebuffed(peer, error.rebuff)
+        self.door.on_rebuffed(peer, error.badge, error.role, error.rebuff)
         self._check_door()
         return self.door.is_outnumbered(self._company())
 

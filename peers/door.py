@@ -46,7 +46,7 @@ class Door:
         self._badges: dict[str, Badge] = {}  # of the linked peers, and our own
         self._seated: set[str] = set()  # of those, all but observers
         self._barred: dict[str | bytes, str] = {}  # why, by peer id or by invitation
-        self._rebuffs: dict[str, tuple[float, str]] = {}
+        self._rebuffs: dict[str | bytes, tuple[float, str]] = {}
         self._outnumbered_since = math.inf
         if invitation:
             since = time.time_ns()
@@ -62,16 +62,13 @@ class Door:
         if self.invitation and not (badge and self._is_genuine(self.invitation, peer, badge)):
             return Rebuff("it has no invitation that the organiser has signed for this run")
         badge = badge if self.invitation else None
-        if (
-            badge
-            and role is not Role.OBSERVER
-            and self._seats().get(badge.certificate.holder, _NOBODY) < _claim(peer, badge)
-        ):
+        holder = self._seats().get(badge.certificate.holder) if badge and role is not Role.OBSERVER else None
+        if badge and holder and holder < _claim(peer, badge):
             return Rebuff(IN_USE)
         return self._objection(peer, badge)
 
     def on_linked(self, peer: str, badge: Badge | None, role: Role) -> None:
-        self._rebuffs.pop(peer, None)
+        self._rebuffs.pop(self._voice_of(peer, badge), None)
         if badge and self.invitation:
             self._badges[peer] = badge
             if role is not Role.OBSERVER:
@@ -85,7 +82,7 @@ class Door:
         """Its invitation is barred too, since a new peer id costs nothing."""
         if len(self._barred) >= MAX_BARRED:
             del self._barred[next(iter(self._barred))]
-        self._barred[self._badges[peer].certificate.holder if peer in self._badges else peer] = reason
+        self._barred[self._voice_of(peer, self._badges.get(peer))] = reason
 
     def evictions(self, linked: Collection[str]) -> dict[str, str]:
         """Return the peers that may no longer have their link, and why."""
@@ -99,12 +96,15 @@ class Door:
 
     # This peer
 
-    def on_rebuffed(self, peer: str, rebuff: Rebuff) -> None:
+    def on_rebuffed(self, peer: str, badge: Badge | None, role: Role, rebuff: Rebuff) -> None:
+        """Without a decree, it counts only from a member in good standing, and once for each invitation."""
         if rebuff.decree and self.decrees:
             with contextlib.suppress(LinkError):
                 self.decrees.learn([rebuff.decree])
-        if not self.is_organisers(self._me) and (peer in self._rebuffs or len(self._rebuffs) < MAX_LINKS):
-            self._rebuffs[peer] = time.monotonic(), printable(rebuff.reason)
+        if role is Role.OBSERVER or self.is_organisers(self._me) or self.judge(peer, badge, Role.OBSERVER):
+            return
+        if len(self._rebuffs) < MAX_LINKS:
+            self._rebuffs[self._voice_of(peer, badge)] = time.monotonic(), printable(rebuff.reason)
 
     def is_outnumbered(self, company: int) -> bool:
         """Return whether more peers turn this one away than keep it `company`."""
@@ -122,7 +122,7 @@ class Door:
         return ""
 
     def _objection(self, peer: str, badge: Badge | None) -> Rebuff | None:
-        if reason := self._barred.get(badge.certificate.holder if badge else peer):
+        if reason := self._barred.get(self._voice_of(peer, badge)):
             return Rebuff(reason)
         if not (badge and self.decrees):
             return None
@@ -133,6 +133,9 @@ class Door:
             return Rebuff(f"the organiser has revoked the invitation of {name}", revocation)
         return Rebuff(expiry) if (expiry := certificate.expiry()) else None
 
+    def _voice_of(self, peer: str, badge: Badge | None) -> str | bytes:
+        return badge.certificate.holder if badge and self.invitation else peer
+
     def _seats(self) -> dict[bytes, tuple[float, str]]:
         """Return the best claim to each invitation."""
         claims = [(_claim(peer, self._badges[peer]), self._badges[peer].certificate.holder) for peer in self._seated]
@@ -142,9 +145,6 @@ class Door:
     def _is_genuine(invitation: Invitation, peer: str, badge: Badge) -> bool:
         is_held = is_signed(badge.certificate.holder, badge.signature, _statement(peer, badge.since))
         return is_held and invitation.vouches_for(badge.certificate)
-
-
-_NOBODY = math.inf, ""
 
 
 def _claim(peer: str, badge: Badge) -> tuple[float, str]:

@@ -70,9 +70,11 @@ class RefusedError(LinkError):
 
 
 class RebuffedError(RefusedError):
-    def __init__(self, rebuff: Rebuff) -> None:
+    def __init__(self, rebuff: Rebuff, badge: Badge | None, profile: Profile) -> None:
         super().__init__(f"it turned this peer away: {printable(rebuff.reason)}")
         self.rebuff = rebuff
+        self.badge = badge
+        self.role = profile.role
 
 
 class VersionError(RefusedError):
@@ -133,7 +135,7 @@ async def accept(stream: Stream, own: Credentials, listener: grpc_link.Listener 
             await _say_last(fallback, Greeting(PROTOCOL_VERSION, refusal))
             raise RefusedError(refusal) if hello.version == PROTOCOL_VERSION else VersionError(hello.version)
         if rebuff := own.judge(stream.peer, shown.badge, hello.profile):
-            await _say_last(fallback, Greeting(PROTOCOL_VERSION, rebuff=rebuff))
+            await _say_last(fallback, Greeting(PROTOCOL_VERSION, profile=own.profile, badge=own.badge, rebuff=rebuff))
             raise RefusedError(rebuff.reason)
         chosen: Transport = fallback
         with listener.invite() if listener else contextlib.nullcontext((None, None)) as (invitation, guest):
@@ -145,7 +147,7 @@ async def accept(stream: Stream, own: Credentials, listener: grpc_link.Listener 
                     chosen = guest.result()
                     on_failure.push_async_callback(chosen.close)
         if choice.rebuff:
-            raise RebuffedError(choice.rebuff)
+            raise RebuffedError(choice.rebuff, shown.badge, hello.profile)
         if choice.direct != (chosen is not fallback):
             raise LinkError("it gave up on the direct connection just as that arrived")
         await _say(fallback, choice)
@@ -165,7 +167,7 @@ async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
     if answer.refusal:
         raise RefusedError(f"it refused the link: {printable(answer.refusal)}")
     if answer.rebuff:
-        raise RebuffedError(answer.rebuff)
+        raise RebuffedError(answer.rebuff, answer.badge, answer.profile)
     return answer
 
 

@@ -71,8 +71,9 @@ class Keeper:
                 last_try = time.monotonic()
                 tried_end = end
                 is_copying = True
-                post(replace(self.status, is_copying=True))
-                await self._copy(download, list(donors))
+                copying = replace(self.status, is_copying=True)
+                post(replace(copying, wants_seal=True))
+                await self._copy(download, list(donors), functools.partial(post, copying))
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
                 continue
@@ -104,13 +105,16 @@ class Keeper:
         self._others.on_status(peer, status, time.monotonic())
         self._news.set()
 
-    async def _copy(self, download: Callable[[Wish], Awaitable[State]], donors: list[str]) -> None:
+    async def _copy(
+        self, download: Callable[[Wish], Awaitable[State]], donors: list[str], on_believed: Callable[[], None]
+    ) -> None:
         # What has not changed since the last copy, such as a frozen base, comes from that one.
         wish = Wish(
             self._validate,
             donors=donors,
             allocate=self._archive.draft,
             is_witnessed=True,
+            on_believed=on_believed,
             image=self._begun or self._archive.best,
         )
         self._begun = None

@@ -63,6 +63,7 @@ class Audit:
         self._plan = plan
         self._peers = plan.peers
         self._voters = plan.voters
+        self._shares = {seat.peer: seat.share for seat in plan.seats}
         self._trainers = {seat.peer for seat in plan.seats if seat.offer.mode is not AveragingMode.AUX}
         self._sections = sections
         self._shards = {section.reducer for section in sections}
@@ -185,12 +186,14 @@ class Audit:
         return picked | {each.reducer for each, rows, held in sections if not _adds_up(rows, held, each.tolerance)}
 
     def _second_reducer_of(self, reducer: int) -> str | None:
-        """Voters take turns round a ring, so that each checks about one shard."""
+        """Voters take turns round a ring, so that each checks about one shard. Those with slow links are spared."""
         if not self._checks_all and int.from_bytes(_hash(self.seed + reducer.to_bytes(2))) % SPOT_CHECKS:
             return None
         place = self._voters.index(self._peers[reducer])
-        step = 1 + int.from_bytes(self.seed) % (len(self._voters) - 1)
-        return self._voters[(place + step) % len(self._voters)]
+        ring = [*self._voters[place + 1 :], *self._voters[:place]]
+        largest = max(self._shares[peer] for peer in ring)
+        able = [peer for peer in ring if 2 * self._shares[peer] >= largest]
+        return able[int.from_bytes(self.seed) % len(able)]
 
     def _refuse(self, peer: str, deed: str) -> None:
         self.findings.setdefault(self._peers.index(peer), Finding(f"{peer} {deed}", Blame(peer)))

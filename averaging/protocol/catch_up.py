@@ -76,6 +76,7 @@ class CatchUp:
         self._told: list[str] = []  # donors that a leader named, or that were here first
         self._has_drifted = False
         self._is_chasing = False
+        self._is_believed = False  # the snapshot that is on its way
         self._is_trailing = False  # our state is a donor's, with no round of our own since, so a log can extend it
         self._lacks_tail = False  # a replay brings no scheduler
         self._sat_down_at = -NEVER
@@ -88,7 +89,7 @@ class CatchUp:
 
     @property
     def wants_seal(self) -> bool:
-        return self._is_chasing and not self._is_trailing
+        return self._is_chasing and not (self._is_trailing or self._is_believed)
 
     def donors(self) -> list[str]:
         """Return whom to load from, which is nobody if this peer is in step."""
@@ -97,6 +98,9 @@ class CatchUp:
 
     def on_download_ended(self, end: Fetched | DownloadFailure) -> None:
         self._download = end
+
+    def on_believed(self) -> None:
+        self._is_believed = True
 
     def on_dismissed(self, dismissal: DismissedError) -> None:
         self._told = list(dismissal.donors)
@@ -282,6 +286,7 @@ class CatchUp:
         end: Fetched | DownloadFailure = self._download or DownloadFailure("the timeout ran out")
         if isinstance(end, Fetched) and end.position:
             end = yield from self._install(end, end.position, is_replay)
+        self._is_believed = False
         yield actions.DropDownload()
         return end
 

@@ -94,8 +94,7 @@ class Statuses:
 
     @property
     def want_seal(self) -> bool:
-        keepers = filter(None, self.keepers.values())
-        return any(each.wants_seal for each in self.latest.values()) or any(each.is_copying for each in keepers)
+        return any(each and each.wants_seal for each in [*self.latest.values(), *self.keepers.values()])
 
     def want_log(self, now: float) -> bool:
         return now < self._log_wanted_until or any(status.wants_log for status in self.latest.values())

@@ -109,8 +109,8 @@ def _end_of(session: Session, pending: concurrent.futures.Future[CommittedRound]
 def _record_of(session: Session, plan: Plan, result: RoundResult) -> RoundRecord:
     standings = {seat.peer: seat.offer.standing for seat in plan.seats if seat.offer.standing}
     samples = min(sum(result.weights.values()), MOST_SAMPLES)
-    weights = {str(peer): weight for peer, weight in result.weights.items()}
-    earned = tuple((each.name, min(each.new_samples, weights.get(peer, 0.0))) for peer, each in standings.items())
+    counted = {seat.peer for seat in plan.seats if seat.offer.counted_weight}
+    earned = tuple((each.name, each.new_samples) for peer, each in standings.items() if peer in counted)
     shown = {each.order for each in standings.values() if each.order}
     order = latest_of(each for each in shown if session.is_genuine(each))
     return RoundRecord(standings, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order)

@@ -106,6 +106,10 @@ class Joining:
                 if download is self._download:
                     history.catch_up.on_download_ended(end)
 
+        def note_believed() -> None:
+            with self._controller.history() as history:
+                history.catch_up.on_believed()
+
         wish = self._wish = Wish(
             validate,
             self._session.state_limit(sum(each.nbytes for each in self._worker.replica.shared_tensors().values())),
@@ -114,6 +118,7 @@ class Joining:
             query=msgspec.msgpack.encode(action.after) if action.after else b"",
             own_tensors=tuple if action.after else self._own_tensors,
             is_witnessed=self._session.audits,
+            on_believed=note_believed,
             image=self._wish.image if self._wish else None,  # what a download that broke had brought
         )
         self._download = self._session.download(wish)

@@ -110,7 +110,7 @@ class Safepoints:
             return None  # it tripped over a step that began meanwhile
 
     def _has_training_weights(self) -> bool:
-        return all(_is_same(_values_of(each), values) for each, values in self._settled.items())
+        return all(_is_same(sample_of(each), values) for each, values in self._settled.items())
 
     def _mark(self) -> list[int]:
         return [self._in_step, self._steps, self._touches, *_versions(self._watched())]
@@ -124,10 +124,10 @@ def _sample(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tens
     """Values, because a swap through `.data` leaves no version behind. They stay on the device, so nothing waits."""
     trained = [each for each in parameters if each.requires_grad and each.is_contiguous()]
     chosen = trained[:: -max(1, len(trained) // SAMPLED_TENSORS)]
-    return {each: _values_of(each) for each in chosen}
+    return {each: sample_of(each) for each in chosen}
 
 
-def _values_of(tensor: torch.Tensor) -> torch.Tensor:
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1)[:: max(1, tensor.numel() // SAMPLED_VALUES)].clone()
 
 

@@ -405,7 +405,7 @@ class Trainer:
             return history.others.want_log(history.now) or (self._witness is not None and history.others.want_seal)
 
     def _start_round(self, action: actions.StartRound) -> None:
-        self.session.keep_coded_means(self._wants_log())
+        self.session.keep_coded_means(self._wants_log() or self.session.audits)  # witnesses must all log one form
         if self.history.is_flushing:
             self.replica.fetch(Part.REMAINDER)
             self._worker.begin_idle_step()

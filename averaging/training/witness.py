@@ -20,7 +20,7 @@ from averaging.protocol.state_messages import AskSeal, Testimony
 from averaging.timeouts import POLL_SECONDS, WITNESS_LAG_SECONDS
 from averaging.training.donation import Donation, mark_of
 from averaging.training.round_log import Entry
-from averaging.training.safepoints import Safepoints
+from averaging.training.safepoints import Safepoints, sample_of
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Witness:
         self._lock = lock
         self._history = history
         self._memories: dict[Position, _Memory] = {}
-        self._frozen: dict[str, tuple[tuple[int, int], bytes]] = {}  # hashes by name, for as long as the mark holds
+        self._frozen: dict[str, tuple[object, bytes]] = {}  # hashes by name, for as long as the mark holds
 
     def before_round(self, before: Position, after: Position, entry: Entry | None, *, seals_state: bool) -> None:
         """The training thread is about to apply a round, and holds the lock."""
@@ -94,7 +94,7 @@ class Witness:
     def _state_at(self, position: Position) -> list[bytes] | None:
         with self._history() as history:
             is_current = history.progress.position == position
-        if is_current and self._memories.get(position, _Memory()).state is None:
+        if is_current:  # afresh, because an idle trainer may have changed its frozen weights
             with contextlib.suppress(BusyError):
                 found, digests = self._safepoints.read(self._donation.snapshot, self._digests)
                 if found == position:
@@ -113,7 +113,7 @@ class Witness:
         hashed: list[Any] = list(tensors)
         for index in metadata["sealed"]["frozen"]:
             name = metadata["names"][index]
-            mark = mark_of(tensors[index])
+            mark = *mark_of(tensors[index]), hash_of_tensor(sample_of(tensors[index]))  # `.data` leaves no version
             if name not in self._frozen or self._frozen[name][0] != mark:
                 self._frozen[name] = mark, hash_of_tensor(tensors[index])
             hashed[index] = self._frozen[name][1]

@@ -6,7 +6,7 @@ from averaging.engine import orders
 from averaging.protocol.orders import Order, RunState, latest_of
 from averaging.protocol.report_messages import Report
 from averaging.watching.observer import Observer
-from averaging.watching.summary import leading_position, order_in_force
+from averaging.watching.summary import leading_position
 from peers import loop
 from peers.invitations import Decree, Organiser, revocation_of
 
@@ -34,33 +34,41 @@ class Steering:
 
     def order(self, lr_scale: float | None, state: RunState | None) -> str:
         """What is left out stays as it is."""
-        reports = loop.run(self._reports())
+        may_be_empty = self._stored.state == "stopped" and state == "running"  # everyone has left, as they were told
+        reports = loop.run(self._reports(may_be_empty=may_be_empty))
         position = leading_position(reports)
-        if position is None or not position.rounds:
+        if not (may_be_empty or (position and position.rounds)):
             raise ValueError("The run has held no round yet, so it cannot take an order. Try again once it has.")
-        shown = [order_in_force([each]) for each in reports]
-        known = [orders.order_in(self._decrees.get(orders.SUBJECT)), *filter(self._is_genuine, shown)]
-        lineage = position.lineage.hex()
-        last = latest_of(each for each in known if each.lineage == lineage)
+        stored = self._stored
+        lineage = position.lineage.hex() if position and position.rounds else stored.lineage
+        places = [each.place for each in reports if each.place and each.place.position.lineage.hex() == lineage]
+        in_force = [each.order for each in places if self._is_genuine(each.order)]
+        last = latest_of([*in_force, stored if stored.lineage == lineage else None])
         order = Order(lineage, last.lr_scale if lr_scale is None else lr_scale, state or last.state)
-        decree = orders.decree_for(self._organiser, self._run, replace(order, serial=latest_of(known).serial))
-        told = loop.run(self._proclaim(decree))
+        order = replace(order, serial=max(last.serial, stored.serial))
+        told = loop.run(self._proclaim(orders.decree_for(self._organiser, self._run, order), may_be_empty=may_be_empty))
         rate = f", at {order.lr_scale:g} times the schedule's rate" * (order.lr_scale != 1 or lr_scale is not None)
-        return f"The run is to {_DOINGS[order.state]}{rate}. {told} peer(s) know, and they tell the rest."
+        spread = f"{told} peer(s) know, and they tell" if told else "This machine's next peer will tell"
+        return f"The run is to {_DOINGS[order.state]}{rate}. {spread} the rest."
+
+    @property
+    def _stored(self) -> Order:
+        return orders.order_in(self._decrees.get(orders.SUBJECT))
 
     def _is_genuine(self, order: Order) -> bool:
         return orders.is_genuine(order, self._observer.roster.door.invitation)
 
-    async def _reports(self) -> list[Report]:
+    async def _reports(self, *, may_be_empty: bool = False) -> list[Report]:
         observer = self._observer
         if not observer.watched:
             await observer.roster.refresh()
-        if reports := [each for peer, each in (await observer.poll()).items() if each and peer not in observer.exits]:
+        reports = [each for peer, each in (await observer.poll()).items() if each and peer not in observer.exits]
+        if reports or may_be_empty:
             return reports
         why = f"a peer of this run is listed, but {observer.obstacle}" if observer.obstacle else "no peer of it answers"
         raise ValueError(f"The run has not been told, because {why}. Check its name, the key, and its keeper.")
 
-    async def _proclaim(self, decree: Decree) -> int:
+    async def _proclaim(self, decree: Decree, *, may_be_empty: bool = False) -> int:
         """A link keeps its order, so a peer that reports afterwards has the decree."""
         self._observer.roster.proclaim([decree])
-        return len(await self._reports())
+        return len(await self._reports(may_be_empty=may_be_empty))

@@ -119,7 +119,7 @@ def summarise(
     rates = [each.samples_per_second for each in peers if each.samples_per_second is not None]
     copies = [report.copy for report in given.values() if report.copy]
     newest = max(copies, key=lambda copy: -1 if copy.step is None else copy.step, default=None)
-    order = order_in_force(current.values())
+    order = _order_in_force(current.values())
     return RunStatus(
         name,
         peers,
@@ -147,7 +147,7 @@ def leading_position(reports: Iterable[Report]) -> Position | None:
     return best_of(live or [position for position, _ in placed]) if placed else None
 
 
-def order_in_force(reports: Iterable[Report]) -> Order:
+def _order_in_force(reports: Iterable[Report]) -> Order:
     return latest_of(each.place.order for each in reports if each.place)
 
 

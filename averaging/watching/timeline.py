@@ -41,6 +41,7 @@ class RunTimeline(Curve, msgspec.Struct, kw_only=True):
     earlier: list[list[Point]] = []  # the curves of earlier runs under this name
     warnings: list[str] = []
     leader: str | None = None  # who gave the last point
+    is_deserted: bool = False  # its last trainers were lost, and did not leave by choice
     moved_at: float = 0.0  # when the step last changed
     pause: float = 0.0  # the longest recent time between two changes
 
@@ -128,7 +129,8 @@ def _nobody_in(name: str) -> RunStatus:
 def _extend(story: RunTimeline, run: RunStatus, now: float) -> None:
     before = story.status
     news: list[Event] = []
-    if run.lineage and before.lineage and run.lineage != before.lineage and run.leader:
+    is_unplaced_rerun = not (run.lineage or before.lineage or before.leader) and (run.step or 0) < (before.step or 0)
+    if run.leader and (is_unplaced_rerun or (run.lineage and before.lineage not in (None, run.lineage))):
         before = _start_afresh(story, run, news, now)
     fresh = [each for each in reversed(run.rounds) if each.id not in story.rounds]
     for each in fresh:
@@ -140,6 +142,8 @@ def _extend(story: RunTimeline, run: RunStatus, now: float) -> None:
     if status.step != before.step or status.state != "training" or before.state != "training":
         story.pause = max(0.9 * story.pause, (now - story.moved_at) * (status.state == before.state == "training"))
         story.moved_at = now
+    is_deserted = story.is_deserted or any(each.cause for each in status.departures)
+    story.is_deserted = is_deserted and status.state in ("waiting", "empty")
     warnings = _warnings(story, now)
     news += [Event(now, text, True) for text in warnings if text not in story.warnings]
     story.warnings = warnings
@@ -204,6 +208,8 @@ def _warnings(story: RunTimeline, now: float) -> list[str]:
     warnings = []
     if status.state == "training" and now - story.moved_at > max(STALL_SECONDS, STALL_PAUSES * story.pause):
         warnings.append(f"The run makes no progress: it has stood at step {status.step or 0:,} for a long time.")
+    if story.is_deserted:
+        warnings.append("The run makes no progress: all its trainers have been lost.")
     if status.rounds and status.rounds[0].has_bad_loss:
         warnings.append("A peer reports a loss of NaN or infinity.")
     if status.newest_copy and status.newest_copy.problem:

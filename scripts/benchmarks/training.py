@@ -93,15 +93,17 @@ def train(peer: Peer, recipe: Recipe, run: str) -> Curve:
     return curve
 
 
-def train_pooled(peer: Peer, recipes: list[Recipe]) -> list[float]:
+def train_pooled(peer: Peer, recipes: list[Recipe]) -> list[list[float]]:
     """One process on the pooled batch equals `SyncGradients`, and is quicker. Each peer takes some of the recipes."""
-    losses = []
+    losses: list[list[float]] = []
     for recipe in recipes[peer.rank :: PEERS]:
         trainee = Trainee(recipe)
-        for _ in range(recipe.steps):
-            trainee.backward(*range(PEERS))
-            trainee.step()
-        losses.append(trainee.loss())
+        losses.append([])
+        for _ in range(POINTS):
+            for _ in range(recipe.steps // POINTS):
+                trainee.backward(*range(PEERS))
+                trainee.step()
+            losses[-1].append(trainee.loss())
     return losses
 
 
@@ -115,11 +117,20 @@ class Bench(LocalSwarm):
     def curve(self, recipe: Recipe) -> Curve:
         return self.run(train, recipe, f"run {next(self._runs)}", timeout=None)[0]
 
+    def curves(self, recipe: Recipe) -> list[Curve]:
+        """Return one for each seed. `SyncGradients` sends as much in every step, so a tenth of them tell its bytes."""
+        seeded = [replace(recipe, seed=seed) for seed in SEEDS]
+        if not recipe.strategy.is_synchronous:
+            return [self.curve(each) for each in seeded]
+        sent, _ = self.curve(replace(recipe, steps=recipe.steps // POINTS))[-1]
+        by_peer = self.run(train_pooled, seeded, timeout=None)
+        return [[(point * sent, loss) for point, loss in enumerate(losses, 1)] for (losses,) in by_peer[: len(SEEDS)]]
+
     def compare(self, recipes: dict[str, Recipe]) -> dict[str, Curve]:
         """Print each against the first, seed by seed, and return the mean curves."""
         curves: dict[str, list[Curve]] = {}
         for name, recipe in recipes.items():
-            curves[name] = [self.curve(replace(recipe, seed=seed)) for seed in SEEDS]
+            curves[name] = self.curves(recipe)
             sent, losses = zip(*(curve[-1] for curve in curves[name]), strict=True)
             first_sent, first_losses = zip(*(curve[-1] for curve in next(iter(curves.values()))), strict=True)
             gaps = [loss / first - 1 for loss, first in zip(losses, first_losses, strict=True)]
@@ -137,7 +148,7 @@ def tuning(bench: Bench, _: argparse.Namespace) -> None:
     base = Recipe(averaging.SyncGradients(), steps=3000, split="tuning")
     trials = [replace(base, lr=lr, weight_decay=decay) for lr in (3e-3, 5e-3, 1e-2, 2e-2) for decay in (0.01, 0.1)]
     by_peer = bench.run(train_pooled, trials, timeout=None)
-    losses = {trial: by_peer[index % PEERS][index // PEERS] for index, trial in enumerate(trials)}
+    losses = {trial: by_peer[index % PEERS][index // PEERS][-1] for index, trial in enumerate(trials)}
     for trial, loss in losses.items():
         print(f"SyncGradients, lr {trial.lr}, weight decay {trial.weight_decay}: {loss:.4f}", flush=True)
     best = min(trials, key=losses.__getitem__)

@@ -83,12 +83,13 @@ def test_it_ends_on_the_cpu_peer_s_bits_and_where_two_cpu_peers_would(run, share
     assert all("round differently" in each for each in caplog.messages)
 
 
-def test_sparse_rounds_lose_nothing_and_end_on_the_cpu_peer_s_bits(run):
+@pytest.mark.parametrize("audit", [False, True])
+def test_sparse_rounds_lose_nothing_and_end_on_the_cpu_peer_s_bits(run, audit):
     strategy = SparseLoCo(1, error_decay=1, outer_lr=1)
     peers = [Peer(rank, device, [(300, 70)]) for rank, device in enumerate([DEVICE, "cpu"])]
     start = peers[0].values()[0]
     for each in peers:
-        each.attach(run, strategy, work_on="device", **PAIR)
+        each.attach(run, strategy, work_on="device", audit=audit, **PAIR)
     together(lambda each: each.train(1), peers)
     kept = [each.handle.state_dict()["unsent"]["compression"] for each in peers]
     owed = sum(value for each in kept for part in ("residuals", "debts") for value in each[part].values())

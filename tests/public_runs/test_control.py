@@ -123,3 +123,16 @@ def test_an_order_that_reaches_nobody_is_an_error(public):
 
 def test_a_stopped_script_exits_quietly():
     assert output_of(start_script("import averaging; raise averaging.RunStoppedError('stopped')")) == ""
+
+
+def test_a_stopped_run_that_everyone_has_left_can_be_resumed(public):
+    ada = public.join("Ada", SyncGradients())
+    ada.train([0]), order(public, [ada], "--stop")
+    with pytest.raises(RunStoppedError):
+        ada.train([1, 2])
+    saved = through_a_file(ada.handle.state_dict())
+    ada.handle.shutdown()
+    assert public.command("control", "--resume").exit_code == 0
+    again, reference = public.join("Ada", SyncGradients(), resume=saved), Trainee()
+    again.train([2]), reference.train(range(3))
+    assert_one_model([again], reference)

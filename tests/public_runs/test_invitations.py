@@ -142,3 +142,12 @@ def test_mistakes_with_an_invitation_are_named():
     with pytest.raises(ValueError, match=r"Cannot read the key file missing\.invite"):
         access.secret_from("missing.invite")
     assert "one seat" in invoke("launch", "--peers", 2, __file__, PEERMEAN_ACCESS_KEY=INVITATION.text).stderr
+
+
+def test_many_peer_ids_of_one_invitation_cannot_vote_a_peer_out():
+    own = door.Door("ada", Role.MEMBER, INVITATION)
+    eve = ORGANISER.invite("run", "Eve")
+    for peer in map(str, range(9)):
+        own.on_rebuffed(peer, door.Door(peer, Role.MEMBER, eve).badge, Role.MEMBER, door.Rebuff("go away"))
+        own.on_rebuffed(peer, None, Role.MEMBER, door.Rebuff("go away"))
+    assert own.is_outnumbered(0) and not own.is_outnumbered(1)

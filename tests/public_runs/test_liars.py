@@ -169,3 +169,17 @@ def test_an_honest_donor_is_believed_while_the_run_goes_on(public, caplog, strat
     assert_one_model([*team, late])
     assert "refused" not in caplog.text and "goes on without" not in caplog.text
     assert len(roster_of(late.handle).links) == 3
+
+
+def test_frozen_weights_that_the_loop_moves_through_data_do_not_look_false(public):
+    def with_teacher(seed):
+        model = wide_model(seed)
+        model.teacher = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+        return model
+
+    team = public.team(SyncGradients(), NAMES[:3], {"model": with_teacher})
+    for step in range(2):
+        together(lambda each, step=step: (each.train([step]), each.model.teacher.data.add_(1)), team)
+        joiner = public.join("Di", SyncGradients(), trainee=Trainee(model=with_teacher))
+        assert joiner.model.teacher.tolist() == [step + 1] * 4
+        joiner.handle.shutdown()

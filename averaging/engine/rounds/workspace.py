@@ -115,7 +115,10 @@ class Workspace:
         return parts
 
     def contribution_again(self, index: int) -> Sequence[memoryview]:
-        return self._coded_contributions.get(index) or self._contribution(index)
+        if index in self._coded_contributions or self._is_on_host:
+            return self._coded_contributions.get(index) or self._contribution(index)
+        with self._snapshot.stream.entered():  # alone, because coding its neighbours again would reset their residuals
+            return [bytes_to_read(next(devices.moved([self._as_it_travels(index).view(torch.uint8)], devices.HOST)))]
 
     def mean(self, index: int) -> memoryview:
         """Return an audited chunk's mean as it travelled."""

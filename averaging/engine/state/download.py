@@ -55,6 +55,7 @@ class Wish:
     own_tensors: Callable[[], Iterable[torch.Tensor]] = tuple  # what these hold is not downloaded
     allocate: Callable[[messages.Manifest, float], Image] = Image
     is_witnessed: bool = False  # the other members are asked whether the donor's state is the run's
+    on_believed: Callable[[], None] = lambda: None  # after which they need not hash their states any more
     image: Image | None = None
     fetched_bytes: int = 0
 
@@ -196,6 +197,7 @@ class Download:
                 self._dismiss(peer)  # it keeps its rank, in case the others fail
                 return
             await self._check_with_witnesses(peer, manifest)
+            self._wish.on_believed()
             prepare = finished_before_exit()(functools.partial(_prepared, self._wish, manifest))
             # Hashing our own tensors takes long, and would hold up the worker that every round needs.
             image = self._image = self._wish.image = await self._holding_lease(peer, in_thread(prepare, "download"))

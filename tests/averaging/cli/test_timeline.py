@@ -9,7 +9,7 @@ import torch
 from averaging import SyncGradients
 from averaging.engine.helper import Helper
 from averaging.watching import curves, timeline
-from averaging.watching.summary import PeerStatus, Round, RunStatus
+from averaging.watching.summary import Departed, PeerStatus, Round, RunStatus
 from averaging.watching.timeline import Timeline
 from averaging.watching.watcher import Watcher
 from tests.averaging.strategies.trainee import Trainee
@@ -107,6 +107,16 @@ def test_a_stall_is_a_warning_and_a_pause_is_not():
     assert "makes no progress" in board.story["warnings"][0]
     board.see(3)
     assert not board.story["warnings"] and board.tells("makes no progress")
+
+
+def test_the_loss_of_all_trainers_is_a_warning_until_one_is_back():
+    board = Board()
+    board.see(1)
+    board.add([RunStatus("run", [], None, None, None, [], [], None, departures=[Departed("A", None, "killed", False)])])
+    board.add([])
+    assert "all its trainers have been lost" in board.story["warnings"][0]
+    board.see(2)
+    assert not board.story["warnings"]
 
 
 def test_a_run_that_comes_back_from_an_earlier_copy_has_one_true_curve():
