@@ -49,6 +49,7 @@ def test_each_example_learns_and_ends_on_one_model(swarm, example):
     assert float(after) < 0.8 * float(before)
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_the_pretrained_language_model_learns_on_two_launched_peers():
     try:

@@ -40,7 +40,7 @@ def estimate(parameters: int, step_seconds: float, mbit: float, peers: int, as_j
     """Estimate each strategy's round, traffic, memory and time to join, for float32 parameters under AdamW.
 
     \b
-    Example:
+    Examples:
       peermean estimate --parameters 124M --step-seconds 0.5 --mbit 20 --peers 8
     """
     import msgspec

@@ -60,7 +60,7 @@ def invite(key_file: Path | None, run: str, join: tuple[str, ...], name: str, da
     """Make an invitation for one seat. It carries the run, the address and the name, and needs no network to make.
 
     \b
-    Example:
+    Examples:
       peermean invite --key-file organiser.key --run my-run --join ADDRESS --name Ada -o ada.invite
     """
     from averaging import arguments
@@ -90,7 +90,7 @@ def revoke(key_file: Path | None, run: str, join: tuple[str, ...], name: tuple[s
     """End every invitation to this run that has been made for NAME. A later one works.
 
     \b
-    Example:
+    Examples:
       peermean revoke --key-file organiser.key --run my-run --join ADDRESS Ada
     """
     from averaging import arguments

@@ -39,7 +39,11 @@ def values_of(kind):
         case inspect.BytesType():
             return st.sampled_from(IDS) if kind.min_length else st.sampled_from([b"", b"same", b"\x80"])
         case inspect.StrType():
-            return st.sampled_from(NAMES)
+            return st.sampled_from(["", "0a"] if "a-f" in (kind.pattern or "") else NAMES)
+        case inspect.LiteralType():
+            return st.sampled_from(kind.values)
+        case inspect.DictType():
+            return st.dictionaries(values_of(kind.key_type), values_of(kind.value_type), max_size=3)
         case inspect.IntType():
             return st.integers(kind.ge, min(kind.le or kind.lt - 1, 5)) | st.just(kind.le or kind.lt - 1)
         case inspect.FloatType():

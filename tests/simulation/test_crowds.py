@@ -4,6 +4,7 @@ from tests.simulation.crowd import Crowd
 from tests.simulation.star import Star
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_1024_peers_in_groups_of_32_shrink_the_spread_100_times_in_4_rounds_while_5_percent_fail():
     crowd = Crowd(1024, 32)

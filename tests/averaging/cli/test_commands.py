@@ -12,6 +12,7 @@ from tests.averaging.cli.tools import invoke, start
 from tests.helpers import is_gone, output_of, start_script
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(400)
 def test_four_peers_learn_together_what_none_learns_alone_although_three_are_killed():
     summary = json.loads(output_of(start("demo", "--peers", 4, "--chaos", "--json"), 390))

@@ -177,9 +177,10 @@ def test_a_link_that_cannot_gain_on_the_run_sits_out_and_is_told_the_rate(run, s
         def loss(self, inputs):
             return super().loss(inputs) + self.model.base.square().mean()
 
-    details = {"model": with_base(400, trained=True), "optimizer": lambda each: torch.optim.SGD(each, 0.01)}
+    # A donor that was alone may stand still for QUIET_SECONDS as a peer arrives. The download must outlast that.
+    details = {"model": with_base(700, trained=True), "optimizer": lambda each: torch.optim.SGD(each, 0.01)}
     donor, joiner = Wide(**details).attach(run, SyncGradients()), Wide(1, seed=5, **details)
-    with training([donor], pause=0.05) as add:
+    with training([donor], pause=0.1) as add:
         eventually(lambda: donor.handle.steps)
         joiner.attach(run, SyncGradients(), node=slow_node(shared_swarm, 2))
         needed, got = map(
