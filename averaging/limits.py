@@ -47,7 +47,7 @@ MAX_LR_SCALE = 1000.0  # more is a typing mistake
 # Checks on members
 SKETCH_VALUES = 16  # projections of each shard, so that no error hides from them all by chance
 MAX_SKETCH_ROWS = 1024  # one for each reducer's part in each dtype and codec
-SPOT_CHECKS = 20  # one shard in so many is reduced twice, for a lie that is too small for a sketch
+SPOT_CHECKS = 20  # one round in so many is reduced twice, for a lie that is too small for a sketch
 MAX_SEALS = 4096  # positions that a peer can bear witness to
 
 # Data

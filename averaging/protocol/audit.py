@@ -2,7 +2,7 @@
 
 1. Once every member holds its means, the voters reveal nonces that they had pledged. Those seed a random projection.
 2. Each member sends the voters the projections of its contribution. A mean is linear, so they add up to the mean's.
-3. A voter reduces a shard a second time where they do not, and where the seed picks it for a spot check.
+3. A voter reduces a shard a second time where they do not, and where the seed picks the round for a spot check.
 4. A voter that finds a shard false has the other voters check it too, and then aborts. Each judges for itself.
 
 Only step 3 can accuse anyone, so a projection that is off by chance costs time and raises no alarm.
@@ -187,7 +187,7 @@ class Audit:
 
     def _second_reducer_of(self, reducer: int) -> str | None:
         """Voters take turns round a ring, so that each checks about one shard. Those with slow links are spared."""
-        if not self._checks_all and int.from_bytes(_hash(self.seed + reducer.to_bytes(2))) % SPOT_CHECKS:
+        if not self._checks_all and int.from_bytes(_hash(self.seed)) % SPOT_CHECKS:  # all at once costs least
             return None
         place = self._voters.index(self._peers[reducer])
         ring = [*self._voters[place + 1 :], *self._voters[:place]]

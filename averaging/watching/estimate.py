@@ -13,6 +13,7 @@ from averaging.strategies import SparseLoCo
 
 LINK_SHARE = 0.92  # of its speed, that a round gets
 FIXED_BYTES = 115e6  # of imports and network buffers
+JOIN_OVERHEAD = 1.8  # seconds, to link, to learn where the others stand, and to replay
 WANTED_SHARE = 0.9  # of the time, for computing
 LEAST_EVERY = 30  # steps. More rounds than that gain little.
 MOST_EVERY = 500  # steps. Published runs go no further.
@@ -35,7 +36,7 @@ _METHODS = (
     _Method("SyncGradients", None, 1, 18, 4, 12),
     _Method("LocalSGD", None, 2, 36, 16, 12),
     _Method("DiLoCo", CODECS["int4"], 1, 30, 20, 20, "int4"),
-    _Method("SparseLoCo", SparseLoCo(1).codec(), 1, 80, 16, 16),
+    _Method("SparseLoCo", SparseLoCo(1).codec(), 1, 130, 16, 16),
 )
 _SERIAL_SHARE = 0.2  # of the processor's time, which comes before or after the transfer
 
@@ -99,5 +100,5 @@ def _estimate(method: _Method, parameters: int, step_seconds: float, rate: float
         every * step_seconds / period,
         2 * (peers - 1) / peers * payload * DAY / period,
         FIXED_BYTES + parameters * method.host_bytes,
-        parameters * method.state_bytes / rate,
+        JOIN_OVERHEAD + parameters * method.state_bytes / rate,
     )

@@ -81,13 +81,11 @@ def unequal() -> None:
 
 
 def estimates() -> None:
-    """`peermean estimate` beside four peers on shaped links."""
-    parameters = 500_000
-    step_seconds = 0.05
-    mbit = 20
+    """`peermean estimate` beside four peers on shaped links. Those are slow, because the peers share one worker thread."""
+    step_seconds = 0.2
     makers = {"LocalSGD": averaging.LocalSGD, "DiLoCo": averaging.DiLoCo, "SparseLoCo": averaging.SparseLoCo}
     for place, name in enumerate(["SyncGradients", *makers]):
-        count = parameters * (1, 1, 4, 4)[place]  # so that each round takes long enough to time
+        count, mbit = ((250_000, 5), (250_000, 10), (400_000, 2), (400_000, 0.5))[place]
         guess = forecast(count, step_seconds, mbit, 4).strategies[place]
         strategy = makers[name](guess.every) if place else averaging.SyncGradients()
         options = {"strategy": strategy, "compression": "int4" if name == "DiLoCo" else None}
@@ -114,7 +112,7 @@ def estimates() -> None:
         listed = (
             f"{label} {told:.3g} against {seen:.3g} ({told / seen - 1:+.0%})" for label, (told, seen) in figures.items()
         )
-        print(f"{name}, {count:,} parameters: {', '.join(listed)}", flush=True)
+        print(f"{name}, {count:,} parameters at {mbit} Mbit/s: {', '.join(listed)}", flush=True)
 
 
 CHURNED = {"SyncGradients": averaging.SyncGradients(), "DiLoCo(every=10)": averaging.DiLoCo(10)}

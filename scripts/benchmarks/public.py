@@ -34,10 +34,10 @@ def cap() -> None:
             print(f"{name}: {download:.1f} Mbit/s in the download, and {rounds:.1f} each way in rounds")
 
 
-def timed_rounds(peer: Peer, run: str, options: dict[str, Any]) -> float:
+def timed_rounds(peer: Peer, run: str, options: dict[str, Any]) -> list[float]:
     sleeper = Sleeper(peer.node, run, 4_000_000, strategy=SYNC, min_peers=4, **options)
     with sleeper.train(0, lambda own: len(own.rounds) >= 12).averager:
-        return statistics.mean(each.seconds for each in sleeper.rounds[2:])
+        return [each.seconds for each in sleeper.rounds[2:]]
 
 
 def cost() -> None:
@@ -49,12 +49,14 @@ def cost() -> None:
                 peers = swarm.start(timed_rounds, f"{options} {audits}", options | {"audit": audits})
                 for peer in peers:
                     swarm.shape(peer, mbit=100)
-                seconds.append(max(peer.result(None) for peer in peers))
+                rounds = [max(each) for each in zip(*(peer.result(None) for peer in peers), strict=True)]
+                print(*(f"{each:.2f}" for each in rounds), flush=True)
+                seconds.append(statistics.mean(rounds))
             print(f"{options}: {seconds[0]:.2f} s, audited {seconds[1]:.2f} s ({seconds[1] / seconds[0] - 1:+.0%})")
 
 
 def alarms(rounds: int = 2000) -> None:
-    """Three honest peers. So that more is checked, one shard in four gets a spot check."""
+    """Three honest peers. So that more is checked, one round in four gets a spot check."""
     audit.SPOT_CHECKS = 4
     compare = Auditor._compare  # noqa: SLF001
     compared: list[None] = []

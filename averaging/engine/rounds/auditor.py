@@ -14,9 +14,9 @@ from averaging.background import compute
 from averaging.codecs.base import decoded, encoded
 from averaging.engine.rounds.layout import Chunk
 from averaging.engine.rounds.reduction import NonFiniteContributionError
-from averaging.engine.rounds.sketching import Projection, tolerance_for
+from averaging.engine.rounds.sketching import MIXES, WIDTH, Projection, tolerance_for
 from averaging.engine.rounds.workspace import Workspace, values_in
-from averaging.limits import SKETCH_VALUES, WINDOW_BYTES
+from averaging.limits import WINDOW_BYTES
 from averaging.protocol.audit import Audit, Finding, Section
 from averaging.protocol.audit_messages import AskEvidence, AuditMessage, Evidence
 from averaging.protocol.bans import Blame
@@ -119,23 +119,22 @@ class Auditor:
         return Blame(self._me, is_certain=False)
 
     def _sketch(self) -> tuple[bytes, bytes, dict[int, bytes]]:
-        projection = Projection(self.audit.seed)
-        rows = torch.zeros(2, len(self._sections), SKETCH_VALUES, dtype=torch.float64, device="cpu")
+        projection = Projection(self.audit.seed, self._chunks)
+        ours, means = torch.zeros(2, len(self._sections), MIXES, WIDTH, dtype=torch.float64, device="cpu")
         for row, indices in enumerate(() if self._workspace.layout.clips else self._sections.values()):
             for index in indices:
                 chunk = self._chunks[index]
                 mean = self._workspace.mean_values(index)
-                rows[1, row] += projection.of(index, mean)
+                projection.add(means[row], index, mean)
                 if self._rank in chunk.scales:
                     own = values_in(chunk, self._workspace.contribution_again(index))
                     own = own * (mean != 0) if chunk.codec and chunk.codec.is_sparse else own
-                    rows[0, row] += projection.of(index, own) * chunk.scales[self._rank]
+                    projection.add(ours[row], index, own, chunk.scales[self._rank])
         digests = {
             rank: blake3.blake3(b"".join(map(self._workspace.mean_hash, indices))).digest(16)
             for rank, indices in self._shards.items()
         }
-        contribution, mean_rows = (each.float().numpy().astype("<f4").tobytes() for each in rows)
-        return contribution, mean_rows, digests
+        return projection.finish(ours), projection.finish(means), digests
 
     async def _give_evidence(self) -> bool:
         """Return whether any was asked for."""

@@ -1,6 +1,7 @@
 """Random projections of a shard, at the cost of one pass over it."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -20,21 +21,28 @@ MOST_TOLERANCE = 0.75  # so that even the coarsest codec cannot hide a mean of z
 class Projection:
     """A chunk is folded into rows. Those are mixed at random, and the mixes are projected on random directions."""
 
-    def __init__(self, seed: bytes) -> None:
-        self._seed = int.from_bytes(seed)
-        self._directions = self._drawn(-1, (MIXES, WIDTH, SKETCH_VALUES // MIXES))
+    def __init__(self, seed: bytes, chunks: Sequence[Chunk]) -> None:
+        self._bits = np.random.PCG64(int.from_bytes(seed))
+        self._directions = self._drawn((MIXES, WIDTH, SKETCH_VALUES // MIXES)).double()
+        rows = [chunk.shape[0] // WIDTH + 1 for chunk in chunks]
+        self._weights = self._drawn((MIXES, sum(rows))).split(rows, dim=1)
 
-    def of(self, index: int, values: torch.Tensor) -> torch.Tensor:
+    def add(self, mixes: torch.Tensor, index: int, values: torch.Tensor, scale: float = 1.0) -> None:
+        """Add one chunk to its section's mixes."""
         whole, rest = divmod(len(values), WIDTH)
-        weights = self._drawn(index, (MIXES, whole + 1))
+        weights = self._weights[index]
         values = values.float()
-        mixes = weights[:, :whole] @ values[: whole * WIDTH].view(whole, WIDTH)
-        mixes[:, :rest] += weights[:, whole:] * values[whole * WIDTH :]
-        return torch.einsum("mw,mwk->mk", mixes.double(), self._directions.double()).flatten()
+        mixes.add_(weights[:, :whole] @ values[: whole * WIDTH].view(whole, WIDTH), alpha=scale)
+        if rest:
+            mixes[:, :rest].add_(weights[:, whole:] * values[whole * WIDTH :], alpha=scale)
 
-    def _drawn(self, index: int, shape: tuple[int, ...]) -> torch.Tensor:
+    def finish(self, mixes: torch.Tensor) -> bytes:
+        """Return each section's projections, as they travel."""
+        return torch.einsum("smw,mwk->smk", mixes, self._directions).float().numpy().astype("<f4").tobytes()
+
+    def _drawn(self, shape: tuple[int, ...]) -> torch.Tensor:
         """PCG64 promises the same raw bits in every release of NumPy, which its distributions do not."""
-        bits = np.random.PCG64([self._seed, index + 1]).random_raw(int(np.prod(shape)))
+        bits = self._bits.random_raw(int(np.prod(shape)))
         return torch.from_numpy(((bits >> np.uint64(40)) / 2**23 - 1).astype(np.float32).reshape(shape))
 
 

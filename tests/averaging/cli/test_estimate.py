@@ -17,7 +17,7 @@ def test_on_home_links_a_round_takes_what_its_bytes_do_and_sparse_rounds_are_rec
     assert sync["round_seconds"] == pytest.approx(400 * 8 * 1.5 / 20 / 0.92, rel=0.01)
     assert sync["compute_share"] == pytest.approx(0.5 / (0.5 + sync["round_seconds"]))
     assert sync["bytes_a_day"] == pytest.approx(20e6 / 8 * 0.92 * 86_400, rel=0.01)
-    assert sync["join_seconds"] == pytest.approx(1200 * 8 / 20 / 0.92)
+    assert sync["join_seconds"] == pytest.approx(1200 * 8 / 20 / 0.92, rel=0.01)
     assert min(each["compute_share"] for each in (local, diloco, sparse)) >= 0.9
     assert result["recommended"] == f"strategy=SparseLoCo(every={sparse['every']})"
 
