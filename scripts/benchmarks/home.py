@@ -81,7 +81,7 @@ def unequal() -> None:
 
 
 def estimates() -> None:
-    """`peermean estimate` beside four peers on shaped links. Those are slow, because the peers share one worker thread."""
+    """`peermean estimate` beside four peers on shaped links, which are slow because the peers share one worker."""
     step_seconds = 0.2
     makers = {"LocalSGD": averaging.LocalSGD, "DiLoCo": averaging.DiLoCo, "SparseLoCo": averaging.SparseLoCo}
     for place, name in enumerate(["SyncGradients", *makers]):
