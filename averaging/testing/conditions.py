@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 
 from averaging.protocol import messages, state_messages, wire
+from averaging.protocol.shares import BYTES_A_MEGABIT
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
 from peers.link import Transport
@@ -42,7 +43,7 @@ class Conditions(Tap):
         self._transports: weakref.WeakSet[_Shaped] = weakref.WeakSet()
 
     def shape(self, mbit: float | None, delay: float) -> None:
-        self._rate = mbit and mbit * 125_000
+        self._rate = mbit and mbit * BYTES_A_MEGABIT
         self.delay = delay
 
     def cut_off(self, peers: Collection[str]) -> None:

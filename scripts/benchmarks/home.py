@@ -290,9 +290,15 @@ SCENARIOS = {
     "language-model": language_model,
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="scripts/benchmark home", description=__doc__)
-    parser.add_argument("scenario", choices=SCENARIOS)
+
+def run_one(name: str, description: str | None, scenarios: dict[str, Callable[[], None]]) -> None:
+    """Run the scenario that the command line names."""
+    parser = argparse.ArgumentParser(prog=f"scripts/benchmark {name}", description=description)
+    parser.add_argument("scenario", choices=scenarios)
     torch.set_num_threads(1)
     logging.getLogger("averaging").setLevel(logging.ERROR)
-    SCENARIOS[parser.parse_args().scenario]()
+    scenarios[parser.parse_args().scenario]()
+
+
+if __name__ == "__main__":
+    run_one("home", __doc__, SCENARIOS)

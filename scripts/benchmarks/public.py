@@ -1,7 +1,5 @@
 """A public run: a cap on traffic, and what checks on members cost and catch."""
 
-import argparse
-import logging
 import statistics
 import time
 from typing import Any
@@ -12,7 +10,7 @@ import averaging
 from averaging.engine.rounds.auditor import Auditor
 from averaging.protocol import audit
 from averaging.testing import LocalSwarm, Peer
-from scripts.benchmarks.home import Sleeper, at_once
+from scripts.benchmarks.home import Sleeper, at_once, run_one
 from scripts.benchmarks.training import Recipe, Trainee, loopback_bytes
 
 SYNC = averaging.SyncGradients()
@@ -109,8 +107,4 @@ def liars(steps: int = 300) -> None:
 SCENARIOS = {"cap": cap, "cost": cost, "alarms": alarms, "liars": liars}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="scripts/benchmark public", description=__doc__)
-    parser.add_argument("scenario", choices=SCENARIOS)
-    torch.set_num_threads(1)
-    logging.getLogger("averaging").setLevel(logging.ERROR)
-    SCENARIOS[parser.parse_args().scenario]()
+    run_one("public", __doc__, SCENARIOS)

@@ -115,26 +115,28 @@ class Workspace:
         return parts
 
     def contribution_again(self, index: int) -> Sequence[memoryview]:
-        if index in self._coded_contributions or self._is_on_host:
-            return self._coded_contributions.get(index) or self._contribution(index)
+        if index in self._coded_contributions:
+            return self._coded_contributions[index]
+        if self._is_on_host:
+            return self._contribution(index)
         with self._snapshot.stream.entered():  # alone, because coding its neighbours again would reset their residuals
             return [bytes_to_read(next(devices.moved([self._as_it_travels(index).view(torch.uint8)], devices.HOST)))]
 
     def mean(self, index: int) -> memoryview:
         """Return an audited chunk's mean as it travelled."""
         chunk = self.layout.chunks[index]
-        if self.result and self._is_in_result(index):
+        if self.result and index not in self._means:
             return self.result.bytes[chunk.start : chunk.stop]
         return self._means[index]
 
     def mean_values(self, index: int) -> torch.Tensor:
         chunk = self.layout.chunks[index]
-        if self._is_in_result(index) and self.result:
+        if self.result and index not in self._means:
             return self.result.tensor(chunk.start, chunk.dtype, chunk.shape)
         return values_in(chunk, [self._means[index]])
 
     def mean_hash(self, index: int) -> bytes:
-        return self.hashes[index] if self._is_in_result(index) else blake3.blake3(self._means[index]).digest()
+        return blake3.blake3(self._means[index]).digest() if index in self._means else self.hashes[index]
 
     def receipts(self) -> dict[int, bytes]:
         return {rank: hasher.digest(16) for rank, hasher in self._receipts.items()}
@@ -147,9 +149,6 @@ class Workspace:
         for rank, scale in chunk.scales.items():
             total.add_(_finite(rank, terms[rank]), alpha=scale)
         return total
-
-    def _is_in_result(self, index: int) -> bool:
-        return index not in self._means
 
     def _contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
