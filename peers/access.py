@@ -1,11 +1,7 @@
 """The secret that admits a peer to a run. Only proofs of it ever leave the process."""
 
-import codecs
-import contextlib
 import os
-import re
 import secrets
-import unicodedata
 from pathlib import Path
 
 import msgspec
@@ -14,6 +10,7 @@ from cryptography.hazmat.primitives import constant_time, hashes, hmac
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
+from peers import pasted
 from peers.invitations import INVITATION_PREFIX, ORGANISER_PREFIX, Invitation, Organiser
 
 KEY_VARIABLE = "PEERMEAN_ACCESS_KEY"
@@ -23,12 +20,6 @@ MAX_KEY_FILE = 16 << 10
 NONCE_BYTES = 12
 
 AccessKey = str | bytes | os.PathLike[str] | None
-
-_WHOLE_KEY = re.compile(f"({PREFIX}|{ORGANISER_PREFIX})[0-9a-f]{{64}}")
-_DAMAGED_KEY = re.compile(  # which must not pass as a passphrase
-    f"^({PREFIX}|{ORGANISER_PREFIX})|^(pm[ko]1|.?[pmko1]{{1,4}}_)[0-9a-f]{{64}}$|^.?[pmi1]{{1,4}}_?[a-z2-7]{{256,}}$"
-)
-_QUOTES = "'\"`\u2018\u2019\u201c\u201d"
 
 
 def generate() -> str:
@@ -42,13 +33,13 @@ def secret_from(given: AccessKey) -> bytes | None:
         given = os.environ.get(KEY_VARIABLE, "").strip() or (Path(file) if file else None)
     if given is None:
         return None
-    if isinstance(given, str) and (given.strip().endswith((".key", ".invite")) or os.path.isfile(given)):
+    if isinstance(given, str) and _names_a_file(given):
         given = Path(given.strip())  # a file's name would make a weak key, and the mistake would not show
     if isinstance(given, os.PathLike):
-        return _cleaned(_read(Path(os.path.expanduser(given))), f"The key file {given}")
+        return pasted.secret_in(_read(Path(os.path.expanduser(given))), f"The key file {given}")
     if not isinstance(given, str | bytes):
         raise TypeError(f"access_key must be a string or the path of a key file, not {type(given).__name__}")
-    return _cleaned(given, "access_key")
+    return pasted.secret_in(given, "access_key")
 
 
 class RunKey:
@@ -96,7 +87,13 @@ def organiser_in(secret: bytes | None) -> Organiser | None:
 
 
 def invitation_in(secret: bytes | None) -> Invitation | None:
-    return Invitation.read(secret.decode()) if secret and secret.startswith(INVITATION_PREFIX.encode()) else None
+    if secret and secret.startswith(INVITATION_PREFIX.encode()):
+        return Invitation.at_start_of(secret.decode().removeprefix(INVITATION_PREFIX))
+    return None
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.isfile(text) or (text.strip().endswith((".key", ".invite")) and not pasted.has_prefix(text))
 
 
 def _read(path: Path) -> bytes:
@@ -104,30 +101,8 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(MAX_KEY_FILE + 1)
     except OSError as error:
-        name = "that was named" if re.search("pm[koi]1_", str(path)) else path
+        name = "that was named" if pasted.has_prefix(str(path)) else path
         raise ValueError(f"Cannot read the key file {name}: {error.strerror}. `peermean keygen` makes one.") from None
     if len(content) > MAX_KEY_FILE:
         raise ValueError(f"{path} is too large to be a key file. `peermean keygen` makes one.")
     return content
-
-
-def _cleaned(key: str | bytes, source: str) -> bytes:
-    """Undo what editors, shells and chat programs do to a line of text."""
-    if isinstance(key, bytes):
-        raw = key
-        try:
-            key = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-        except UnicodeDecodeError:
-            return raw
-    text = unicodedata.normalize("NFC", key).strip("\ufeff\x1a").strip().strip(_QUOTES).strip()
-    if not text:
-        raise ValueError(f"{source} is empty. `peermean keygen` makes a key.")
-    joined = "".join(text.split()).lower()
-    if _WHOLE_KEY.fullmatch(joined):
-        return joined.encode()
-    if joined.startswith(INVITATION_PREFIX):
-        with contextlib.suppress(ValueError, msgspec.DecodeError):
-            return Invitation.read(joined).text.encode()
-    if joined.startswith(INVITATION_PREFIX) or _DAMAGED_KEY.search(joined):
-        raise ValueError(f"{source} is not a whole key: some characters are missing, extra or wrong. Copy it again.")
-    return text.encode(errors="surrogateescape")

@@ -11,6 +11,10 @@ from peers.libp2p import Multiaddr
 Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+_PRIVATE = [
+    ipaddress.ip_network(each)
+    for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")
+]
 _SEPARATORS = re.compile(r"""(?:<Multiaddr|[\s,;'"`\[\]<>\ufeff\u2018\u2019\u201c\u201d])+""")
 _IPV6_AND_PORT = re.compile(r"\[([0-9a-fA-F:.]+)\]:(\d+)")
 
@@ -74,6 +78,18 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_private(address: str) -> bool:
+    """Return whether only the machine itself, or its own network, can reach the address."""
+    with contextlib.suppress(ValueError):
+        host = ipaddress.ip_address(host_of(address) or "")
+        return host.is_unspecified or host.is_link_local or host.is_loopback or any(host in each for each in _PRIVATE)
+    return is_loopback(address)
+
+
+def widest_first(addresses: Iterable[object]) -> list[str]:
+    return sorted(map(str, addresses), key=lambda address: (is_loopback(address), is_private(address)))
 
 
 def default_hosts(initial_peers: list[str]) -> list[str]:

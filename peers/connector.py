@@ -110,6 +110,11 @@ class Connector:
 
     @property
     def listens(self) -> bool:
+        """Whether others may count on reaching this peer. A member that nobody has dialed back is a client."""
+        return self._may_be_reached and not (self._site.reach.is_unproven and self._profile.role is Role.MEMBER)
+
+    @property
+    def _may_be_reached(self) -> bool:
         return self._profile.listens and self._site.reach.is_reachable is not False
 
     async def open(self) -> None:
@@ -183,7 +188,7 @@ class Connector:
         except Exception as error:  # the next try may work
             logger.debug("Could not ask the daemon for our addresses: %r", error)
             return
-        usable = dict.fromkeys([*self._site.reach.proven, *visible] if self.listens else [])
+        usable = dict.fromkeys([*self._site.reach.proven, *visible] if self._may_be_reached else [])
         had_any = bool(self.addresses)
         self.addresses = tuple(usable)[:MAX_ADDRESSES]
         if self.addresses or had_any:

@@ -20,7 +20,7 @@ from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import HANDSHAKE_SECONDS
 
-PROTOCOL_VERSION = 2  # covers everything that travels on a link
+PROTOCOL_VERSION = 3  # covers everything that travels on a link
 
 T = TypeVar("T")
 _Short = Annotated[bytes, msgspec.Meta(max_length=32)]

@@ -17,7 +17,7 @@ from peers.errors import NodeError, ShutDownError, duplicate_identity
 from peers.identity import Identity
 from peers.libp2p import Overlay
 from peers.limits import MAX_ADDRESSES
-from peers.overlays import OwnOverlay, peer_id_in
+from peers.overlays import peer_id_in
 from peers.records import Records
 from peers.roles import Profile
 from peers.roster import Roster
@@ -95,7 +95,7 @@ class Host:
             site.reach.grpc_port = site.listener.profile.port if site.listener.profile else None
         await self.overlay.start(self._check_reach)
         site.reach.on_change = self._on_reach_changed
-        if not self.overlay.client_mode and isinstance(self.overlay, OwnOverlay):
+        if not self.overlay.client_mode and self.overlay.answers_dial_backs:
             await self.overlay.listen(reach.PROTOCOL, site.reach.serve)
         if self._options.has_lasting_identity and site.direct:
             await self._refuse_duplicate_identity()
@@ -143,7 +143,8 @@ class Host:
             if self.failure:
                 return
             await self.overlay.rejoin()
-            if minute % MINUTES_BETWEEN_DIAL_BACKS == 0:  # a laptop may have moved to another network
+            is_due = minute % MINUTES_BETWEEN_DIAL_BACKS == 0  # a laptop may have moved to another network
+            if is_due or self.site.reach.is_unproven:
                 await self._check_reach()
             if self._options.has_lasting_identity:
                 await self._claim_identity()

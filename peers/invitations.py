@@ -66,13 +66,14 @@ class Invitation(Struct, frozen=True, array_like=True):
     secret: Key  # that all the run's members share
 
     @classmethod
-    def read(cls, text: str) -> Self:
-        """Raises ValueError unless it is whole."""
-        digits = text.removeprefix(INVITATION_PREFIX)
-        data = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
-        if data[-CHECK_BYTES:] != _check(data[:-CHECK_BYTES]):
-            raise ValueError("its checksum is wrong")
-        return msgspec.msgpack.decode(data[:-CHECK_BYTES], type=cls)
+    def at_start_of(cls, digits: str) -> Self | None:
+        """Return the invitation that these digits of base 32 begin with, if it is whole. Its checksum marks its end."""
+        data = base64.b32decode(digits + "a" * (-len(digits) % 8), casefold=True)
+        for end in range(len(data)):
+            if data[end : end + CHECK_BYTES] == _check(data[:end]):
+                with contextlib.suppress(msgspec.DecodeError):
+                    return msgspec.msgpack.decode(data[:end], type=cls)
+        return None
 
     @property
     def text(self) -> str:

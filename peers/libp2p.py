@@ -66,6 +66,7 @@ class Overlay(abc.ABC):
     """A libp2p daemon and the DHT that runs over it."""
 
     client_mode: bool
+    answers_dial_backs = True
     host_maddrs: list[str]
     initial_peers: list[str]
     _p2p: Any = None

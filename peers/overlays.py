@@ -109,6 +109,8 @@ class OwnOverlay(Overlay):
 class BorrowedOverlay(Overlay):
     """A user's own `hivemind.DHT`. Its daemon cannot host a second DHT node, so we go through its process."""
 
+    answers_dial_backs = False  # so its kind cannot prove each other, and its `client_mode` is taken at its word
+
     def __init__(self, dht: HivemindDHT) -> None:
         if not dht.is_alive():
             raise NodeError("The hivemind.DHT is not running. Create it with start=True.")

@@ -60,6 +60,11 @@ class Problems:
         lately = time.monotonic() - VERSION_MEMORY_SECONDS
         return [self.latest[peer] for peer, seen in self._other_versions.items() if seen > lately]
 
+    def of_the_listed(self) -> dict[str, str]:
+        """Return a sentence for each peer that is listed under the run's name, and could not be linked to."""
+        problems = {peer: self.latest.get(peer) for peer in self.listed} | self.locked
+        return {peer: f"there is no link to {peer}: {problem}" for peer, problem in problems.items() if problem}
+
     def sentences(self, most: int) -> list[str]:
         listed = list({**self.latest, **self.locked}.items())[-most:]
         return [f"There is no link to {peer}: {problem}." for peer, problem in listed]

@@ -53,6 +53,7 @@ class Answer(msgspec.Struct):
 class Reach:
     def __init__(self, overlay: Overlay, insists: bool) -> None:
         self.is_reachable: bool | None = None  # until a peer has tried
+        self.is_unproven = False  # it has asked, and nobody has answered
         self.proven: tuple[str, ...] = ()  # addresses that a peer has reached
         self.grpc_port: int | None = None
         self.on_change: Callable[[], None] = lambda: None
@@ -66,12 +67,14 @@ class Reach:
         """One helper that gets through is proof. If none answers, what was known stands."""
         answers = await self._ask_several(list(helpers.items())[:MAX_HELPERS])
         if not answers:
+            self.is_unproven = self.is_reachable is None and not self._insists and self._overlay.answers_dial_backs
             return
         proven = [_address(answer.host, port) for answer in answers for port in answer.open_ports]
         self._misses = 0 if proven else self._misses + 1
         if self.proven and 0 < self._misses < MISSES_TO_LOSE_PROOF:
             return  # one knock may time out on a link that a round has filled
-        before = (self.is_reachable is not False, self.proven)
+        before = (self.is_reachable is not False and not self.is_unproven, self.proven)
+        self.is_unproven = False
         self.proven = tuple(dict.fromkeys(filter(None, proven)))
         self.is_reachable = bool(self.proven) or self._insists
         if before[0] and not self.is_reachable:

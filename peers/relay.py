@@ -1,10 +1,11 @@
 """Carries messages between two peers that cannot reach each other, through one that both are linked to.
 
-An assistant does that for all its clients. Any other peer does it only between its clients and observers.
+An assistant does that for any pair of its peers, because one that has passed a dial-back may still be out of another's
+reach. Any other peer does it only between its clients and observers.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -13,15 +14,24 @@ from peers.hints import PeerName
 from peers.limits import MAX_BACKLOG, MAX_BACKLOG_FOR_ONE, MAX_GUESTS, MAX_MESSAGE, MAX_OBSERVERS
 from peers.link import Link
 from peers.packets import Buffer
-from peers.roles import Role
+from peers.roles import Departure, Profile, Role
 
-NEIGHBOURS_EACH_WAY = 32  # on a ring of the clients, so that up to 65 all know each other
+NEIGHBOURS_EACH_WAY = 32  # on a ring of the relay's peers, so that up to 65 all know each other
 ALWAYS_ROOM = 64 << 10
 
 GUESTS = b"g"
 PLEASE_FORWARD = b"p"
 FORWARDED = b"f"
-_Guests = Annotated[dict[PeerName, Role], msgspec.Meta(max_length=MAX_GUESTS)]
+
+
+class _Guests(msgspec.Struct, array_like=True):
+    present: Annotated[dict[PeerName, Profile], msgspec.Meta(max_length=MAX_GUESTS)]
+    gone: Annotated[dict[PeerName, Departure], msgspec.Meta(max_length=1)]  # whose link to the relay has just closed
+
+
+class Route(NamedTuple):
+    link: Link  # to the peer itself, or to its relay
+    profile: Profile
 
 
 class Forwarder:
@@ -30,20 +40,21 @@ class Forwarder:
     def __init__(self, links: Mapping[str, Link], role: Role) -> None:
         self._links = links
         self._role = role
-        self._told: dict[str, dict[str, Role]] = {}
+        self._told: dict[str, dict[str, Profile]] = {}
 
-    def on_links_changed(self) -> None:
-        clients = {peer: link.profile.role for peer, link in self._links.items() if not link.profile.listens}
-        observers = [peer for peer, role in clients.items() if role is Role.OBSERVER][:MAX_OBSERVERS]
-        ring = sorted(peer for peer, role in clients.items() if role is not Role.OBSERVER)
-        reach = NEIGHBOURS_EACH_WAY if self._role is Role.ASSISTANT else 0
+    def on_links_changed(self, gone: dict[str, Departure]) -> None:
+        assists = self._role is Role.ASSISTANT
+        served = {peer: link.profile for peer, link in self._links.items() if assists or not link.profile.listens}
+        observers = [peer for peer, profile in served.items() if profile.role is Role.OBSERVER][:MAX_OBSERVERS]
+        ring = sorted(peer for peer, profile in served.items() if profile.role is not Role.OBSERVER)
+        reach = min(NEIGHBOURS_EACH_WAY, len(ring) // 2) if assists else 0
         guests = dict.fromkeys(observers, ring)
         for place, peer in enumerate(ring):
             guests[peer] = observers + [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
-        told = {peer: {other: clients[other] for other in others if other != peer} for peer, others in guests.items()}
-        for peer in told.keys() | (self._told.keys() & clients.keys()):
+        told = {peer: {other: served[other] for other in others if other != peer} for peer, others in guests.items()}
+        for peer in served:
             if told.get(peer, {}) != self._told.get(peer, {}):
-                self._links[peer].send([GUESTS, msgspec.msgpack.encode(told.get(peer, {}))])
+                self._links[peer].send([GUESTS, msgspec.msgpack.encode(_Guests(told.get(peer, {}), gone))])
         self._told = told
 
     def forward(self, sender: str, envelope: memoryview) -> None:
@@ -65,45 +76,46 @@ class Routes:
     """The side at either end."""
 
     def __init__(self, links: Mapping[str, Link], me: str, role: Role) -> None:
-        self.roles: dict[str, Role] = {}  # of the peers that are reached through another
         self._links = links
         self._me = me
         self._role = role
-        self._offers: dict[str, dict[str, Role]] = {}
-        self._through: dict[str, str] = {}
+        self._offers: dict[str, dict[str, Profile]] = {}
 
-    def on_guests(self, link: Link, packed: memoryview) -> None:
+    def on_guests(self, link: Link, packed: memoryview) -> dict[str, Departure]:
+        """Return how the guest went whose link to the relay has just closed, if there is one."""
         try:
             guests = msgspec.msgpack.decode(packed, type=_Guests)
         except (msgspec.DecodeError, ValueError) as error:
             raise LinkError("it sent a malformed list of guests") from error
         may_offer_all = link.profile.role is Role.ASSISTANT or self._role is Role.OBSERVER
         self._offers[link.peer] = {
-            peer: role for peer, role in guests.items() if peer != self._me and (may_offer_all or role is Role.OBSERVER)
+            peer: profile
+            for peer, profile in guests.present.items()
+            if peer != self._me and (may_offer_all or profile.role is Role.OBSERVER)
         }
+        return guests.gone
 
-    def update(self) -> tuple[list[str], list[str]]:
-        """Return the peers whose route has gone, and those that have a new one. A peer may be in both."""
-        self._offers = {relay: guests for relay, guests in self._offers.items() if relay in self._links}
-        lost = [p for p, relay in self._through.items() if p in self._links or p not in self._offers.get(relay, ())]
-        for peer in lost:
-            del self._through[peer], self.roles[peer]
-        found = []
-        for relay, guests in self._offers.items():
-            for peer in guests.keys() - self._through.keys() - self._links.keys():
-                self._through[peer] = relay
-                self.roles[peer] = guests[peer]
-                found.append(peer)
-        return lost, found
+    def on_unlinked(self, link: Link) -> None:
+        self._offers.pop(link.peer, None)
+        if link.peer_left:  # which its relays are about to learn too
+            for guests in self._offers.values():
+                guests.pop(link.peer, None)
 
-    def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object) -> None:
-        if link := self._links.get(self._through.get(peer, "")):
-            link.send([PLEASE_FORWARD, _addressed(peer), *parts], bulk_tag)
+    def best(self) -> dict[str, Route]:
+        """Return the way to each peer: its own link, or else the oldest relay that offers it."""
+        routes: dict[str, Route] = {}
+        for relay, guests in reversed(self._offers.items()):
+            routes |= {peer: Route(self._links[relay], profile) for peer, profile in guests.items()}
+        return routes | {peer: Route(link, link.profile) for peer, link in self._links.items()}
 
     def receive(self, relay: str, envelope: memoryview) -> tuple[str, memoryview] | None:
         """A relay cannot speak for a peer that we have a link to."""
         sender, message = _opened(envelope)
-        return (sender, message) if sender in self._through and sender in self._offers.get(relay, ()) else None
+        return (sender, message) if sender not in self._links and sender in self._offers.get(relay, ()) else None
+
+
+def send_through(relay: Link, peer: str, parts: Sequence[Buffer], bulk_tag: object) -> None:
+    relay.send([PLEASE_FORWARD, _addressed(peer), *parts], bulk_tag)
 
 
 def _addressed(peer: str) -> bytes:

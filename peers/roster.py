@@ -24,6 +24,7 @@ from peers.timeouts import GREETING_SECONDS
 
 logger = logging.getLogger(__name__)
 
+RELAY_CLOSED = "the way to it through a relay has closed"
 
 _FOR_MEMBER = b"m"
 _INTRODUCTIONS = b"r"
@@ -33,14 +34,23 @@ _Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=
 
 
 class RosterListener(Protocol):
-    """Whoever uses a roster. Every call comes on the event loop. A peer that is not in `links` is a relayed one."""
+    """Whoever uses a roster. Every call comes on the event loop."""
 
     def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
         """Given the peers that seem to be alive and to accept connections, return a test for who to dial."""
 
-    def on_peer_up(self, peer: str) -> None: ...
+    def on_peer_up(self, peer: str) -> None:
+        """There is a way to it now: a link, or a relay."""
 
-    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None: ...
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
+        """There is no way to it any more."""
+
+    def on_rerouted(self, peer: str) -> None:
+        """The way to it has changed, and messages that were on the old one may be lost."""
+
+    def on_link_up(self, link: Link) -> None: ...
+
+    def on_link_down(self, link: Link, reason: str) -> None: ...
 
     def on_message(self, peer: str, message: memoryview) -> None:
         """Raise LinkError to refuse the message and drop the link."""
@@ -64,6 +74,7 @@ class Roster:
         self.problems = self._connector.problems
         self._forwarder = relay.Forwarder(self.links, profile.role)
         self._routes = relay.Routes(self.links, self.me, profile.role)
+        self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
         self._tasks = Tasks()
 
@@ -94,21 +105,24 @@ class Roster:
 
     def peers(self, role: Role) -> list[str]:
         """Return the linked and relayed peers in this role. Any thread."""
-        linked = {peer: link.profile.role for peer, link in self.links.copy().items()}
-        return [peer for peer, each in (self._routes.roles | linked).items() if each is role]
+        return [peer for peer, way in self._ways.items() if way.profile.role is role]
 
     def keepers(self) -> list[str]:
-        return [peer for peer, link in self.links.copy().items() if link.profile.keeps]
+        return [peer for peer, way in self._ways.items() if way.profile.keeps]
 
-    def role_of(self, peer: str) -> Role:
-        return self.links[peer].profile.role if peer in self.links else self._routes.roles[peer]
+    def profile_of(self, peer: str) -> Profile:
+        return self._ways[peer].profile
+
+    def out_of_reach(self) -> list[str]:
+        """Return a sentence for each peer that is listed under the run's name, and that there is no way to."""
+        return [text for peer, text in self.problems.of_the_listed().items() if peer not in self._ways]
 
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
         if link := self.links.get(peer):
             self.site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
-        else:
-            self.site.tap.on_message(parts, functools.partial(self._routes.send, peer, parts, bulk_tag))
+        elif way := self._ways.get(peer):
+            self.site.tap.on_message(parts, functools.partial(relay.send_through, way.link, peer, parts, bulk_tag))
 
     def discard(self, bulk_tag: object) -> None:
         for link in self.links.values():
@@ -167,11 +181,12 @@ class Roster:
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
         self._pass_on([link], list(self.door.decrees.latest.values()) if self.door.decrees else [])
-        self._update_relays()  # first, so that a newcomer that has our greeting knows of all our guests
+        self._forwarder.on_links_changed({})  # first, so that a newcomer that has our greeting knows of all our guests
         known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
         self._introduce([link], {**known, self.me: self._connector.addresses})
         logger.debug("Linked to %s over %s", link.peer, link.route)
-        self.listener.on_peer_up(link.peer)
+        self._update_ways()
+        self.listener.on_link_up(link)
 
     async def _wait_for_greetings(self) -> None:
         if self._greetings:
@@ -189,6 +204,7 @@ class Roster:
             reason = await link.run(functools.partial(self._on_message, link))
         finally:
             del self.links[link.peer]
+            self._routes.on_unlinked(link)
             self.door.on_unlinked(link.peer)
             self._past_traffic = self._past_traffic[0] + link.traffic[0], self._past_traffic[1] + link.traffic[1]
             self._note_greeting(link.peer)
@@ -196,8 +212,9 @@ class Roster:
             if link.profile.role is not Role.OBSERVER:
                 self.problems.note(link.peer, reason)
             if not self.closed:
-                self.listener.on_peer_down(link.peer, reason, link.departure)
-                self._update_relays(link.departure)
+                self.listener.on_link_down(link, reason)
+                self._forwarder.on_links_changed({link.peer: link.departure})
+                self._update_ways({link.peer: link.departure}, reason)
 
     def _on_message(self, link: Link, message: memoryview) -> None:
         kind = message[:1]
@@ -215,8 +232,7 @@ class Roster:
         elif kind == relay.FORWARDED:
             self._on_forwarded(link, body)
         elif kind == relay.GUESTS:
-            self._routes.on_guests(link, body)
-            self._update_routes()
+            self._update_ways(self._routes.on_guests(link, body))
         else:
             raise LinkError("it sent a message of an unknown kind")
 
@@ -239,17 +255,18 @@ class Roster:
         except LinkError as error:  # which is not the relay's fault
             logger.debug("A relayed message was refused: %s", error)
 
-    def _update_relays(self, departure: Departure = Departure.GOODBYE) -> None:
-        self._forwarder.on_links_changed()
-        self._update_routes(departure)
-
-    def _update_routes(self, departure: Departure = Departure.GOODBYE) -> None:
-        """Peers behind a relay that has gone, go as it did."""
-        lost, found = self._routes.update()
-        for peer in lost:
-            self.listener.on_peer_down(peer, "the way to it through a relay has closed", departure)
-        for peer in found:
-            self.listener.on_peer_up(peer)
+    def _update_ways(self, gone: Mapping[str, Departure] = {}, reason: str = RELAY_CLOSED) -> None:
+        """Tell the listener what has changed. Peers behind a relay that has gone, go as it did."""
+        before, self._ways = self._ways, self._routes.best()
+        for peer, way in before.items():
+            if peer not in self._ways:
+                departure = gone.get(peer) or gone.get(way.link.peer, Departure.GOODBYE)
+                self.listener.on_peer_down(peer, reason if way.link.peer == peer else RELAY_CLOSED, departure)
+        for peer, way in self._ways.items():
+            if peer not in before:
+                self.listener.on_peer_up(peer)
+            elif way.link is not before[peer].link:
+                self.listener.on_rerouted(peer)
 
     def _on_introductions(self, link: Link, packed: memoryview, *, pass_on: bool) -> None:
         try:

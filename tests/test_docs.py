@@ -103,7 +103,7 @@ def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
             names["averager"] = stack.enter_context(
                 averaging.attach(names["optimizer"], run="p", strategy=averaging.LocalSGD(1))
             )
-        exec(block, names)
+        exec(block.replace("< 100_000", "< 100"), names)  # tests/public_runs has the organiser stop that run
         for name in ("node", "averager"):
             if name in names:
                 stack.callback(names[name].shutdown)

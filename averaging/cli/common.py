@@ -113,6 +113,20 @@ def lost_contact(node: "Node") -> str:
     return "No initial peer answers any more, so new peers cannot be found until one is back."
 
 
+def warn_if_private(given_out: list[str]) -> None:
+    """Say so if nobody outside this machine's network can join at any of these addresses."""
+    from peers.addresses import host_of, is_loopback, is_private, widest_first
+
+    if all(map(is_private, given_out)):
+        best = widest_first(given_out)[0]
+        who = "Only this machine can join" if is_loopback(best) else "Only its own network can join"
+        say(
+            f"{who}, because the address {host_of(best)} cannot be reached from outside. For volunteers on the "
+            "internet, start the node with --host 0.0.0.0, and on a cloud server or behind a router also with "
+            "--announce /ip4/PUBLIC_IP/tcp/PORT. Then give out the address that it prints."
+        )
+
+
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # a reader that has gone is no reason to stop
         click.echo(text, file=sys.stderr)

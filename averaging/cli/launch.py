@@ -105,7 +105,7 @@ def launch(
             initial_peers = addresses_in(join)
         else:
             node = stack.enter_context(Node(host_maddrs=addresses.listen_addresses([host] if host else [], port, [])))
-            initial_peers = sorted(map(str, node.get_visible_maddrs()), key=addresses.is_loopback)
+            initial_peers = addresses.widest_first(node.get_visible_maddrs())
             say(f"Started a swarm. Join or watch it with --join {initial_peers[0]}")
         shared[PEERS_VARIABLE] = ",".join(initial_peers)
         command = [sys.executable, *["-m"] * module, script, *arguments]

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+from averaging.cli.common import (
+    PORT,
+    Stop,
+    addresses_in,
+    join_option,
+    key_option,
+    mistakes_explained,
+    say,
+    visitor,
+    warn_if_private,
+)
 from averaging.timeouts import KEEP_SECONDS, REFRESH_SECONDS
 
 if TYPE_CHECKING:
@@ -112,7 +122,7 @@ def node(
             page.timeline.keep_in(
                 (history or platformdirs.user_state_path("peermean") / "dashboard" / label).expanduser()
             )
-        visible = sorted(map(str, running.get_visible_maddrs()), key=addresses.is_loopback)
+        visible = addresses.widest_first(running.get_visible_maddrs())
         click.echo("\n".join(visible))
         if running.client_mode:
             say("A peer could not dial this node back, so nobody can join through it. Open its port.")
@@ -122,8 +132,8 @@ def node(
             own = [each for each in own if "/tcp/0/" not in each] or visible
             looks = stack.enter_context(contextlib.closing(_looks((*own, *initial_peers), secret)))
             say(f"The dashboard is at {page.url}")
-        scope = "Only this machine can join; see --host. " if all(map(addresses.is_loopback, visible)) else ""
-        say(f"The node is running. {scope}Press Ctrl-C to stop it.")
+        warn_if_private(visible)
+        say("The node is running. Press Ctrl-C to stop it.")
         while not stop:
             if not running.is_alive():
                 raise NodeError("The libp2p daemon has died. Start the node again.")

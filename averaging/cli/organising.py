@@ -16,6 +16,7 @@ from averaging.cli.common import (
     say,
     swarm_of,
     visitor,
+    warn_if_private,
     write_secret,
 )
 from averaging.limits import MAX_LR_SCALE
@@ -74,6 +75,7 @@ def invite(key_file: Path | None, run: str, join: tuple[str, ...], name: str, da
         invitation = organiser.invite(arguments.run_name(run, "--run"), name, addresses, days * DAY)
         if len(invitation.text) > MAX_KEY_FILE // 4:  # which leaves room for UTF-16, and for wrapped lines
             raise ValueError("--join has too many addresses for an invitation. A few are enough.")
+    warn_if_private(addresses)
     if output is None:
         return click.echo(invitation.text)
     write_secret(output, invitation.text)

@@ -89,6 +89,8 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
             yield Text(f"  By the organiser's order it is {run.state}, at {run.lr_scale:g} times the rate.", "yellow")
         if run.peers:
             yield _table(run)
+        for peer in [each for each in run.peers if each.alone][:SHOWN_FAILURES]:
+            yield Text(f"  {peer.name or _short(peer.id)} trains alone, because {_short(peer.alone or '')}.", "yellow")
         if run.contributors:
             yield Text(f"  Samples: {_credit(run)}")
         if slow := run.bottleneck:

@@ -15,10 +15,11 @@ from averaging.engine.rounds.specs import slots_from
 from averaging.engine.rounds.telemetry import Telemetry
 from averaging.engine.state.donor import Sharing
 from averaging.errors import AveragingError
+from averaging.limits import MAX_REASON
 from averaging.protocol import wire
 from averaging.protocol.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.events import Begin
-from averaging.protocol.messages import AveragingMode, MatchMessage, Offer
+from averaging.protocol.messages import AveragingMode, Decline, MatchMessage, Offer
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
@@ -57,6 +58,8 @@ class Assisting(Membership):
             except (AveragingError, ValueError, TimeoutError) as error:
                 level = logging.INFO if isinstance(error, TimeoutError) else logging.WARNING
                 logger.log(level, "Could not assist: %s", printable(error) or "no member described its tensors")
+                if digest and isinstance(error, ValueError):
+                    self._decline(digest, printable(error))
                 current = None
                 await asyncio.sleep(ASSIST_RETRY_SECONDS)
 
@@ -67,6 +70,10 @@ class Assisting(Membership):
             super()._dispatch(peer, message, data)
         if isinstance(message, MatchMessage):
             self._news.set()
+
+    def _decline(self, digest: bytes, reason: str) -> None:
+        for peer in self.driver.demand().get(digest, ()):
+            self.roster.send(peer, [wire.encode(Decline(digest, reason[:MAX_REASON]))])
 
     def _most_wanted(self, current: bytes | None) -> bytes | None:
         demand = self.driver.demand()

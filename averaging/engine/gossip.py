@@ -46,11 +46,17 @@ class Gossip:
 
     def on_peer_up(self, peer: str) -> None:
         self._readers.add(peer)
+        profile = self._roster.profile_of(peer)
+        if self._listener and (profile.keeps or profile.role is Role.MEMBER):
+            self._listener.on_member_up(peer, profile.keeps)
+        self.greet(peer)
+
+    def greet(self, peer: str) -> None:
+        """Tell a peer all that it may have missed."""
+        if peer not in self._readers:
+            return
         for news in list(self._taken.values()):  # before the status, which a newcomer waits for
             self._roster.send(peer, [wire.encode(news)])
-        is_keeper = peer in self._roster.links and self._roster.links[peer].profile.keeps
-        if self._listener and (is_keeper or self._roster.role_of(peer) is Role.MEMBER):
-            self._listener.on_member_up(peer, is_keeper)
         if self._own:
             # Through a relay, the two ends do not start afresh at the same moment.
             is_relayed = peer not in self._roster.links

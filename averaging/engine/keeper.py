@@ -43,7 +43,7 @@ class Keeper:
     @property
     def status(self) -> Status:
         best = self._archive.best
-        return Status(best.position if best else Position(0.0, 0, b""), is_loading=best is None, is_away=True)
+        return Status(best.position if best else Position(0.0, 0, b""), is_loading=best is None)
 
     def newest_copy(self) -> Copy:
         best = self._archive.best

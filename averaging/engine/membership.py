@@ -30,6 +30,7 @@ from averaging.protocol.report_messages import AskReport, Report
 from averaging.protocol.state_messages import AskSeal, ToDonor, ToJoiner
 from averaging.tensors.buffers import BufferPool
 from peers.errors import LinkError, NodeError, ShutDownError
+from peers.link import Link
 from peers.roles import Departure, Role
 from peers.roster import Roster
 from peers.text import printable
@@ -96,6 +97,15 @@ class Membership:
         downloaded = self._download.progress if self._download else None
         return msgspec.structs.replace(self.driver.report(with_credit=with_credit), downloaded=downloaded)
 
+    def obstacles(self) -> list[str]:
+        """Any thread."""
+        roster = self.roster
+        found = [f"the assistant cannot reduce for this run: {reason}" for reason in self.driver.declines()]
+        found += roster.out_of_reach()
+        if not (roster.is_reachable or self._in_rounds):
+            found.append("nobody can connect to it, and the run has no assistant: start `peermean node --assist`")
+        return found
+
     def _say_farewell(self, reason: str) -> None:
         """Observers would otherwise miss all that has happened since they last asked."""
         for peer in [] if self._has_parted else self.roster.peers(Role.OBSERVER):
@@ -112,20 +122,29 @@ class Membership:
             return self.neighbours.among_hubs(others, settings.hubs, listens=self.roster.is_reachable)
         return self.neighbours.on_the_grid(others, settings.group_sizes)
 
+    def on_link_up(self, link: Link) -> None:
+        if link.profile.role in (Role.MEMBER, Role.ASSISTANT):
+            self._in_rounds.add(link.peer)
+            self.neighbours.on_peer_up(link.peer)
+            self.driver.handle(events.PeerUp(link.peer, link.profile.role is Role.ASSISTANT))
+
+    def on_link_down(self, link: Link, reason: str) -> None:
+        if link.peer in self._in_rounds:
+            self._in_rounds.remove(link.peer)
+            self._telemetry.note_departure(link.peer, reason)
+            self.driver.handle(events.PeerDown(link.peer, reason))
+
     def on_peer_up(self, peer: str) -> None:
-        role = self.roster.role_of(peer)
-        if role is not Role.OBSERVER:
+        if self.roster.profile_of(peer).role is not Role.OBSERVER:
             self.gossip.on_peer_up(peer)
-        if role in (Role.MEMBER, Role.ASSISTANT) and peer in self.roster.links:
-            self._in_rounds.add(peer)
-            self.neighbours.on_peer_up(peer)
-            self.driver.handle(events.PeerUp(peer, role is Role.ASSISTANT))
+
+    def on_rerouted(self, peer: str) -> None:
+        self.gossip.greet(peer)
+        self._donor.on_peer_down(peer)
+        if self._download:
+            self._download.on_peer_down(peer, "the way to it has changed")
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
-        if peer in self._in_rounds:
-            self._in_rounds.remove(peer)
-            self._telemetry.note_departure(peer, reason)
-            self.driver.handle(events.PeerDown(peer, reason))
         self.gossip.on_peer_down(peer, departure)
         self._donor.on_peer_down(peer)
         if self._download:

@@ -58,7 +58,7 @@ class Neighbours:
             self.on_peer_up(peer)
 
     def on_peer_up(self, peer: str) -> None:
-        if self._named and self._roster.role_of(peer) is Role.MEMBER:
+        if self._named and self._roster.profile_of(peer).role is Role.MEMBER:
             assistants = tuple(self._roster.peers(Role.ASSISTANT)[:MAX_ASSISTANTS])
             self._roster.send(peer, [wire.encode(Hubs(self._named, time.monotonic() - self._named_at, assistants))])
 

@@ -288,6 +288,10 @@ class Session:
         """Return the members that a peer knows of where it is linked only to the hubs."""
         return membership.neighbours.distant if (membership := self.membership) else frozenset()
 
+    def obstacles(self) -> list[str]:
+        """Return what keeps other peers out of this one's rounds, as far as the network shows."""
+        return membership.obstacles() if (membership := self.membership) else []
+
     def state_limit(self, own_bytes: int) -> int:
         """Return the most that a download may be."""
         return self._max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * own_bytes)

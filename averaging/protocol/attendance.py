@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from averaging.protocol import grid
 from averaging.protocol.fields import NEVER, Depths
-from averaging.protocol.messages import TURNS, Announce
+from averaging.protocol.messages import TURNS, Announce, Decline
 from averaging.protocol.positions import Position, Status, best_of
 from averaging.timeouts import QUIET_SECONDS, TURN_MEMORY_SECONDS
 
@@ -31,6 +31,7 @@ class Attendee:
     is_away: bool = False
     due_from: float = float("-inf")  # when it finished loading
     status: Status | None = None
+    declined: Decline | None = None  # by an assistant
 
 
 class Attendance:
@@ -39,6 +40,7 @@ class Attendance:
         self.leaders: set[str] = set()  # whose last announcement says that they could lead
         self._gridded: set[str] = set()
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
+        self.unlinked: set[str] = set()  # they lacked a link in our last plan, so waiting would not bring one
         self.turn = 0  # picks the axis of a divided swarm
         self.depths = grid.UNDIVIDED
         self._me = me
@@ -78,6 +80,8 @@ class Attendance:
     def on_status(self, peer: str, status: Status, now: float) -> None:
         """A peer that has loaded a state is a fresh straggler: it has yet to compute a batch on it."""
         attendee = self.peers[peer]
+        if attendee.is_assistant:
+            return  # the status is that of its keeper, and says nothing about rounds
         if (attendee.is_away, attendee.is_loading) != (status.is_away, status.is_loading):
             attendee.absences = 0
             attendee.due_from = -NEVER if status.is_loading or status.is_away else now
@@ -141,11 +145,17 @@ class Attendance:
         attendee = self.peers[peer]
         if (
             attendee.is_away
+            or (attendee.declined and attendee.declined.schema_digest == schema_digest)
             or self.turns_ahead(attendee) > 0
             or (attendee.announce and attendee.announce.schema_digest != schema_digest)
         ):
             return 0.0
         return PATIENCE_DECAY**attendee.absences
+
+    def will_assist(self, peer: str, schema_digest: bytes) -> bool:
+        """Return whether it is an assistant that is only late, as it is while it holds a round with other members."""
+        attendee = self.peers[peer]
+        return attendee.is_assistant and not attendee.announce and self.patience_for(peer, schema_digest) > 0
 
     def is_taking_the_run_on(self, peer: str, own: Position) -> bool:
         """Return whether it is in a round at our position, or has come out of one. Ours would be a second."""

@@ -18,21 +18,21 @@ Group = dict[str, Offer]
 
 class Seating(NamedTuple):
     groups: list[Group]
-    lacks_links: bool  # some peers could not reach each other, and may yet
+    unlinked: set[str]  # the peers that could not reach another, and may yet
     is_split: bool = False  # the members did not fit one group
 
 
 def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collection[str]]) -> Seating:
     """Return no groups if the leader would not be in one. Where somebody must wait, it is who joined last."""
     joins = _without_banned(leader, {leader: joins[leader], **joins}, shuns)
-    wanted = len(joins)
+    wanted = set(joins)
     joins = {peer: join for peer, join in joins.items() if peer == leader or leader in join.linked}
     cut_off = _cut_off(joins)
     joins = {peer: join for peer, join in joins.items() if join.offer.mode is not AUX or peer not in cut_off}
-    lacks_links = bool(cut_off) or len(joins) < wanted
+    unlinked = cut_off | (wanted - joins.keys())
     joins = _content(leader, joins)
     if all(join.offer.mode is AUX for join in joins.values()):
-        return Seating([], lacks_links)
+        return Seating([], unlinked)
     cut_off = _cut_off(joins)
     # A member that cannot reach all the others can still take part as a client does.
     offers = {
@@ -43,7 +43,7 @@ def arrange(leader: str, joins: Mapping[str, Join], shuns: Mapping[str, Collecti
     most = min(join.max_size for join in joins.values())
     groups = _split(offers, least, most)
     is_whole = any(all(peer in group or offer.is_assistant for peer, offer in offers.items()) for group in groups)
-    return Seating(groups, lacks_links, not is_whole)
+    return Seating(groups, unlinked, not is_whole)
 
 
 def dismissals(seating: Seating, joins: Mapping[str, Join]) -> dict[str, Dismiss]:

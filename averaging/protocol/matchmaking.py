@@ -221,6 +221,7 @@ class Search:
         if dismissed := dismissals(seating, joins):
             self._dismiss(dismissed)
             return [] if self.dismissal else self._lead(now)
+        self._attendance.unlinked = seating.unlinked
         is_partial = seating.is_split or any(self._announce.depths)
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
@@ -256,7 +257,7 @@ class Search:
         }
         self._absentee = max(reversed(waits), key=waits.__getitem__, default=None)
         reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait)), *waits.values()]
-        if seating.lacks_links:
+        if seating.unlinked - attendance.unlinked:
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
             reasons_to_wait.append(min(since + wait, grace))
         return min(max(reasons_to_wait), *(self._must_close_by[peer] for group in seating.groups for peer in group))
@@ -265,6 +266,8 @@ class Search:
         attendance = self._attendance
         if self._position and attendance.is_taking_the_run_on(peer, self._position):
             return since + ROUND_STALL_SECONDS
+        if self._offer.standing and attendance.will_assist(peer, self._request.schema_digest):
+            return since + ROUND_STALL_SECONDS  # a round without it would leave out all whom only it can reach
         attendee = attendance.peers[peer]
         longest = max(wait, STUCK_SECONDS) if attendee.announce else wait
         return max(since, attendee.due_from) + attendance.patience_for(peer, self._request.schema_digest) * longest

@@ -124,6 +124,13 @@ class Describe(Message, frozen=True, tag="describe"):
     schema: Schema
 
 
+class Decline(Message, frozen=True, tag="decline"):
+    """I am an assistant that cannot reduce these tensors, so do not wait for me."""
+
+    schema_digest: Digest
+    reason: Reason
+
+
 class Join(Message, frozen=True, tag="join"):
     """I follow you until you send a plan or release me."""
 
@@ -236,5 +243,5 @@ class Unknown(RoundMessage, frozen=True, tag="unknown"):
     """I have forgotten that round, which is not to say that it was aborted."""
 
 
-MatchMessage = Announce | Notice | Withdraw | Describe | Join | Relink | Release | Dismiss | Plan
+MatchMessage = Announce | Notice | Withdraw | Describe | Decline | Join | Relink | Release | Dismiss | Plan
 CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

@@ -67,6 +67,10 @@ class Participant:
                 demand.setdefault(attendee.announce.schema_digest, []).append(peer)
         return demand
 
+    def declines(self) -> list[str]:
+        """Return why each assistant that has declined cannot help."""
+        return [each.declined.reason for each in list(self._attendance.peers.values()) if each.declined]
+
     def next_deadline(self) -> float:
         """Return when a Tick is next due."""
         deadlines = [commit.next_deadline for commit in self._undecided.values()]
@@ -153,6 +157,8 @@ class Participant:
                     self._describe_schema(step, peer)
             case messages.Notice():
                 self._attendance.on_status(peer, message.status, now)
+            case messages.Decline() if self._attendance.peers[peer].is_assistant:
+                self._attendance.peers[peer].declined = message
             case messages.Withdraw():
                 self._attendance.on_withdraw(peer, message.ticket)
                 if search:

@@ -48,6 +48,7 @@ class Place(Struct, frozen=True, array_like=True):
     order: Order = NO_ORDER
     samples: Figure = 0.0  # that its name has been credited with
     credit: Credit = {}  # if it was asked for
+    alone: Cause = ""  # why its last round had no other member, although it knows of some
 
 
 class Gone(Struct, frozen=True, array_like=True):

@@ -12,10 +12,10 @@ from averaging.protocol.report_messages import Activity, Place, Report
 from averaging.timeouts import REFRESH_SECONDS
 
 
-def place_of(history: History, name: str) -> Place:
+def place_of(history: History, name: str, alone: str) -> Place:
     progress = history.to_share()
     samples = min(MOST_CREDIT, progress.credit.get(name or ANONYMOUS, 0.0))
-    return Place(progress.position, name, _activity(history), progress.order, samples, progress.credit)
+    return Place(progress.position, name, _activity(history), progress.order, samples, progress.credit, alone)
 
 
 async def keep_line(path: Path, session: Session) -> None:
@@ -45,7 +45,10 @@ def line_for(report: Report, mbit_up: float, mbit_down: float) -> str:
         parts.append(f"{last.members} peer{'s' * (last.members != 1)}")
     if total := sum(place.credit.values()):
         parts.append(f"share {place.samples / total:.1%}")
-    return ", ".join([*parts, f"Mbit/s {mbit_up:.1f} up {mbit_down:.1f} down"])
+    parts.append(f"Mbit/s {mbit_up:.1f} up {mbit_down:.1f} down")
+    if place.alone:
+        parts.insert(1, f"alone because {place.alone}")
+    return ", ".join(parts)
 
 
 def _activity(history: History) -> Activity:

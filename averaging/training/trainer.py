@@ -28,7 +28,7 @@ from averaging.protocol.progress import Rules, progress_in
 from averaging.protocol.report_messages import Place
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
-from averaging.training import display, resuming, saved_state
+from averaging.training import display, resuming, saved_state, solitude
 from averaging.training.attempt import Attempt, End
 from averaging.training.controller import Controller
 from averaging.training.donation import Donation
@@ -114,6 +114,7 @@ class Trainer:
             self.session.sharing.testify = self._witness.testify
         self.session.on_order = self._controller.on_order
         self.session.telemetry.place = self._place
+        self._solitude = solitude.Solitude()
         self._is_replaying = False
         self._has_checked_state = False
         self._optimizer_steps_at_entry = 0
@@ -276,7 +277,7 @@ class Trainer:
 
     def _place(self) -> Place:
         with self._controller.history() as history:
-            return display.place_of(history, self.session.name)
+            return display.place_of(history, self.session.name, self._solitude.reason)
 
     def _load(self, saved: resuming.Resume) -> bool:
         """Return whether the state was saved in the middle of a round."""
@@ -450,6 +451,10 @@ class Trainer:
             with self._controller.history() as history:
                 history.on_applied(record)
             self.safepoints.touch()
+        with self._controller.history() as history:
+            is_alone = len(record.standings) == 1 and not history.is_flushing
+            reason = solitude.reason_for(history.others, self.session.obstacles()) if is_alone else ""
+        self._solitude.on_round(reason)
         if record.samples or self.last_round is None or not self.history.is_flushing:
             self._unreported = result
         if not is_synchronous:

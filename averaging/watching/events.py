@@ -34,6 +34,8 @@ def _change_of(before: PeerStatus | None, after: PeerStatus) -> str:
         return "is joining" if after.state == "joining" else "joined"
     if (before.role == "silent") != (after.role == "silent"):
         return "does not answer" if after.role == "silent" else "answers again"
+    if after.alone and not before.alone:
+        return f"trains alone, because {after.alone}"
     if before.state != after.state and after.state == "behind":
         return "has fallen behind, and sits out"
     return "has loaded the run's state" if (before.state, after.state) == ("joining", "training") else ""

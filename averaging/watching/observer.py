@@ -72,7 +72,7 @@ class Observer(Membership):
 
     def on_peer_up(self, peer: str) -> None:
         super().on_peer_up(peer)
-        if self.roster.role_of(peer) is not Role.OBSERVER:
+        if self.roster.profile_of(peer).role is not Role.OBSERVER:
             self._known[peer] = self.exits.pop(peer).last_report if peer in self.exits else None
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
@@ -82,6 +82,11 @@ class Observer(Membership):
         self._known.pop(peer, None)
         self._reports.pop(peer, None)
         self._check_all_in()
+
+    def on_rerouted(self, peer: str) -> None:
+        super().on_rerouted(peer)
+        if peer in self._reports and not self._reports[peer]:
+            self.roster.send(peer, [wire.encode(AskReport(wants_credit=True))])
 
     def _progress_of(self, peer: str) -> float:
         report = self._known.get(peer)

@@ -59,6 +59,7 @@ class PeerStatus(msgspec.Struct):
     name: str | None = None
     state: str | None = None
     downloaded: float | None = None  # the share of the state that a joiner has
+    alone: str | None = None  # why its last round had no other member, although it knows of some
 
 
 class Contributor(msgspec.Struct):
@@ -263,6 +264,7 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
         (report.place and _shown(report.place.name)) or None,
         report.place.activity if report.place else None,
         report.downloaded,
+        (report.place and printable(report.place.alone)) or None,
     )
 
 

@@ -15,6 +15,12 @@ table ip home {
     chain in { type filter hook input priority filter; iifname "eth0" drop; }
 }
 """
+CLOUD_RULES = """
+table ip cloud {
+    chain out { type nat hook postrouting priority srcnat; oifname "eth0" masquerade; }
+    chain to { type nat hook prerouting priority dstnat; iifname "eth0" tcp dport 31337-31338 dnat to 192.168.1.2; }
+}
+"""
 
 
 def is_possible():
@@ -39,7 +45,15 @@ class Internet(contextlib.ExitStack):
         run(f"ip -n {name} link set lo up")
         return Host(address, "eth0", name)
 
+    def cloud(self):
+        """A server whose own address is private. Its gateway forwards the manual's two ports to it."""
+        host, gateway = self._behind_a_router(CLOUD_RULES)
+        return host, gateway.address
+
     def home(self):
+        return self._behind_a_router(ROUTER_RULES)[0]
+
+    def _behind_a_router(self, rules):
         """All homes use the same private address, as real ones do."""
         router, name = self.server(), self.enter_context(namespace(f"home{next(self._numbers)}"))
         run(f"ip -n {name} link add eth0 up type veth peer name lan netns {router.namespace}")
@@ -49,8 +63,8 @@ class Internet(contextlib.ExitStack):
         run(f"ip -n {name} link set lo up")
         run(f"ip -n {name} route add default via 192.168.1.1")
         subprocess.run(router.command("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward"), check=True)
-        firewall(router, ROUTER_RULES)
-        return Host("192.168.1.2", "eth0", name)
+        firewall(router, rules)
+        return Host("192.168.1.2", "eth0", name), router
 
 
 def firewall(host, rules):

@@ -95,7 +95,7 @@ async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it()
     forwarder = relay.Forwarder(
         {f"p{n}": Link("", unread, Profile(listens=False), Profile(), "") for n in range(200)}, Role.ASSISTANT
     )
-    forwarder.on_links_changed()
+    forwarder.on_links_changed({})
     told = forwarder._told
     assert len(told) == 200 and all(len(told[one]) == 64 and one in told[other] for one in told for other in told[one])
 
@@ -104,7 +104,7 @@ async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     unread = type("Unread", (), {"route": ""})
     links = {name: Link(name, unread, Profile(listens=False), Profile(), "") for name in "AB"}
     forwarder = relay.Forwarder(links, Role.ASSISTANT)
-    forwarder.on_links_changed()
+    forwarder.on_links_changed({})
     for _ in range(100):
         forwarder.forward("A", memoryview(b"\x01B" + bytes(1 << 20)))
     assert MAX_BACKLOG_FOR_ONE / 2 < links["B"].bulk_backlog < MAX_BACKLOG_FOR_ONE + 4096

@@ -50,7 +50,7 @@ def test_from_nothing_to_a_steered_run_with_a_keeper_an_invitation_and_a_dashboa
     monkeypatch.delenv("PEERMEAN_INITIAL_PEERS", raising=False)
     keygen, node, invite, scale, pause, resume, stop, revoke = commands_on("docs/public-swarm.md")
     doctor, launch, status = commands_on("docs/volunteering.md")
-    script = first_example("docs/public-swarm.md").replace("< 1000", "< 1e9")
+    script = first_example("docs/public-swarm.md")
     Path("train.py").write_text("import time\n" + script.replace("    inputs =", "    time.sleep(0.02)\n    inputs ="))
     assert invoke(*keygen).exit_code == 0
     server, volunteer = start(*node), None

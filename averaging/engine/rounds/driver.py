@@ -151,6 +151,9 @@ class Driver:
     def demand(self) -> dict[bytes, list[str]]:
         return self._participant.demand()
 
+    def declines(self) -> list[str]:
+        return self._participant.declines()
+
     def describe_step(self, peer: str, schema_digest: bytes) -> None:
         if (step := self._step) and step.request.schema_digest == schema_digest:
             settings = self.settings

@@ -1,14 +1,16 @@
 """A whole state in a file, which is read and written a piece at a time.
 
-The file is the magic line, the length of the header in 8 bytes, the header in MessagePack, and then the tensors' bytes.
+The file is the magic line, the length of the header in 8 bytes, the header in MessagePack, a hash of all that, and then
+the tensors' bytes. The header has a hash of each piece of those. Format 1 lacks the hash of the header.
 """
 
-import contextlib
+import logging
 import os
 import weakref
 from pathlib import Path
 from typing import Self
 
+import blake3
 import msgspec
 import torch
 
@@ -18,8 +20,10 @@ from averaging.protocol.state_messages import Manifest
 from averaging.tensors.buffers import Buffer, copy_bytes
 from peers.limits import MAX_MESSAGE
 
+logger = logging.getLogger(__name__)
+
 MAGIC = b"peermean keeper\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".state"
 
 
@@ -50,6 +54,7 @@ class StoredImage(Image):
         header = _Header(FORMAT_VERSION, run, manifest)
         packed = msgspec.msgpack.encode(header)
         head = MAGIC + len(packed).to_bytes(8, "big") + packed
+        head += blake3.blake3(head).digest()
         image = cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), header, len(head), max_bytes)
         image.write_at(0, memoryview(head))
         return image
@@ -60,13 +65,17 @@ class StoredImage(Image):
         with path.open("rb") as file:
             if file.read(len(MAGIC)) != MAGIC:
                 raise ValueError("it is not a keeper's file")
-            packed = file.read(min(int.from_bytes(file.read(8), "big"), 2 * MAX_MESSAGE))
+            length = file.read(8)
+            packed = file.read(min(int.from_bytes(length, "big"), 2 * MAX_MESSAGE))
             try:
-                if (version := msgspec.msgpack.decode(packed, type=_Version).version) != FORMAT_VERSION:
-                    raise ValueError(f"it has format version {version}. Upgrade peermean to read it")
+                if (version := msgspec.msgpack.decode(packed, type=_Version).version) not in (1, FORMAT_VERSION):
+                    raise ValueError(f"it has format version {version}, or is damaged. Upgrade peermean to read it")
                 header = msgspec.msgpack.decode(packed, type=_Header)
-            except msgspec.DecodeError:
+            except (msgspec.DecodeError, UnicodeDecodeError):
                 raise ValueError("its header is damaged") from None
+            digest = blake3.blake3(MAGIC + length + packed).digest()
+            if version > 1 and file.read(len(digest)) != digest:
+                raise ValueError("its header is damaged")
             image = cls(path, os.dup(file.fileno()), header, file.tell(), float("inf"))
         image.missing.clear()
         return image
@@ -120,8 +129,12 @@ def copies_in(folder: Path) -> list[StoredImage]:
     """Return the keeper's files there whose headers can be read."""
     copies = []
     for path in sorted(folder.glob(f"*{SUFFIX}")):
-        with contextlib.suppress(OSError, ValueError):
+        try:
             copies.append(StoredImage.open(path))
+        except FileNotFoundError:
+            continue  # its keeper has just replaced it
+        except (OSError, ValueError) as error:
+            logger.warning("%s is passed over, because %s", path, error)
     return copies
 
 

@@ -188,3 +188,14 @@ def test_a_flush_waits_for_the_copy_of_the_final_model(run, keeper, tmp_path, sh
         trainee.train(range(2, 5))
         trainee.handle.flush(), trainee.handle.shutdown()
         assert all_same([stored.copies_in(tmp_path)[-1].load()[1], trainee.weights])
+
+
+def test_no_flipped_bit_of_a_keeper_s_file_loads(run, keeper, tmp_path):
+    with keeper():
+        train_and_leave(run, SyncGradients(), tmp_path, 1)
+    whole, damaged = max(tmp_path.glob("*.state")).read_bytes(), tmp_path / "damaged"
+    assert b"maximize" in whole
+    for place in range(len(whole)):
+        damaged.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not a keeper's file"):
+            stored.StoredImage.open(damaged).load()
