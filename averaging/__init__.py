@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from averaging.compat.optimizer.grad_scaler import GradScaler
     from averaging.compat.optimizer.optimizer import Optimizer
     from averaging.compat.training_averager import TrainingAverager
-    from averaging.engine.rounds.result import RoundResult
-    from averaging.protocol.messages import AveragingMode
+    from averaging.protocol.wire.messages import AveragingMode
+    from averaging.rounds.result import RoundResult
     from averaging.strategies import DiLoCo, LocalSGD, SparseLoCo, Strategy, SyncGradients
     from averaging.training.attachment import Attachment, attach
 
@@ -60,11 +60,11 @@ _HOMES = {
     "LocalSGD": "averaging.strategies",
     "SparseLoCo": "averaging.strategies",
     "SyncGradients": "averaging.strategies",
-    "AveragingMode": "averaging.protocol.messages",
+    "AveragingMode": "averaging.protocol.wire.messages",
     "DecentralizedAverager": "averaging.compat.decentralized",
     "GradScaler": "averaging.compat.optimizer.grad_scaler",
     "Optimizer": "averaging.compat.optimizer.optimizer",
-    "RoundResult": "averaging.engine.rounds.result",
+    "RoundResult": "averaging.rounds.result",
     "TrainingAverager": "averaging.compat.training_averager",
 }
 

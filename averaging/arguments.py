@@ -11,7 +11,7 @@ from averaging.codecs import base
 from averaging.codecs.base import Codec
 from averaging.codecs.builtin import CODECS
 from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME, MAX_PEER_NAME
-from averaging.protocol.messages import AveragingMode
+from averaging.protocol.wire.messages import AveragingMode
 from averaging.tensors import trees
 
 logger = logging.getLogger(__name__)

@@ -53,7 +53,7 @@ PAIR_CHUNK_SECONDS = 0.04  # longer still, because two members have no links to 
 SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames it for a timeout
 
 # State transfer
-RANK_SECONDS = 3.0  # for the other donors' answers once one has come, and for a piece before another donor is asked
+PRIORITY_SECONDS = 3.0  # for the other donors' answers once one has come, and for a piece before another donor is asked
 DONOR_STALL_SECONDS = 20.0  # longer than SAFEPOINT_SECONDS, so that a busy donor can say why it failed
 LEAST_STALL_SECONDS = 4.0  # however short the user's timeout, a donor needs time to pause and to copy
 FIRST_PROGRESS_SECONDS = 2.0  # a shorter download needs no progress report

@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import Iterable
 
-from peers.libp2p import Multiaddr
+from peers.transport.libp2p import Multiaddr
 
 Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
 

@@ -11,18 +11,20 @@ from typing import Annotated
 
 import msgspec
 
-from peers import addresses, grpc_link, loop, reach
-from peers.connector import Site, Terms
+from peers import addresses, loop
+from peers.discovery import reach
+from peers.discovery.records import Records
 from peers.errors import NodeError, ShutDownError, duplicate_identity
-from peers.identity import Identity
-from peers.libp2p import Overlay
 from peers.limits import MAX_ADDRESSES
-from peers.overlays import peer_id_in
-from peers.records import Records
+from peers.mesh.connector import Site, Terms
+from peers.mesh.roster import Roster
 from peers.roles import Profile
-from peers.roster import Roster
 from peers.tap import Tap
 from peers.timeouts import PUBLISH_SECONDS, STOP_SECONDS
+from peers.transport import grpc_link
+from peers.transport.identity import Identity
+from peers.transport.libp2p import Overlay
+from peers.transport.overlays import peer_id_in
 
 logger = logging.getLogger(__name__)
 

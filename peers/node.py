@@ -6,12 +6,12 @@ from typing import Self
 
 from peers import addresses, loop
 from peers.addresses import Addresses
-from peers.daemon import Settings
 from peers.errors import NodeError
 from peers.host import Host, Options
-from peers.identity import Identity
-from peers.libp2p import HivemindDHT, Multiaddr, PeerID
-from peers.overlays import OwnOverlay
+from peers.transport.daemon import Settings
+from peers.transport.identity import Identity
+from peers.transport.libp2p import HivemindDHT, Multiaddr, PeerID
+from peers.transport.overlays import OwnOverlay
 
 
 class Node:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from peers.errors import LinkError
-from peers.link import Transport
-from peers.packets import Buffer
+from peers.transport.link import Transport
+from peers.transport.packets import Buffer
 
 
 class Tap:

@@ -28,7 +28,7 @@ BUSY_REDIAL_SECONDS = 1.0  # for a peer that answered but refused for now
 ALIVE_SECONDS = 300.0  # a peer counts towards the swarm's size for several renewals of its record
 UNWANTED_SECONDS = 30.0  # before we close a link that the grid no longer needs, in case it changes back
 VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across several redials
-REBUFF_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
+REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
 
 # A link
 BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, because timers are late

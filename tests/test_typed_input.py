@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from averaging import SyncGradients
-from averaging.engine.state.weights import Weights, unplaced
-from peers import Node, access, addresses
-from peers.invitations import Organiser
+from averaging.transfer.weights import Weights, unplaced
+from peers import Node, addresses
+from peers.admission import access
+from peers.admission.invitations import Organiser
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee
 from tests.helpers import all_same, copies

@@ -45,10 +45,11 @@ def checkpoint(
         raise click.ClickException(f"Cannot write {output}: {output.parent} is not a folder that you can write to.")
 
     from averaging import arguments
-    from averaging.engine.state.download import NoStateError
+    from averaging.roles.observer import Observer
+    from averaging.transfer.download import NoStateError
     from averaging.watching import backup
-    from averaging.watching.observer import Observer
-    from peers import access, loop
+    from peers import loop
+    from peers.admission import access
     from peers.node import running_host
     from peers.text import printable
 

@@ -73,7 +73,7 @@ def addresses_in(join: tuple[str, ...]) -> list[str]:
 
 def swarm_of(join: tuple[str, ...], key_file: Path | None) -> tuple[str, ...]:
     """Return the addresses that were given, or else those in the invitation."""
-    from peers import access
+    from peers.admission import access
 
     invitation = None if join else access.invitation_in(access.secret_from(key_file))
     if not (join or invitation):
@@ -104,7 +104,7 @@ def lost_contact(node: "Node") -> str:
     """Return a sentence if no initial peer answers any more, and otherwise an empty string."""
     from peers import loop
     from peers.node import running_host
-    from peers.overlays import peer_id_in
+    from peers.transport.overlays import peer_id_in
 
     for address in node.initial_peers:
         with contextlib.suppress(OSError, EOFError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from averaging.engine.rounds.result import RoundResult
+from averaging.rounds.result import RoundResult
 from averaging.strategies import LocalSGD
 from averaging.testing import Peer
 from averaging.training.attachment import Attachment, attach

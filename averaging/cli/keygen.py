@@ -19,8 +19,8 @@ def keygen(output: Path | None, organiser: bool) -> None:
       peermean keygen --organiser -o organiser.key
       export PEERMEAN_ACCESS_KEY=$(peermean keygen)
     """
-    from peers import access
-    from peers.invitations import Organiser
+    from peers.admission import access
+    from peers.admission.invitations import Organiser
 
     key = Organiser.generate() if organiser else access.generate()
     if output is None:

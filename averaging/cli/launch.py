@@ -16,7 +16,7 @@ from averaging.cli.supervisor import Supervisor
 from averaging.environment import LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
 
 if TYPE_CHECKING:
-    from peers.invitations import Invitation
+    from peers.admission.invitations import Invitation
 
 
 @click.command(
@@ -88,7 +88,8 @@ def launch(
     stop = Stop(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
 
     from averaging.arguments import peer_name, positive
-    from peers import Node, access, addresses
+    from peers import Node, addresses
+    from peers.admission import access
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
         shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}

@@ -96,8 +96,9 @@ def node(
 
     import platformdirs
 
-    from averaging.engine.helper import Helper
-    from peers import Node, NodeError, access, addresses
+    from averaging.roles.helper import Helper
+    from peers import Node, NodeError, addresses
+    from peers.admission import access
     from peers.node import running_host
 
     with mistakes_explained(), contextlib.ExitStack() as stack:

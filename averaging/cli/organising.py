@@ -23,7 +23,7 @@ from averaging.limits import MAX_LR_SCALE
 
 if TYPE_CHECKING:
     from averaging.watching.steering import Steering
-    from peers.invitations import Organiser
+    from peers.admission.invitations import Organiser
 
 DAY = 86_400
 MOST_DAYS = 36_500
@@ -65,7 +65,7 @@ def invite(key_file: Path | None, run: str, join: tuple[str, ...], name: str, da
       peermean invite --key-file organiser.key --run my-run --join ADDRESS --name Ada -o ada.invite
     """
     from averaging import arguments
-    from peers.access import MAX_KEY_FILE
+    from peers.admission.access import MAX_KEY_FILE
     from peers.text import printable
 
     with mistakes_explained():
@@ -140,7 +140,7 @@ def control(
 
 
 def _organiser(key_file: Path | None) -> "Organiser":
-    from peers import access
+    from peers.admission import access
 
     if organiser := access.organiser_in(access.secret_from(key_file)):
         return organiser
@@ -152,9 +152,10 @@ def _organiser(key_file: Path | None) -> "Organiser":
 @contextlib.contextmanager
 def _steering(key_file: Path | None, run: str, join: tuple[str, ...]) -> Iterator["Steering"]:
     from averaging import arguments
-    from averaging.watching.observer import Observer
+    from averaging.roles.observer import Observer
     from averaging.watching.steering import Steering
-    from peers import access, loop
+    from peers import loop
+    from peers.admission import access
     from peers.node import running_host
 
     with mistakes_explained():

@@ -13,20 +13,20 @@ import torch
 from averaging import arguments
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock, Stepper
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import Session, SessionOptions
-from averaging.engine.state.donor import Sharing
-from averaging.engine.state.download import NoStateError, Validate, Wish
-from averaging.engine.state.image import Image, State
 from averaging.limits import MAX_GROUP
-from averaging.protocol.events import Begin
-from averaging.protocol.messages import AveragingMode, Offer
+from averaging.protocol.round.events import Begin
+from averaging.protocol.wire.messages import AveragingMode, Offer
+from averaging.roles.member import Session, SessionOptions
+from averaging.rounds.result import RoundResult
 from averaging.tensors.slots import Source, checked_slots
 from averaging.tensors.sources import TensorList
+from averaging.transfer.donor import Sharing
+from averaging.transfer.download import DownloadRequest, NoStateError, Validate
+from averaging.transfer.image import Image, State
 from peers import loop
-from peers.access import AccessKey
-from peers.libp2p import HivemindDHT, PeerID
+from peers.admission.access import AccessKey
 from peers.node import Node
+from peers.transport.libp2p import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
 
@@ -289,7 +289,7 @@ class DecentralizedAverager:
         """Start a download. `finish` turns the state, or None, into the future's value."""
         own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
         download = self._session.download(
-            Wish(validate, self._session.state_limit(own_bytes), arguments.seconds(timeout, "timeout"))
+            DownloadRequest(validate, self._session.state_limit(own_bytes), arguments.seconds(timeout, "timeout"))
         )
         future: UserFuture[Any] = UserFuture()
         future.work = download

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from averaging import arguments
-from averaging.engine.futures import LoopFuture
-from averaging.engine.pending import PendingRound
-from averaging.engine.rounds.result import RoundResult
+from averaging.futures import LoopFuture
+from averaging.rounds.pending import PendingRound
+from averaging.rounds.result import RoundResult
 from peers.loop import in_background
 
 T = TypeVar("T")

@@ -12,12 +12,12 @@ import msgspec
 
 from averaging.background import finished_before_exit
 from averaging.compat.futures import StepFuture
-from averaging.engine.apply_queue import CommittedRound
-from averaging.engine.pending import PendingRound
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import Session
 from averaging.errors import AveragingError
-from averaging.protocol.events import Begin
+from averaging.protocol.round.events import Begin
+from averaging.roles.member import Session
+from averaging.rounds.apply_queue import CommittedRound
+from averaging.rounds.pending import PendingRound
+from averaging.rounds.result import RoundResult
 from averaging.tensors.slots import Source
 from averaging.timeouts import LOCK_WARNING_SECONDS, POLL_SECONDS
 from peers import loop

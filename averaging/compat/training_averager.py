@@ -11,14 +11,14 @@ from averaging import arguments
 from averaging.compat.decentralized import DecentralizedAverager
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock
-from averaging.engine.state.image import Image, State
 from averaging.errors import AveragingError
+from averaging.replica import optimizer_state
+from averaging.replica.source import OptimizerSource, Selection, steps_taken
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import as_tuple
-from averaging.training import optimizer_state
-from averaging.training.hooks import StepHooks, stepping_part
+from averaging.torch_glue.hooks import StepHooks, stepping_part
 from averaging.training.safepoints import Safepoints
-from averaging.training.source import OptimizerSource, Selection, steps_taken
+from averaging.transfer.image import Image, State
 from peers.text import printable
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from averaging.errors import AveragingError
-from averaging.integrations.order import OwnOrder
+from averaging.integrations.reshuffling import OwnOrder
 from averaging.strategies import Strategy
 from averaging.training.attachment import Attachment, trainer_of
 

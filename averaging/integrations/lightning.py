@@ -12,8 +12,8 @@ from lightning.pytorch.utilities.data import extract_batch_size
 
 from averaging.integrations.attached import AttachingCallback
 from averaging.strategies import Strategy, SyncGradients
+from averaging.torch_glue.overriding import override
 from averaging.training.attachment import attach
-from averaging.training.overriding import override
 
 
 class PeermeanCallback(AttachingCallback, Callback):

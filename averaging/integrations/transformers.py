@@ -12,11 +12,11 @@ from transformers import Trainer, TrainerCallback
 
 from averaging.integrations.attached import AttachingCallback
 from averaging.limits import MAX_BATCHES_A_STEP
+from averaging.replica.source import steps_taken
 from averaging.strategies import Strategy, SyncGradients
+from averaging.torch_glue.overriding import override
 from averaging.training.attachment import attach
-from averaging.training.overriding import override
 from averaging.training.resuming import without_bulk
-from averaging.training.source import steps_taken
 
 STATE_FILE = "peermean.pt"  # in each checkpoint
 

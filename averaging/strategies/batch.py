@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from averaging.protocol.fields import Amount, Name
+from averaging.protocol.wire.fields import Amount, Name
 
 
 @dataclass(frozen=True)

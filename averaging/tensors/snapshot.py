@@ -16,25 +16,25 @@ Pieces = Iterable[tuple[int, int, int]]  # each a slot, and a range of bytes wit
 
 
 @dataclass(frozen=True)
-class Keeping:
+class Storage:
     """How a snapshot holds its tensors."""
 
     device: torch.device = devices.HOST  # where it lies, and where the round works on it
     borrows: bool = False  # the caller waits for the round, so its tensors need no copy
 
 
-ON_HOST = Keeping()
+ON_HOST = Storage()
 
 
 class Snapshot:
     def __init__(
-        self, slots: list[Slot], pool: BufferPool, keeping: Keeping = ON_HOST, *, has_values: bool = True
+        self, slots: list[Slot], pool: BufferPool, storage: Storage = ON_HOST, *, has_values: bool = True
     ) -> None:
         """Take the active tensors. An auxiliary peer has no values, and keeps only their shapes."""
         self.slots = slots
         self.has_values = has_values
-        self.device = keeping.device
-        self.borrows = keeping.borrows
+        self.device = storage.device
+        self.borrows = storage.borrows
         self._places: dict[int, tuple[Buffer, int]] = {}
         self._borrowed: dict[int, torch.Tensor] = {}
         self._origins: dict[int, torch.Tensor] = {}

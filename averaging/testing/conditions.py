@@ -7,13 +7,13 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 
-from averaging.protocol import messages, state_messages, wire
-from averaging.protocol.shares import BYTES_A_MEGABIT
+from averaging.protocol.round.shares import BYTES_A_MEGABIT
+from averaging.protocol.wire import encoding, messages, state_messages
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
-from peers.link import Transport
-from peers.packets import Buffer
 from peers.tap import Tap
+from peers.transport.link import Transport
+from peers.transport.packets import Buffer
 
 PHASES: dict[str, type[messages.Message]] = {
     "announce": messages.Announce,
@@ -121,8 +121,8 @@ class Conditions(Tap):
 
     @staticmethod
     def _is_of_kind(header: Buffer, kind: type[messages.Message]) -> bool:
-        with contextlib.suppress(wire.MalformedError):
-            return isinstance(wire.decode(memoryview(header))[0], kind)
+        with contextlib.suppress(encoding.MalformedError):
+            return isinstance(encoding.decode(memoryview(header))[0], kind)
         return False
 
 

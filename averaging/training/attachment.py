@@ -9,21 +9,21 @@ import torch
 
 from averaging import arguments
 from averaging.codecs.base import Codec
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import SessionOptions
 from averaging.limits import MAX_DATASET_SIZE, MAX_GROUP, MAX_MEMBERS
-from averaging.protocol.progress import Rules
+from averaging.protocol.run.progress import Rules
+from averaging.replica.joint import JointOptimizer, members_of
+from averaging.roles.member import SessionOptions
+from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch, Strategy
-from averaging.training import randomness
+from averaging.torch_glue import randomness
+from averaging.torch_glue.gradients import Scaling
+from averaging.torch_glue.joint_gate import JointGate
+from averaging.torch_glue.step_gate import StepGate, StepListener
 from averaging.training.entering import Entry, Peer, Setup, enter
-from averaging.training.gradients import Scaling
-from averaging.training.joint import JointOptimizer, members_of
-from averaging.training.joint_gate import JointGate
-from averaging.training.step_gate import StepGate, StepListener
 from peers import Node
-from peers.access import AccessKey
 from peers.addresses import Addresses
-from peers.libp2p import HivemindDHT, PeerID
+from peers.admission.access import AccessKey
+from peers.transport.libp2p import HivemindDHT, PeerID
 
 
 def attach(

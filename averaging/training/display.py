@@ -5,10 +5,10 @@ import contextlib
 import time
 from pathlib import Path
 
-from averaging.engine.session import Session
-from averaging.protocol.credit import ANONYMOUS, MOST_CREDIT
-from averaging.protocol.history import History
-from averaging.protocol.report_messages import Activity, Place, Report
+from averaging.protocol.run.credit import ANONYMOUS, MOST_CREDIT
+from averaging.protocol.run.history import History
+from averaging.protocol.wire.report_messages import Activity, Place, Report
+from averaging.roles.member import Session
 from averaging.timeouts import REFRESH_SECONDS
 
 

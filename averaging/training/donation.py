@@ -7,18 +7,19 @@ from typing import Any
 import msgspec
 import torch
 
-from averaging.engine.rounds.recording import recorded_bytes
-from averaging.engine.state.image import Image, State
 from averaging.limits import MAX_TAIL_BYTES
-from averaging.protocol.history import History
-from averaging.protocol.positions import Position, RoundRecord
-from averaging.protocol.progress import Progress, progress_entries
+from averaging.protocol.run.history import History
+from averaging.protocol.run.positions import Position, RoundRecord
+from averaging.protocol.run.progress import Progress, progress_entries
+from averaging.replica import param_groups, portable
+from averaging.rounds.recording import recorded_bytes
 from averaging.tensors import trees
-from averaging.training import groups, portable, saved_state
-from averaging.training.attempt import Attempt
+from averaging.training import saved_state
 from averaging.training.round_log import Entry, RoundLog
+from averaging.training.running_round import Attempt
 from averaging.training.safepoints import Safepoints
 from averaging.training.worker import Worker
+from averaging.transfer.image import Image, State
 
 
 class Donation:
@@ -57,7 +58,7 @@ class Donation:
     def keep(self, entry: Entry) -> None:
         """Log a round that has been applied, with the options that the optimizer is about to step with."""
         if self._worker.strategy.is_synchronous:
-            entry.content["groups"] = groups.options_of(self._worker.replica.optimizer)
+            entry.content["groups"] = param_groups.options_of(self._worker.replica.optimizer)
         self.log.capacity = self.log.capacity if self.log else self._changing_bytes()
         self.log.add(entry)
 
@@ -141,7 +142,7 @@ class Donation:
                 tensors[name] = tensor.detach()
         return {
             "progress": progress_entries(progress),
-            "groups": groups.options_of(replica.optimizer),
+            "groups": param_groups.options_of(replica.optimizer),
             "schedule": replica.schedule.entries(),
             "tensors": tensors,
         }

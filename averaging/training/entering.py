@@ -13,25 +13,26 @@ import torch
 import torch.distributed as dist
 
 from averaging import arguments
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import SessionOptions
 from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE
-from averaging.protocol.progress import Rules
+from averaging.protocol.run.progress import Rules
+from averaging.ranks import layouts
+from averaging.ranks.channel import connect
+from averaging.ranks.follower import Follower
+from averaging.ranks.leader import Leader
+from averaging.ranks.spread import SpreadReplica
+from averaging.replica.joint import joined, members_of
+from averaging.replica.replica import Replica
+from averaging.roles.member import SessionOptions
+from averaging.rounds.result import RoundResult
 from averaging.strategies import Strategy
 from averaging.tensors.sources import as_tuple
+from averaging.torch_glue.hooks import stepping_part
 from averaging.training import refusals, resuming
-from averaging.training.hooks import stepping_part
-from averaging.training.joint import joined, members_of
-from averaging.training.ranks import layouts
-from averaging.training.ranks.channel import connect
-from averaging.training.ranks.follower import Follower
-from averaging.training.ranks.leader import Leader
-from averaging.training.ranks.spread import SpreadReplica
-from averaging.training.replica import Replica
 from averaging.training.trainer import Trainer
-from peers import Node, access
+from peers import Node
 from peers.addresses import Addresses, is_loopback, parse_peers
-from peers.libp2p import HivemindDHT
+from peers.admission import access
+from peers.transport.libp2p import HivemindDHT
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from averaging.protocol.history import History
-from averaging.training.controller import Controller
-from averaging.training.replica import Replica
+from averaging.protocol.run.history import History
+from averaging.replica.replica import Replica
+from averaging.training.historian import Controller
 
 
 class AttachedHost:

@@ -8,25 +8,26 @@ from typing import Any
 import msgspec
 import torch
 
-from averaging.engine.futures import LoopFuture
-from averaging.engine.rounds import recording
-from averaging.engine.session import Session
-from averaging.engine.state.download import NoStateError, Wish
-from averaging.engine.state.image import State
-from averaging.protocol.actions import StartDownload
-from averaging.protocol.catch_up import DownloadFailure, Fetched
-from averaging.protocol.fields import Amount, Count
-from averaging.protocol.orders import NO_ORDER
-from averaging.protocol.positions import Position
-from averaging.protocol.progress import Progress, progress_in
+from averaging.futures import LoopFuture
+from averaging.protocol.run.actions import StartDownload
+from averaging.protocol.run.catch_up import DownloadFailure, Fetched
+from averaging.protocol.run.orders import NO_ORDER
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.progress import Progress, progress_in
+from averaging.protocol.wire.fields import Amount, Count
+from averaging.replica import optimizer_state, param_groups
+from averaging.replica.replica import Part
+from averaging.roles.member import Session
+from averaging.rounds import recording
 from averaging.strategies import Batch, Outcome
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
-from averaging.training import groups, optimizer_state, saved_state
-from averaging.training.controller import Controller
-from averaging.training.replica import Part
+from averaging.training import saved_state
+from averaging.training.historian import Controller
 from averaging.training.safepoints import Safepoints
 from averaging.training.saved_state import Unsent, as_value_error
 from averaging.training.worker import Worker
+from averaging.transfer.download import DownloadRequest, NoStateError
+from averaging.transfer.image import State
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Joining:
         self._safepoints = safepoints
         self._on_installed = on_installed
         self._download: LoopFuture[State] | None = None
-        self._wish: Wish | None = None
+        self._request: DownloadRequest | None = None
 
     def start(self, action: StartDownload, timeout: float | None) -> None:
         objections: list[ValueError] = []
@@ -94,8 +95,8 @@ class Joining:
                 return
             end: Fetched | DownloadFailure
             if (error := download.exception()) is None:
-                end = _fetched(download.result(), action.after, wish.fetched_bytes)
-                wish.image = None
+                end = _fetched(download.result(), action.after, request.fetched_bytes)
+                request.image = None
             elif objections:
                 end = _unfit(objections[0])
             elif isinstance(error, NoStateError):
@@ -110,7 +111,7 @@ class Joining:
             with self._controller.history() as history:
                 history.catch_up.on_believed()
 
-        wish = self._wish = Wish(
+        request = self._request = DownloadRequest(
             validate,
             self._session.state_limit(sum(each.nbytes for each in self._worker.replica.shared_tensors().values())),
             stall_seconds=min(DONOR_STALL_SECONDS, max(LEAST_STALL_SECONDS, timeout or DONOR_STALL_SECONDS)),
@@ -119,9 +120,9 @@ class Joining:
             own_tensors=tuple if action.after else self._own_tensors,
             is_witnessed=self._session.audits,
             on_believed=note_believed,
-            image=self._wish.image if self._wish else None,  # what a download that broke had brought
+            image=self._request.image if self._request else None,  # what a download that broke had brought
         )
-        self._download = self._session.download(wish)
+        self._download = self._session.download(request)
         self._download.add_done_callback(report)
 
     def drop(self) -> None:
@@ -131,13 +132,13 @@ class Joining:
 
     def forget(self) -> None:
         """Let go of a download that was never finished."""
-        self._wish = None
+        self._request = None
 
     def install_download(self, keeps_work: bool) -> None:
-        assert self._download is not None and self._wish is not None
+        assert self._download is not None and self._request is not None
         state = self._download.result()
         try:
-            if self._wish.query:
+            if self._request.query:
                 self._replay(msgspec.convert(state[0], _Replay))
             else:
                 self.install(state, None if keeps_work else Unsent(Batch(), None))
@@ -188,7 +189,7 @@ class Joining:
         tensors.replace_with(means, logged.templates)
         worker.apply(Outcome(tensors.means, logged.samples, is_excluded=False))
         if logged.groups:
-            groups.set_options(worker.replica.optimizer, logged.groups)
+            param_groups.set_options(worker.replica.optimizer, logged.groups)
         worker.seed_step(progress_in(logged.progress).position.id)
         has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
         self._move_to({**logged.progress, "step": logged.progress["step"] + has_stepped})
@@ -202,7 +203,7 @@ class Joining:
         ):
             raise ValueError("its buffers do not fit this model")
         replica.schedule.load(tail.schedule)
-        groups.set_options(replica.optimizer, tail.groups)
+        param_groups.set_options(replica.optimizer, tail.groups)
         replica.schedule.resume(tail.schedule)
         optimizer_state.overwrite([own[name] for name in tail.tensors], list(tail.tensors.values()))
         self._move_to(tail.progress)

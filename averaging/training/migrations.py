@@ -4,9 +4,9 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from averaging.replica import names
 from averaging.strategies import Batch
 from averaging.strategies.anchored import steps_before
-from averaging.training import names
 
 Part = dict[str, Any]
 

@@ -6,9 +6,9 @@ import logging
 import torch
 from torch import nn
 
+from averaging.replica.joint import members_of
+from averaging.replica.replica import Replica
 from averaging.strategies import Strategy
-from averaging.training.joint import members_of
-from averaging.training.replica import Replica
 
 logger = logging.getLogger(__name__)
 

@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from averaging.engine.rounds.compression import Compression
-from averaging.engine.state import stored
-from averaging.engine.state.archive import best_copy
-from averaging.engine.state.image import State
-from averaging.engine.state.weights import Weights
-from averaging.protocol.positions import Position
-from averaging.protocol.progress import Progress, progress_entries, progress_in
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.progress import Progress, progress_entries, progress_in
+from averaging.replica import names, optimizer_state
+from averaging.replica.replica import Replica
+from averaging.replica.source import steps_taken
+from averaging.rounds.compression import Compression
 from averaging.strategies import Batch
-from averaging.training import names, optimizer_state, saved_state
-from averaging.training.replica import Replica
+from averaging.training import saved_state
 from averaging.training.saved_state import Unsent, as_value_error
-from averaging.training.source import steps_taken
 from averaging.training.worker import Worker
+from averaging.transfer import stored
+from averaging.transfer.archive import best_copy
+from averaging.transfer.image import State
+from averaging.transfer.weights import Weights
 
 logger = logging.getLogger(__name__)
 

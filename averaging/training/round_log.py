@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from averaging.limits import LEAST_LOG_BYTES, REPLAY_BYTES, REPLAY_PARTS
-from averaging.protocol.positions import Position
+from averaging.protocol.run.positions import Position
 
 OVERHEAD_BYTES = 512  # of an entry, so that empty ones count too
 LEAST_ENTRIES = 2

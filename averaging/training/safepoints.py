@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from averaging.engine.state.donor import BusyError
-from averaging.engine.state.image import Image
 from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
+from averaging.transfer.donor import BusyError
+from averaging.transfer.image import Image
 
 T = TypeVar("T")
 

@@ -10,16 +10,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from averaging.engine.rounds.compression import Compression
-from averaging.engine.state.image import State
-from averaging.protocol.fields import Count
-from averaging.protocol.progress import Progress, progress_entries, progress_in
+from averaging.data.sampler import SavedPlaces
+from averaging.protocol.run.progress import Progress, progress_entries, progress_in
+from averaging.protocol.wire.fields import Count
+from averaging.replica import optimizer_state
+from averaging.rounds.compression import Compression
 from averaging.settings import describe, settings_of
 from averaging.strategies import Batch, Strategy
 from averaging.tensors import trees
-from averaging.training import migrations, optimizer_state
-from averaging.training.sampler import SavedPlaces
+from averaging.training import migrations
 from averaging.training.worker import Worker
+from averaging.transfer.image import State
 
 FORMAT_VERSION = 2
 

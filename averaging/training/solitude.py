@@ -5,7 +5,7 @@ import math
 import time
 
 from averaging.limits import MAX_NOTE_REASON
-from averaging.protocol.statuses import Statuses
+from averaging.protocol.run.statuses import Statuses
 from averaging.timeouts import WAITING_REPORT_SECONDS
 from peers.text import printable
 

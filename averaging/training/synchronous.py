@@ -5,11 +5,11 @@ import logging
 from msgspec.structs import replace
 
 from averaging.limits import UNLIKE_CHECK_INTERVAL
-from averaging.protocol.positions import RoundRecord, Standing
+from averaging.protocol.run.positions import Claim, RoundRecord
+from averaging.replica import param_groups
+from averaging.replica.replica import Replica
 from averaging.strategies import Batch, Outcome, Strategy, StrategyHost
-from averaging.training import groups
-from averaging.training.gradients import Hidden
-from averaging.training.replica import Replica
+from averaging.torch_glue.gradients import Hidden
 from averaging.training.worker import RoundTensors, Worker
 from peers.text import printable
 
@@ -23,7 +23,7 @@ class SynchronousWorker(Worker):
         self._had_round = False
         self._seed = b""
         self._hidden = Hidden()
-        self._own_numbers: groups.Numbers = []  # that the swarm's stand in for, during this step
+        self._own_numbers: param_groups.Numbers = []  # that the swarm's stand in for, during this step
         self._warnings: set[str] = set()
 
     def begin_step(self, batch: Batch, *, is_local: bool) -> None:
@@ -56,9 +56,9 @@ class SynchronousWorker(Worker):
             self._hidden.hide(self.replica.parameters())
         return tensors, batch
 
-    def completed(self, standing: Standing) -> Standing:
-        options = groups.pack(groups.numbers_of(self.replica.optimizer))
-        return replace(standing, options=options, arithmetic=self.replica.arithmetic(), new_samples=standing.samples)
+    def completed(self, claim: Claim) -> Claim:
+        options = param_groups.pack(param_groups.numbers_of(self.replica.optimizer))
+        return replace(claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples)
 
     def apply(self, outcome: Outcome) -> None:
         super().apply(outcome)
@@ -88,21 +88,21 @@ class SynchronousWorker(Worker):
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
         """For the length of this step, use the rates and the like of the member that has been here the longest."""
-        standings = record.standings
+        claims = record.claims
         if len(record.arithmetics) > 1:
             self._warn_once(
                 "arithmetic",
                 f"The peers' optimizers are {' and '.join(sorted(record.arithmetics))}, which round differently. "
                 f"Their weights are made equal only every {UNLIKE_CHECK_INTERVAL} rounds, and by flush().",
             )
-        senior = max(standings, key=lambda peer: (not standings[peer].is_flushing, standings[peer].seniority, peer))
-        if not self.is_stepping or standings[senior].options == standings[me].options:
+        senior = max(claims, key=lambda peer: (not claims[peer].is_flushing, claims[peer].seniority, peer))
+        if not self.is_stepping or claims[senior].options == claims[me].options:
             return
-        own = groups.numbers_of(self.replica.optimizer)
-        theirs = groups.differences(own, standings[senior].options)
+        own = param_groups.numbers_of(self.replica.optimizer)
+        theirs = param_groups.differences(own, claims[senior].options)
         self._own_numbers = [{key: ours[key] for key in other} for ours, other in zip(own, theirs, strict=False)]
         self._write(theirs)
-        for ours, other in zip(own, () if standings[me].is_flushing else theirs, strict=False):
+        for ours, other in zip(own, () if claims[me].is_flushing else theirs, strict=False):
             for key, value in other.items():
                 self._warn_once("options", f"This peer's {key} is {ours[key]}, but it steps with the swarm's, {value}")
 
@@ -112,10 +112,10 @@ class SynchronousWorker(Worker):
         self._hidden.restore()
         self.tell_of_step()
 
-    def _write(self, numbers: groups.Numbers) -> None:
+    def _write(self, numbers: param_groups.Numbers) -> None:
         for group, values in zip(self.replica.optimizer.param_groups, numbers, strict=False):
             for key, value in values.items():
-                groups.set_option(group, key, value)
+                param_groups.set_option(group, key, value)
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warnings:

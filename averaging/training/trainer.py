@@ -12,40 +12,41 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Sampler
 
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import Session, SessionOptions
-from averaging.engine.state.donor import Sharing
+from averaging.data.sampler import DataShares
 from averaging.environment import LINE_VARIABLE
 from averaging.errors import RunStoppedError
 from averaging.limits import MAX_GROUP, MAX_NAME
-from averaging.protocol import actions, flush, hubs
-from averaging.protocol.actions import Action, Procedure
-from averaging.protocol.catch_up import FOREIGN
-from averaging.protocol.fields import NEVER
-from averaging.protocol.history import History
-from averaging.protocol.positions import RoundRecord, Status, donor_rank
-from averaging.protocol.progress import Rules, progress_in
-from averaging.protocol.report_messages import Place
+from averaging.protocol.round import topology
+from averaging.protocol.run import actions, flush
+from averaging.protocol.run.actions import Action, Procedure
+from averaging.protocol.run.catch_up import FOREIGN
+from averaging.protocol.run.history import History
+from averaging.protocol.run.positions import RoundRecord, Status, donor_progress
+from averaging.protocol.run.progress import Rules, progress_in
+from averaging.protocol.wire.fields import NEVER
+from averaging.protocol.wire.report_messages import Place
+from averaging.replica.joint import name_of
+from averaging.replica.replica import Part, Replica
+from averaging.replica.source import steps_taken
+from averaging.roles.member import Session, SessionOptions
+from averaging.rounds.result import RoundResult
 from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome, Strategy
 from averaging.training import display, resuming, saved_state, solitude
-from averaging.training.attempt import Attempt, End
-from averaging.training.controller import Controller
 from averaging.training.donation import Donation
+from averaging.training.historian import Controller
 from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
-from averaging.training.joint import name_of
-from averaging.training.replica import Part, Replica
 from averaging.training.round_log import Entry
+from averaging.training.running_round import Attempt, End
 from averaging.training.safepoints import Safepoints
-from averaging.training.sampler import DataShares
 from averaging.training.saved_state import Unsent
-from averaging.training.source import steps_taken
 from averaging.training.synchronous import SynchronousWorker
 from averaging.training.witness import Witness
 from averaging.training.worker import Worker
+from averaging.transfer.donor import Sharing
 from peers import Node, loop
-from peers.libp2p import HivemindDHT, PeerID
+from peers.transport.libp2p import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class Trainer:
             # Even a client shares, because its model may be the one that goes on.
             Sharing(lambda query: self._donation.capture(query), self._rank, allowed=True),
             group_sizes=None if rules.has_hubs else sizes,
-            hubs=hubs.count_for(model_bytes) * rules.has_hubs,
+            hubs=topology.count_for(model_bytes) * rules.has_hubs,
             current_step=lambda: self.history.progress.steps,
             agreed=(("strategy", description_of(strategy)), ("optimizer", name_of(replica.optimizer))),
         )
@@ -399,7 +400,7 @@ class Trainer:
 
     def _rank(self) -> tuple[int, int]:
         with self._controller.history() as history:
-            return donor_rank(history.status)
+            return donor_progress(history.status)
 
     def _wants_log(self) -> bool:
         with self._controller.history() as history:
@@ -442,7 +443,7 @@ class Trainer:
                 self.safepoints.before_step()
             self._worker.apply(Outcome(means, record.samples, me in result.excluded))
             self._worker.agree_on_step(record, str(me))
-            if entry or len(record.standings) > 1:
+            if entry or len(record.claims) > 1:
                 self._worker.seed_step(record.position.id)
             if entry:
                 self._donation.keep(entry)
@@ -452,7 +453,7 @@ class Trainer:
                 history.on_applied(record)
             self.safepoints.touch()
         with self._controller.history() as history:
-            is_alone = len(record.standings) == 1 and not history.is_flushing
+            is_alone = len(record.claims) == 1 and not history.is_flushing
             reason = solitude.reason_for(history.others, self.session.obstacles()) if is_alone else ""
         self._solitude.on_round(reason)
         if record.samples or self.last_round is None or not self.history.is_flushing:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from averaging.background import finished_before_exit
-from averaging.engine.state import seals
-from averaging.engine.state.donor import BusyError
-from averaging.engine.state.image import hash_of_tensor
 from averaging.limits import MAX_SEALS
-from averaging.protocol.history import History
-from averaging.protocol.positions import Position
-from averaging.protocol.progress import progress_in
-from averaging.protocol.state_messages import AskSeal, Testimony
+from averaging.protocol.run.history import History
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.progress import progress_in
+from averaging.protocol.wire.state_messages import AskSeal, Testimony
 from averaging.timeouts import POLL_SECONDS, WITNESS_LAG_SECONDS
 from averaging.training.donation import Donation, mark_of
 from averaging.training.round_log import Entry
 from averaging.training.safepoints import Safepoints, sample_of
+from averaging.transfer import seals
+from averaging.transfer.donor import BusyError
+from averaging.transfer.image import hash_of_tensor
 
 
 @dataclass

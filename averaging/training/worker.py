@@ -7,14 +7,14 @@ import torch
 from msgspec.structs import replace
 
 from averaging.limits import MAX_NAME
-from averaging.protocol.positions import RoundRecord, Standing
+from averaging.protocol.run.positions import Claim, RoundRecord
+from averaging.replica.param_groups import ScaledRates
+from averaging.replica.replica import Part, Replica, parts_named
+from averaging.replica.source import Selection
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
 from averaging.tensors.buffers import empty_on
 from averaging.tensors.devices import copy_all, moved
 from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
-from averaging.training.groups import ScaledRates
-from averaging.training.replica import Part, Replica, parts_named
-from averaging.training.source import Selection
 
 _HOOKS = {"uses", "is_due", "before_step", "after_step", "contribute", "apply"}
 
@@ -170,9 +170,9 @@ class Worker:
         self.unsent = Batch()
         return RoundTensors(self.replica, payload, groups or None), payload.batch or self._sent
 
-    def completed(self, standing: Standing) -> Standing:
+    def completed(self, claim: Claim) -> Claim:
         """Add what the members of a round must know of each other's optimizers and work."""
-        return replace(standing, groups=len(self.replica.optimizer.param_groups), new_samples=self._sent.samples)
+        return replace(claim, groups=len(self.replica.optimizer.param_groups), new_samples=self._sent.samples)
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
         """Make the coming step the same as the other members'."""

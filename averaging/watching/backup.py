@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from averaging.engine.state.archive import label_of
-from averaging.engine.state.download import NoStateError, Wish
-from averaging.engine.state.image import State
-from averaging.engine.state.weights import Weights, unplaced
 from averaging.limits import KEPT_COPIES
-from averaging.protocol.positions import best_of
-from averaging.protocol.progress import progress_in
-from averaging.watching.observer import Observer
+from averaging.protocol.run.positions import best_of
+from averaging.protocol.run.progress import progress_in
+from averaging.roles.observer import Observer
+from averaging.transfer.archive import label_of
+from averaging.transfer.download import DownloadRequest, NoStateError
+from averaging.transfer.image import State
+from averaging.transfer.weights import Weights, unplaced
 
 
 async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
@@ -28,7 +28,9 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
     observer.take_exits()
     reports = [report for report in (await observer.poll()).values() if report]
     reported = [report.step or 0 for report in reports]
-    state = await observer.download(Wish(_validate, max_bytes, is_witnessed=any(each.place for each in reports)))
+    state = await observer.download(
+        DownloadRequest(_validate, max_bytes, is_witnessed=any(each.place for each in reports))
+    )
     metadata = state[0] if isinstance(state[0], dict) else {}
     step = metadata["step"] if type(metadata.get("step")) is int else max(reported, default=0)
     position = unplaced(step)

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from averaging import arguments
-from averaging.watching.observer import Observer
-from peers import access, addresses, directory, grpc_link, handshake, loop, reach
+from averaging.roles.observer import Observer
+from peers import addresses, loop
+from peers.admission import access, handshake
+from peers.discovery import directory, reach
 from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
-from peers.overlays import peer_id_in
 from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
+from peers.transport import grpc_link
+from peers.transport.overlays import peer_id_in
 
 SLOW_ROUND_TRIP = 0.5
 NO_HELPER = "no initial peer runs peermean, so none could tell"

@@ -8,7 +8,7 @@ import torch
 
 from averaging.codecs.base import Codec
 from averaging.codecs.builtin import CODECS
-from averaging.protocol import hubs
+from averaging.protocol.round import topology
 from averaging.strategies import SparseLoCo
 
 LINK_SHARE = 0.92  # of its speed, that a round gets
@@ -75,14 +75,14 @@ def forecast(parameters: int, step_seconds: float, mbit: float, peers: int) -> F
             f"Rounds {best.every} steps apart may harm the loss. To hold them sooner, train during each with "
             f"delay={math.ceil(best.round_seconds / step_seconds)}, or train fewer parameters."
         )
-    if peers > (count := hubs.count_for(4 * parameters)):
+    if peers > (count := topology.count_for(4 * parameters)):
         advice.append(f"{count} of the peers reduce for the rest, so faster links on those few shorten every round.")
     return Forecast(estimates, best.settings, advice)
 
 
 def _estimate(method: _Method, parameters: int, step_seconds: float, rate: float, peers: int) -> Estimate:
     payload = method.codec.nbytes(parameters, torch.float32) if method.codec else 4 * parameters * method.values
-    reducers = min(peers, hubs.count_for(4 * parameters))
+    reducers = min(peers, topology.count_for(4 * parameters))
     computing = parameters * method.nanoseconds * 1e-9
     serial = computing * _SERIAL_SHARE
     round_seconds = serial + max(computing - serial, payload * (1 + (peers - 2) / reducers) / rate)

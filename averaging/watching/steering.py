@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from averaging.engine import orders
-from averaging.protocol.orders import Order, RunState, latest_of
-from averaging.protocol.report_messages import Report
-from averaging.watching.observer import Observer
+from averaging.protocol.run.orders import Order, RunState, latest_of
+from averaging.protocol.wire.report_messages import Report
+from averaging.roles import orders
+from averaging.roles.observer import Observer
 from averaging.watching.summary import leading_position
 from peers import loop
-from peers.invitations import Decree, Organiser, revocation_of
+from peers.admission.invitations import Decree, Organiser, revocation_of
 
 _DOINGS = {"running": "train", "paused": "pause", "stopped": "stop"}
 
@@ -20,8 +20,8 @@ class Steering:
         self._organiser = organiser
         self._run = run
         self._observer = observer
-        assert observer.roster.door.decrees is not None
-        self._decrees = observer.roster.door.decrees.latest
+        assert observer.roster.gatekeeper.decrees is not None
+        self._decrees = observer.roster.gatekeeper.decrees.latest
 
     def revoke(self, name: str) -> str:
         subject = revocation_of(name)
@@ -56,7 +56,7 @@ class Steering:
         return orders.order_in(self._decrees.get(orders.SUBJECT))
 
     def _is_genuine(self, order: Order) -> bool:
-        return orders.is_genuine(order, self._observer.roster.door.invitation)
+        return orders.is_genuine(order, self._observer.roster.gatekeeper.invitation)
 
     async def _reports(self, *, may_be_empty: bool = False) -> list[Report]:
         observer = self._observer

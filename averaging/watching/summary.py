@@ -8,14 +8,14 @@ from typing import NamedTuple
 import msgspec
 
 from averaging.limits import MAX_CREDITED
-from averaging.protocol.credit import ANONYMOUS, MOST_CREDIT
-from averaging.protocol.messages import AveragingMode
-from averaging.protocol.orders import Order, latest_of
-from averaging.protocol.positions import Position, best_of
-from averaging.protocol.report_messages import Gone, Note, Report
-from peers.link import LEFT
+from averaging.protocol.run.credit import ANONYMOUS, MOST_CREDIT
+from averaging.protocol.run.orders import Order, latest_of
+from averaging.protocol.run.positions import Position, best_of
+from averaging.protocol.wire.messages import AveragingMode
+from averaging.protocol.wire.report_messages import Gone, Note, Report
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
+from peers.transport.link import LEFT
 
 MAX_FAILURES = 10
 MUCH_WAITING = 0.25  # of a peer's time

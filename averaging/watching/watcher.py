@@ -9,10 +9,12 @@ from typing import Self
 from averaging import arguments
 from averaging.background import in_thread
 from averaging.limits import MAX_WATCHED_RUNS
+from averaging.roles.observer import Observer
 from averaging.timeouts import DISCOVERY_SECONDS
-from averaging.watching.observer import Observer
 from averaging.watching.summary import RunStatus, summarise
-from peers import access, directory, loop
+from peers import loop
+from peers.admission import access
+from peers.discovery import directory
 from peers.limits import MAX_RUNS
 from peers.node import Node, running_host
 from peers.roles import Role

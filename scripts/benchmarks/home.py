@@ -24,7 +24,8 @@ import torch
 import averaging
 from averaging.testing import LocalSwarm, Peer
 from averaging.watching.estimate import forecast
-from peers import Node, connector
+from peers import Node
+from peers.mesh import connector
 
 STEP_SECONDS = 0.1
 PERIOD = timedelta(seconds=4)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import averaging
-from averaging.engine.rounds.auditor import Auditor
-from averaging.protocol import audit
+from averaging.protocol.round import audit
+from averaging.rounds.audit.auditor import Auditor
 from averaging.testing import LocalSwarm, Peer
 from scripts.benchmarks.home import Sleeper, at_once, run_one
 from scripts.benchmarks.training import Recipe, Trainee, loopback_bytes

@@ -17,7 +17,8 @@ import psutil
 import torch
 
 import averaging
-from peers import Node, grpc_link
+from peers import Node
+from peers.transport import grpc_link
 
 WARM_UP = 3  # rounds, by when the joiner's log is gone
 ROUNDS = 3

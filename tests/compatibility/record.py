@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from averaging.testing import LocalSwarm
-from peers import Node, access
+from peers import Node
+from peers.admission import access
 from tests.averaging.cli.tools import invoke
 from tests.compatibility import recipes
 from tests.compatibility.surface import surface

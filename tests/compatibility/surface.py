@@ -12,8 +12,6 @@ PACKAGES = [
     "averaging",
     "averaging.testing",
     "averaging.strategies",
-    "averaging.averager",
-    "averaging.training",
     "peers",
 ]
 CALLBACKS = ["averaging.integrations.lightning", "averaging.integrations.transformers"]

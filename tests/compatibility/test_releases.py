@@ -11,7 +11,8 @@ import torch
 
 from averaging.watching import backup
 from averaging.watching.dashboard import Dashboard
-from peers import Node, access
+from peers import Node
+from peers.admission import access
 from tests.compatibility import recipes
 from tests.compatibility.surface import surface
 

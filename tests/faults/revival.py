@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import averaging
-from averaging.engine.state import archive, stored
 from averaging.testing import LocalSwarm
+from averaging.transfer import archive, stored
 from tests.helpers import COMMAND, eventually, random
 
 RUN = "revival"

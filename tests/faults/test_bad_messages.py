@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from averaging import AveragingError
-from averaging.engine.rounds.early import EarlyChunks
-from averaging.engine.state.image import Image
 from averaging.limits import MAX_EARLY_BYTES
-from averaging.protocol import events, messages, state_messages, wire
-from averaging.protocol.participant import Participant
+from averaging.protocol.round import events
+from averaging.protocol.round.participant import Participant
+from averaging.protocol.wire import encoding, messages, state_messages
+from averaging.replica.state_template import StateTemplates, template_of
+from averaging.rounds.early import EarlyChunks
 from averaging.tensors import trees
-from averaging.training.state_template import StateTemplates, template_of
+from averaging.transfer.image import Image
 from peers import loop
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
 from tests.helpers import eventually, roster_of, wait_for_links
@@ -59,17 +60,17 @@ def values_of(kind):
     return st.booleans() if isinstance(kind, inspect.BoolType) else st.none()
 
 
-any_message = values_of(inspect.type_info(wire.AnyMessage))
+any_message = values_of(inspect.type_info(encoding.AnyMessage))
 protocol_message = values_of(inspect.type_info(messages.MatchMessage | messages.CommitMessage))
 
 
 @given(any_message)
 def test_every_message_survives_the_wire_and_no_prefix_of_it_is_accepted(message):
-    encoded = memoryview(wire.encode(message))
-    assert wire.decode(encoded) == (message, b"")
+    encoded = memoryview(encoding.encode(message))
+    assert encoding.decode(encoded) == (message, b"")
     for length in range(len(encoded)):
-        with pytest.raises(wire.MalformedError):
-            wire.decode(encoded[:length])
+        with pytest.raises(encoding.MalformedError):
+            encoding.decode(encoded[:length])
 
 
 @settings(max_examples=400)
@@ -78,9 +79,9 @@ def test_a_damaged_message_is_refused_or_is_a_valid_one(message, edits):
     header = bytearray(msgspec.msgpack.encode(message))
     for position, noise in edits:
         header[position % len(header) : position % len(header) + 1] = noise
-    with contextlib.suppress(wire.MalformedError):
-        decoded, _ = wire.decode(memoryview(struct.pack("!I", len(header)) + header))
-        assert type(decoded) in typing.get_args(wire.AnyMessage)
+    with contextlib.suppress(encoding.MalformedError):
+        decoded, _ = encoding.decode(memoryview(struct.pack("!I", len(header)) + header))
+        assert type(decoded) in typing.get_args(encoding.AnyMessage)
 
 
 HUGE_LIST, HUGE_BYTES = b"\xdd\x7f\xff\xff\xff", b"\xc6\x7f\xff\xff\xff"
@@ -102,8 +103,8 @@ def test_claimed_lengths_are_refused_before_anything_is_allocated(header):
     framed = memoryview(struct.pack("!I", len(header)) + header)
     tracemalloc.start()
     try:
-        with pytest.raises(wire.MalformedError):
-            wire.decode(framed)
+        with pytest.raises(encoding.MalformedError):
+            encoding.decode(framed)
         with pytest.raises(ValueError, match="malformed"):
             trees.unpack(header)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
@@ -167,7 +168,7 @@ def send_from(averager, target, raw_messages):
 
 def test_garbage_costs_its_sender_the_link_and_the_node_keeps_serving(run):
     averagers = run.group([[PATTERN.clone()] for _ in range(2)])
-    for garbage in (b"", b"\xff" * 64, wire.encode(messages.Ready(IDS[0], b"")) + b"extra"):
+    for garbage in (b"", b"\xff" * 64, encoding.encode(messages.Ready(IDS[0], b"")) + b"extra"):
         wait_for_links(averagers)
         (old,) = roster_of(averagers[1]).links.values()
         send_from(averagers[0], averagers[1], [garbage])
@@ -214,9 +215,9 @@ def test_a_spoiled_chunk_aborts_the_round_for_everyone(run, kind, spoil, words):
     send = roster.send
 
     def send_spoiled(peer, parts, bulk_tag=None):
-        message, data = wire.decode(memoryview(b"".join(parts)))
+        message, data = encoding.decode(memoryview(b"".join(parts)))
         message, data = spoil(message, data) if isinstance(message, kind) else (message, data)
-        send(peer, [wire.encode(message), data], bulk_tag)
+        send(peer, [encoding.encode(message), data], bulk_tag)
 
     roster.send = send_spoiled
     futures = [start_checked_step(each, rank, allow_retries=False) for rank, each in enumerate(averagers)]

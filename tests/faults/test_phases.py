@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from averaging import AveragingError, NoGroupError, RoundInDoubtError
-from peers import handshake
+from peers.admission import handshake
 from peers.timeouts import SILENCE_SECONDS
 from tests.faults.tools import PATTERN, PHASES, always_lead, checked_round, finish_checked_step, start_checked_step
 from tests.helpers import PATIENCE, eventually, step_all, wait_for_links

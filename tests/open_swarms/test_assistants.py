@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from averaging import AveragingMode, DiLoCo, LocalSGD, SyncGradients
-from averaging.engine.helper import Helper
-from averaging.engine.rounds.specs import slots_from
-from averaging.protocol.assist_messages import TensorSpec
+from averaging.protocol.wire.assist_messages import TensorSpec
+from averaging.roles.helper import Helper
+from averaging.rounds.specs import slots_from
 from averaging.testing import LocalSwarm
-from peers import relay
 from peers.limits import MAX_BACKLOG_FOR_ONE
-from peers.link import Link
+from peers.mesh import relay
 from peers.roles import Profile, Role
+from peers.transport.link import Link
 from tests.conftest import Run
 from tests.faults.tools import PATTERN, checked_round
 from tests.helpers import all_same, eventually, roster_of, small_model, step_all, together, train_step

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from averaging import LocalSGD, SchemaMismatchError
 from averaging.cli import digits
-from averaging.engine.rounds.clipping import capped, clipped_mean
+from averaging.rounds.aggregators import capped, clipped_mean
 from tests.conftest import Run
 from tests.helpers import (
     all_same,

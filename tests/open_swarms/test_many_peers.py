@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients
-from averaging.protocol import grid, hubs
-from peers import connector
+from averaging.protocol.round import grid, topology
+from peers.mesh import connector
 from tests.helpers import (
     all_same,
     eventually,
@@ -101,7 +101,7 @@ def test_groups_compress_and_keep_the_swarm_s_mean(run, codec):
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(1, max_delay=0)], ids=["sync", "local"])
 def test_past_the_hubs_peers_only_contribute_and_a_hub_that_leaves_is_replaced(run, monkeypatch, strategy):
-    monkeypatch.setattr(hubs, "LEAST_HUBS", 2)
+    monkeypatch.setattr(topology, "LEAST_HUBS", 2)
     monkeypatch.setattr(connector, "UNWANTED_SECONDS", 0.5)
     weights = [torch.nn.Parameter(torch.zeros(3, dtype=torch.float64)) for _ in range(7)]
     optimizers = [torch.optim.SGD([each], 1.0) for each in weights]

@@ -8,15 +8,18 @@ import pytest
 import torch
 
 from averaging import NoGroupError
-from averaging.protocol import bans, messages, wire
+from averaging.protocol.round import bans
+from averaging.protocol.wire import encoding, messages
 from averaging.watching.watcher import Watcher
-from peers import access, handshake, loop, reach, records
+from peers import loop
+from peers.admission import access, handshake
+from peers.discovery import reach, records
+from peers.discovery.hints import Hints
 from peers.errors import LinkError
-from peers.hints import Hints
 from peers.limits import FAILED_DIALS_A_SECOND, MAX_DIAL_BACKS_FOR_ONE_PEER, MOST_FAILED_DIALS
-from peers.link import StreamTransport
 from peers.node import running_host
 from peers.roles import Profile
+from peers.transport.link import StreamTransport
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
 from tests.helpers import PATIENCE, eventually, roster_of, step_all, wait_for_links
@@ -153,7 +156,7 @@ def test_a_peer_that_keeps_spoiling_is_left_out_for_growing_periods_and_taken_ba
     send = roster.send
 
     def send_cut_short(peer, parts, bulk_tag=None):
-        is_data = isinstance(wire.decode(memoryview(parts[0]))[0], messages.Contribution)
+        is_data = isinstance(encoding.decode(memoryview(parts[0]))[0], messages.Contribution)
         send(peer, parts[:1] if is_data else parts, bulk_tag)
 
     roster.send, own = send_cut_short, []

@@ -6,16 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peers import grpc_link, handshake, loop, packets
+from peers import loop
+from peers.admission import handshake
+from peers.discovery.hints import AddressList
 from peers.errors import LinkError
-from peers.hints import AddressList
-from peers.libp2p import Stream
 from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET
-from peers.link import Silence, StreamTransport
-from peers.packets import Packer
 from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
+from peers.transport import grpc_link, packets
+from peers.transport.libp2p import Stream
+from peers.transport.link import Silence, StreamTransport
+from peers.transport.packets import Packer
 from tests.conftest import exactly
 from tests.helpers import roster_of, step_all
 

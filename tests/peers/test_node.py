@@ -14,9 +14,10 @@ import pytest
 import torch
 
 from averaging import AveragingError
-from peers import Node, NodeError, addresses, connector, loop
-from peers.libp2p import _LiveCalls
+from peers import Node, NodeError, addresses, loop
+from peers.mesh import connector
 from peers.node import running_host
+from peers.transport.libp2p import _LiveCalls
 from tests.conftest import exactly
 from tests.helpers import PATIENCE, eventually, is_gone, step_all, wait_for_links
 

@@ -1,7 +1,7 @@
 import pytest
 
 from averaging.watching.watcher import Watcher
-from peers.invitations import Organiser
+from peers.admission.invitations import Organiser
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee
 from tests.conftest import Run

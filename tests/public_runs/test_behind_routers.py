@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import torch
 
-from averaging.engine.state.stored import copies_in
+from averaging.transfer.stored import copies_in
 from tests.helpers import COMMAND, PATIENCE, all_same, eventually
 from tests.open_swarms import internet as network
 from tests.test_docs import ROOT, first_example

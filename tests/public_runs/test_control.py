@@ -5,8 +5,8 @@ import torch
 from msgspec.structs import replace
 
 from averaging import DiLoCo, LocalSGD, RunStoppedError, SyncGradients
-from averaging.engine.helper import Helper
-from averaging.protocol.orders import Order
+from averaging.protocol.run.orders import Order
+from averaging.roles.helper import Helper
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish, through_a_file
 from tests.helpers import PATIENCE, eventually, output_of, start_script, together
 

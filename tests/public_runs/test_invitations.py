@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 import averaging
 from averaging import AveragingError, SyncGradients
-from averaging.engine.helper import Helper
-from peers import access, door
+from averaging.roles.helper import Helper
+from peers.admission import access, gatekeeper
+from peers.admission.invitations import Organiser, revocation_of
 from peers.errors import LinkError
-from peers.invitations import Organiser, revocation_of
 from peers.roles import Role
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish
@@ -73,7 +73,7 @@ def test_a_peer_is_out_once_its_invitation_expires(public, tmp_path):
 
 
 def test_one_invitation_gives_one_seat_which_the_first_keeps(public, monkeypatch):
-    monkeypatch.setattr(door, "DUPLICATE_SECONDS", 1.5)
+    monkeypatch.setattr(gatekeeper, "DUPLICATE_SECONDS", 1.5)
     shared = public.invite("Ada")
     team = [public.join("", SyncGradients(), access_key=shared), public.join("Bob", SyncGradients(), 1)]
     with pytest.raises(AveragingError, match="one invitation gives one seat"):
@@ -92,12 +92,12 @@ def test_only_the_organiser_may(command, key):
 
 
 def test_a_holder_cannot_make_or_change_a_certificate_or_use_another_peers_badge():
-    host = door.Door("host", Role.MEMBER, ORGANISER.invite("run"))
+    host = gatekeeper.Gatekeeper("host", Role.MEMBER, ORGANISER.invite("run"))
     certificate = INVITATION.certificate
 
     def judged(shown, peer="ada"):
         return host.judge(
-            peer, door.Door("ada", Role.MEMBER, replace(INVITATION, certificate=shown)).badge, Role.MEMBER
+            peer, gatekeeper.Gatekeeper("ada", Role.MEMBER, replace(INVITATION, certificate=shown)).badge, Role.MEMBER
         )
 
     assert judged(certificate) is None
@@ -110,7 +110,7 @@ def test_a_holder_cannot_make_or_change_a_certificate_or_use_another_peers_badge
     assert all("no invitation" in judged(each).reason for each in forgeries)
     assert judged(certificate, "eve") and host.judge("eve", None, Role.MEMBER)
     for stranger in (Organiser(Organiser.generate()).invite("run", "Eve"), ORGANISER.invite("other", "Eve")):
-        assert host.judge("eve", door.Door("eve", Role.MEMBER, stranger).badge, Role.MEMBER)
+        assert host.judge("eve", gatekeeper.Gatekeeper("eve", Role.MEMBER, stranger).badge, Role.MEMBER)
     with pytest.raises(LinkError):
         host.decrees.learn([ORGANISER.decree("other", revocation_of("Ada"))])
     assert judged(certificate) is None
@@ -145,9 +145,11 @@ def test_mistakes_with_an_invitation_are_named():
 
 
 def test_many_peer_ids_of_one_invitation_cannot_vote_a_peer_out():
-    own = door.Door("ada", Role.MEMBER, INVITATION)
+    own = gatekeeper.Gatekeeper("ada", Role.MEMBER, INVITATION)
     eve = ORGANISER.invite("run", "Eve")
     for peer in map(str, range(9)):
-        own.on_rebuffed(peer, door.Door(peer, Role.MEMBER, eve).badge, Role.MEMBER, door.Rebuff("go away"))
-        own.on_rebuffed(peer, None, Role.MEMBER, door.Rebuff("go away"))
+        own.on_rejected(
+            peer, gatekeeper.Gatekeeper(peer, Role.MEMBER, eve).badge, Role.MEMBER, gatekeeper.Rejection("go away")
+        )
+        own.on_rejected(peer, None, Role.MEMBER, gatekeeper.Rejection("go away"))
     assert own.is_outnumbered(0) and not own.is_outnumbered(1)

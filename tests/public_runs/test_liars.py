@@ -7,10 +7,10 @@ import torch
 from msgspec.structs import replace
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
-from averaging.engine.helper import Helper
-from averaging.engine.rounds.auditor import Auditor
-from averaging.engine.state.stored import copies_in
-from averaging.protocol import audit
+from averaging.protocol.round import audit
+from averaging.roles.helper import Helper
+from averaging.rounds.audit.auditor import Auditor
+from averaging.transfer.stored import copies_in
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
 from tests.helpers import all_same, copies, eventually, random, roster_of, together, wait_for_links
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.limits import MAX_CREDITED
-from averaging.protocol.credit import OTHERS, credited
-from averaging.protocol.messages import Offer
-from averaging.protocol.shares import shares
+from averaging.protocol.round.shares import shares
+from averaging.protocol.run.credit import OTHERS, credited
+from averaging.protocol.wire.messages import Offer
 from averaging.watching.watcher import Watcher
-from peers.cap import PAYLOAD_SHARE
+from peers.mesh.cap import PAYLOAD_SHARE
 from peers.timeouts import BURST_SECONDS
 from tests.averaging.strategies.trainee import Trainee, through_a_file
 from tests.helpers import roster_of, session_of, together, wait_for_links

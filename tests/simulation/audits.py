@@ -6,8 +6,8 @@ import random
 import struct
 
 from averaging.limits import SKETCH_VALUES
-from averaging.protocol.audit import Audit, Section, audited_reducers
-from averaging.protocol.messages import AveragingMode, Offer, Plan, Seat
+from averaging.protocol.round.audit import Audit, Section, audited_reducers
+from averaging.protocol.wire.messages import AveragingMode, Offer, Plan, Seat
 
 NODE, CLIENT, AUX = AveragingMode
 

@@ -5,9 +5,9 @@ import gc
 import math
 import random
 
-from averaging.protocol import events, grid
-from averaging.protocol.messages import Offer
-from averaging.protocol.participant import Participant
+from averaging.protocol.round import events, grid
+from averaging.protocol.round.participant import Participant
+from averaging.protocol.wire.messages import Offer
 from tests.simulation.network import Clock
 
 DELAY, TRANSFER_SECONDS = 0.02, 0.2

@@ -5,8 +5,8 @@ import dataclasses
 
 import msgspec
 
-from averaging.protocol import events
-from averaging.protocol.messages import Offer, Plan
+from averaging.protocol.round import events
+from averaging.protocol.wire.messages import Offer, Plan
 
 
 class ViolationError(AssertionError):
@@ -44,7 +44,7 @@ class Judge:
 
     def on_seated(self, peer, plan, model):
         """Drift cannot be seen without a fingerprint, so then only the lineage must be the same."""
-        is_checked = bool(plan.seats[plan.peers.index(peer)].offer.standing.fingerprint)
+        is_checked = bool(plan.seats[plan.peers.index(peer)].offer.claim.fingerprint)
         for other, (theirs, was_checked) in self._models[plan.round_id].items():
             is_same = theirs == model if is_checked and was_checked else theirs.lineage == model.lineage
             self.require(is_same, f"seated apart: {peer} has {model}, and {other} has {theirs}")

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 
-from averaging.protocol import events
+from averaging.protocol.round import events
 from peers.timeouts import SILENCE_SECONDS
 
 

@@ -6,9 +6,9 @@ import random
 from dataclasses import dataclass
 
 from averaging.errors import RoundInDoubtError
-from averaging.protocol import events
-from averaging.protocol.messages import AveragingMode, Decided, Offer
-from averaging.protocol.participant import Participant
+from averaging.protocol.round import events
+from averaging.protocol.round.participant import Participant
+from averaging.protocol.wire.messages import AveragingMode, Decided, Offer
 
 
 @dataclass(frozen=True)

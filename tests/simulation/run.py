@@ -1,7 +1,7 @@
 """One training run: peers join, train and flush through a storm of faults, and must end level once it is over."""
 
-from averaging.protocol.positions import best_of
-from averaging.protocol.progress import Rules
+from averaging.protocol.run.positions import best_of
+from averaging.protocol.run.progress import Rules
 from tests.simulation.judge import went_back
 from tests.simulation.trainer import SimulatedKeeper, SimulatedTrainer
 from tests.simulation.world import CLIENT, FAULTS, NODE, PROGRESS_SECONDS, World

@@ -2,10 +2,11 @@
 
 from unittest import mock
 
-from averaging.protocol import grouping, history, participant
-from averaging.protocol.catch_up import CatchUp
-from averaging.protocol.commit import Commit
-from averaging.protocol.history import History
+from averaging.protocol.round import grouping, participant
+from averaging.protocol.round.commit import Commit
+from averaging.protocol.run import history
+from averaging.protocol.run.catch_up import CatchUp
+from averaging.protocol.run.history import History
 from tests.simulation import trainer
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run

@@ -3,8 +3,8 @@
 import collections
 
 from averaging.limits import LEAST_HUBS, MAX_MEMBERS
-from averaging.protocol import events, hubs
-from averaging.protocol.messages import Offer
+from averaging.protocol.round import events, topology
+from averaging.protocol.wire.messages import Offer
 from tests.simulation.crowd import DELAY, Crowd
 
 
@@ -41,7 +41,7 @@ class Star(Crowd):
         self._named = [plan.seats[rank].peer for rank in plan.hubs]
 
     def _follow_the_hubs(self):
-        chosen = hubs.chosen(self._named, self._live.keys(), LEAST_HUBS)
+        chosen = topology.chosen(self._named, self._live.keys(), LEAST_HUBS)
         for name in self._live:
             for other in list(self.links[name]):
                 if other not in self._live:

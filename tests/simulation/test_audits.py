@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.protocol.positions import Position
-from averaging.protocol.seals import Verdict, is_confirmed, verdict_on
-from averaging.protocol.state_messages import AskSeal
-from averaging.protocol.state_messages import Testimony as Word
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.seals import Verdict, is_confirmed, verdict_on
+from averaging.protocol.wire.state_messages import AskSeal
+from averaging.protocol.wire.state_messages import Testimony as Word
 from tests.simulation.audits import AuditedRound
 
 QUESTION = AskSeal(bytes(16), Position(1.0, 1, b"id"), True, 0)

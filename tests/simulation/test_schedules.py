@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from averaging.protocol.actions import InstallDownload
-from averaging.protocol.progress import Rules
+from averaging.protocol.run.actions import InstallDownload
+from averaging.protocol.run.progress import Rules
 from tests.simulation.peer import SimulatedPeer
 from tests.simulation.run import DELAYS, RUN_FAULTS, Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
@@ -104,7 +104,7 @@ def test_a_straggler_holds_no_second_round_at_a_step_that_the_others_are_still_a
     world = SlowRounds()
     world.clock.run(80)
     plans = {plan.round_id: plan for peer in world.peers for _, plan in peer.commits}
-    starts = [plan.seats[0].offer.standing.position.rounds for plan in plans.values()]
+    starts = [plan.seats[0].offer.claim.position.rounds for plan in plans.values()]
     assert min(len(plan.seats) for plan in plans.values()) == 2
     assert len(starts) == len(set(starts)) >= 4
 

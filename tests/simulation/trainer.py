@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from averaging.errors import AveragingError
-from averaging.protocol import actions, events, flush
-from averaging.protocol.catch_up import DownloadFailure, Fetched
-from averaging.protocol.history import History
-from averaging.protocol.messages import Notice, Offer
-from averaging.protocol.positions import Position, RoundRecord, best_of
-from averaging.protocol.progress import Progress
+from averaging.protocol.round import events
+from averaging.protocol.run import actions, flush
+from averaging.protocol.run.catch_up import DownloadFailure, Fetched
+from averaging.protocol.run.history import History
+from averaging.protocol.run.positions import Position, RoundRecord, best_of
+from averaging.protocol.run.progress import Progress
+from averaging.protocol.wire.messages import Notice, Offer
 from tests.simulation.peer import SimulatedPeer
 
 
@@ -215,11 +216,11 @@ class SimulatedTrainer(SimulatedPeer):
             self._unsent = 0.0
         self._sent, self._unsent, self._sent_noise = self._unsent, 0.0, self.model.noise
         fingerprint = self.model.fingerprint if action.checks_weights else b""
-        standing = msgspec.structs.replace(action.standing, samples=self._sent, fingerprint=fingerprint)
+        claim = msgspec.structs.replace(action.claim, samples=self._sent, fingerprint=fingerprint)
         self._snapshot = self.model
         if action.is_alone:
-            return self.history.on_round_ended(RoundRecord({self.name: standing}, self._sent, self._world.new_id()))
-        offer = Offer(self.mode, self._sent, standing=standing)
+            return self.history.on_round_ended(RoundRecord({self.name: claim}, self._sent, self._world.new_id()))
+        offer = Offer(self.mode, self._sent, claim=claim)
         sizes = action.min_size, action.target_size
         super()._take(None, events.Begin(offer, (), b"same", *sizes, action.straggler_wait, action.timeout))
 
@@ -247,9 +248,9 @@ class SimulatedTrainer(SimulatedPeer):
             case events.StartReduce(plan):
                 self._judge.on_seated(self.name, plan, self._snapshot)
             case events.Committed(plan):
-                standings = {seat.peer: seat.offer.standing for seat in plan.seats}
-                samples = sum(standing.samples for standing in standings.values())
-                self._end = RoundRecord(standings, samples, plan.round_id, plan.is_partial)
+                claims = {seat.peer: seat.offer.claim for seat in plan.seats}
+                samples = sum(claim.samples for claim in claims.values())
+                self._end = RoundRecord(claims, samples, plan.round_id, plan.is_partial)
             case events.Failed(error):
                 self._end = error
         super()._carry_out(effect)

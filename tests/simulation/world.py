@@ -5,8 +5,8 @@ import itertools
 import random
 import string
 
-from averaging.protocol import events
-from averaging.protocol.messages import AveragingMode
+from averaging.protocol.round import events
+from averaging.protocol.wire.messages import AveragingMode
 from peers.timeouts import SILENCE_SECONDS
 from tests.simulation.judge import Judge
 from tests.simulation.network import Network

@@ -16,18 +16,18 @@ from averaging.compat.optimizer.delayed import DelayedStep
 from averaging.compat.optimizer.epochs import AveragedGradients, Epochs, LocalUpdates
 from averaging.compat.optimizer.masters import Masters, groups_of
 from averaging.compat.optimizer.views import LocalProgress, StateAverager, Tracker, epochs_of
-from averaging.engine.rounds.result import RoundResult
-from averaging.engine.session import SessionOptions
 from averaging.errors import AveragingError
-from averaging.protocol.progress import Rules
+from averaging.protocol.run.progress import Rules
+from averaging.replica.source import steps_taken
+from averaging.roles.member import SessionOptions
+from averaging.rounds.result import RoundResult
 from averaging.tensors.snapshot import first_non_finite
 from averaging.tensors.sources import as_tuple
 from averaging.training.attachment import Attachment, trainer_of
 from averaging.training.entering import Entry, Setup
-from averaging.training.source import steps_taken
 from averaging.training.trainer import Trainer
-from peers.libp2p import HivemindDHT
 from peers.node import Node, never_listens
+from peers.transport.libp2p import HivemindDHT
 
 logger = logging.getLogger(__name__)
 

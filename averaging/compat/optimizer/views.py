@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from averaging.compat.optimizer.epochs import Epochs
-from averaging.protocol.messages import AveragingMode
-from averaging.protocol.positions import best_of
+from averaging.protocol.run.positions import best_of
+from averaging.protocol.wire.messages import AveragingMode
 from averaging.training.trainer import Trainer
-from peers.libp2p import PeerID, PerformanceEMA
+from peers.transport.libp2p import PeerID, PerformanceEMA
 
 
 @dataclass

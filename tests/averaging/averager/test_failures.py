@@ -49,7 +49,7 @@ def test_one_odd_peer_does_not_stop_the_others(run):
 
 @pytest.mark.parametrize(("usual_seconds", "level"), [(20, "INFO"), (0.1, "WARNING")])
 def test_a_lone_peer_logs_why_it_waits_and_times_out(run, caplog, monkeypatch, usual_seconds, level):
-    monkeypatch.setattr("averaging.protocol.diagnosis.USUAL_START_SECONDS", usual_seconds)
+    monkeypatch.setattr("averaging.protocol.round.diagnosis.USUAL_START_SECONDS", usual_seconds)
     caplog.set_level("INFO", "averaging")
     with pytest.raises(NoGroupError, match=r"no other peer.*same run name"):
         run.averager([torch.zeros(1)]).step(timeout=1)

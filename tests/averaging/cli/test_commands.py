@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from averaging.cli import main
-from peers import Node, access
+from peers import Node
+from peers.admission import access
 from tests.averaging.cli.tools import invoke, start
 from tests.helpers import is_gone, output_of, start_script
 

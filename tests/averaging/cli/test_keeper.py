@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from averaging import DiLoCo, LocalSGD, SyncGradients, attach
-from averaging.engine.helper import Helper
-from averaging.engine.state import stored
-from averaging.protocol.positions import Position
+from averaging.protocol.run.positions import Position
+from averaging.roles.helper import Helper
+from averaging.transfer import stored
 from averaging.watching import backup
 from tests.averaging.cli.tools import invoke, start
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying

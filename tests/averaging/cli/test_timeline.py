@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from averaging import SyncGradients
-from averaging.engine.helper import Helper
+from averaging.roles.helper import Helper
 from averaging.watching import curves, timeline
 from averaging.watching.summary import Departed, PeerStatus, Round, RunStatus
 from averaging.watching.timeline import Timeline

@@ -9,10 +9,12 @@ import safetensors.torch
 import torch
 
 from averaging import SyncGradients
-from averaging.engine.helper import Helper
+from averaging.roles.helper import Helper
 from averaging.watching import backup
 from averaging.watching.watcher import Watcher
-from peers import Node, access, handshake, reach
+from peers import Node
+from peers.admission import access, handshake
+from peers.discovery import reach
 from tests.averaging.cli.tools import invoke, start
 from tests.conftest import Run
 from tests.helpers import PATIENCE, all_same, eventually, loss_of, roster_of, small_model, step_all, together

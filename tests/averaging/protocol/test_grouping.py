@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.protocol import grid
-from averaging.protocol.bans import BanList, Blame
-from averaging.protocol.grouping import arrange, largest_group
-from averaging.protocol.messages import AveragingMode, Join, Offer
+from averaging.protocol.round import grid
+from averaging.protocol.round.bans import BanList, Blame
+from averaging.protocol.round.grouping import arrange, largest_group
+from averaging.protocol.wire.messages import AveragingMode, Join, Offer
 from averaging.timeouts import MAX_BAN_SECONDS
 
 NODE, CLIENT, AUX = AveragingMode

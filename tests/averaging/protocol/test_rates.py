@@ -1,9 +1,9 @@
 import pytest
 
-from averaging.protocol import rates
-from averaging.protocol.messages import Offer, Plan, Seat
-from averaging.protocol.shares import shares
-from peers.packets import Window
+from averaging.protocol.round import rates
+from averaging.protocol.round.shares import shares
+from averaging.protocol.wire.messages import Offer, Plan, Seat
+from peers.transport.packets import Window
 
 
 def plan_of(*measured):

@@ -3,8 +3,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from averaging.protocol.messages import AveragingMode, Offer
-from averaging.protocol.shares import shares
+from averaging.protocol.round.shares import shares
+from averaging.protocol.wire.messages import AveragingMode, Offer
 
 NODE, CLIENT, AUX = AveragingMode
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec import inspect
 
-from averaging.protocol import wire
-from averaging.protocol.messages import Withdraw
-from peers.handshake import PROTOCOL_VERSION
+from averaging.protocol.wire import encoding
+from averaging.protocol.wire.messages import Withdraw
+from peers.admission.handshake import PROTOCOL_VERSION
 
 SHAPES = {2: "0938a611ffcb4290"}
 
@@ -32,16 +32,16 @@ def shape_of(kind):
 
 
 def test_a_change_to_any_message_comes_with_a_new_protocol_version():
-    shape = hashlib.sha256(repr(shape_of(inspect.type_info(wire.AnyMessage))).encode()).hexdigest()[:16]
+    shape = hashlib.sha256(repr(shape_of(inspect.type_info(encoding.AnyMessage))).encode()).hexdigest()[:16]
     assert SHAPES.get(PROTOCOL_VERSION) == shape, "raise PROTOCOL_VERSION if this one is released, and note the shape"
 
 
 def test_a_message_is_known_by_its_tag():
-    assert wire.encode(Withdraw(bytes(16))) == b"\0\0\0\x1c\x92\xa8withdraw\xc4\x10" + bytes(16)
+    assert encoding.encode(Withdraw(bytes(16))) == b"\0\0\0\x1c\x92\xa8withdraw\xc4\x10" + bytes(16)
 
 
 def test_every_timeout_stands_with_the_others_and_gives_its_reason():
-    root = Path(wire.__file__).parents[2]
+    root = Path(encoding.__file__).parents[2]
     for path in [*root.glob("averaging/**/*.py"), *root.glob("peers/*.py")]:
         for line in re.findall(r"^[A-Z_]+_SECONDS = .*", path.read_text(), re.MULTILINE):
             assert path.name == "timeouts.py" and "  # " in line, f"{path}: {line}"

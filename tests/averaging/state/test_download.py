@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from averaging import AveragingError, DecentralizedAverager, TrainingAverager
-from averaging.engine.state import download, report
-from averaging.engine.state.image import Image
+from averaging.transfer import download, report
+from averaging.transfer.image import Image
 from tests.helpers import (
     PATIENCE,
     all_same,
@@ -189,13 +189,13 @@ def test_a_timeout_gives_up_and_says_so(run, caplog):
 
 
 def test_damaged_data_is_refused(run, monkeypatch, caplog):
-    seal = Image.seal
+    seal = Image.hash_pieces
 
     def seal_then_damage(image):
         seal(image)
         image.piece(1)[0] ^= 1
 
-    monkeypatch.setattr(Image, "seal", seal_then_damage)
+    monkeypatch.setattr(Image, "hash_pieces", seal_then_damage)
     run.averager([torch.zeros(200_000)])
     assert run.averager([]).load_state_from_peers() is None
     assert "does not match its digest" in caplog.text

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients
-from averaging.engine.state import download, report
-from averaging.engine.state.image import Image
 from averaging.tensors.average import Average
-from averaging.training.attempt import Attempt
 from averaging.training.joining import Joining
+from averaging.training.running_round import Attempt
+from averaging.transfer import download, report
+from averaging.transfer.image import Image
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, each_strategy, finish, team
 from tests.helpers import all_same, copies, eventually, random, small_model, together
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import averaging
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
-from averaging.engine.state.donor import Donor
 from averaging.training import joining
+from averaging.transfer.donor import Donor
 from tests.averaging.strategies.trainee import (
     STRATEGIES,
     Trainee,

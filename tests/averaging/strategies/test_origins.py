@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from averaging import AveragingError, DiLoCo, LocalSGD, NoGroupError, SyncGradients, attach
-from averaging.protocol.positions import Position, best_of
+from averaging.protocol.run.positions import Position, best_of
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, finish, momentum_sgd, team
 from tests.helpers import all_same, copies, small_model, wait_for_links
 

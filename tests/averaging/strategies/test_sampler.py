@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from averaging import LocalSGD
-from averaging.protocol.passes import Pass
-from averaging.training.shuffle import shuffled
+from averaging.data.shuffle import shuffled
+from averaging.protocol.run.passes import Pass
 from tests.averaging.strategies.trainee import Trainee, team, through_a_file
 from tests.helpers import eventually
 

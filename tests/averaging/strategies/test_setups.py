@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
+from averaging.replica import portable
 from averaging.tensors import trees
-from averaging.training import portable
 from tests.averaging.strategies.trainee import (
     Trainee,
     assert_one_model,

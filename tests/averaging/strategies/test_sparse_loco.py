@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from averaging import SparseLoCo
 from averaging.codecs.sparse import BLOCK, TopK
-from averaging.engine.helper import Helper
+from averaging.roles.helper import Helper
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish, team, through_a_file
 from tests.helpers import all_same, eventually, random, together, wait_for_links
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
-from averaging.protocol.messages import AveragingMode
-from averaging.protocol.report_messages import Report
+from averaging.protocol.wire.messages import AveragingMode
+from averaging.protocol.wire.report_messages import Report
 from averaging.watching.summary import summarise
 from averaging.watching.watcher import Watcher
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, team, through_a_file

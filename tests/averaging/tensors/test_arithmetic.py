@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.engine.rounds.layout import Layout, Terms
-from averaging.engine.rounds.reduction import Reducer
+from averaging.rounds.layout import Layout, Terms
+from averaging.rounds.reduction import Reducer
 from averaging.tensors import trees
 from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.slots import FLOATS, Kind, Slot, pack_flags

@@ -1,0 +1,1 @@
+"""Shares a dataset between the peers of a run."""

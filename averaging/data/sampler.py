@@ -1,0 +1,128 @@
+"""This peer's part of the run's data."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import blake3
+import msgspec
+from torch.utils.data import Sampler
+
+from averaging.data.shuffle import shuffled
+from averaging.limits import MAX_BLOCKS, MAX_DATASETS, MAX_PASSES
+from averaging.protocol.run.passes import Pass, blocks_in, places_of
+from averaging.protocol.wire.fields import Count, Name
+from averaging.protocol.wire.messages import Taken
+
+INDICES_AT_ONCE = 1024
+
+
+class _Cursor(msgspec.Struct):
+    """What is left of the block that this peer is reading."""
+
+    number: Count = 0  # of its pass
+    start: Count = 0
+    stop: Count = 0
+
+
+class _Saved(msgspec.Struct):
+    number: Annotated[int, msgspec.Meta(ge=0, le=MAX_PASSES)]
+    taken: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$", max_length=MAX_BLOCKS // 4)]
+    cursor: _Cursor
+
+
+SavedPlaces = Annotated[dict[Name, _Saved], msgspec.Meta(max_length=2 * MAX_DATASETS)]
+
+
+class DataShares:
+    """Any thread may call it.
+
+    :param seat: returns this peer's rank among the members, and their number.
+    :param post: tells them what is taken.
+    """
+
+    def __init__(self, seat: Callable[[], tuple[int, int]], post: Callable[[Taken], None]) -> None:
+        self._seat = seat
+        self._post = post
+        self._lock = threading.Lock()
+        self._reading = threading.Lock()  # each rank reads on a thread of its own
+        self._passes: dict[str, Pass] = {}  # by dataset, also those that only others have read so far
+        self._cursors: dict[str, _Cursor] = {}
+        self._ready: dict[str, list[int]] = {}  # the next indices of each cursor, last first
+
+    def sampler(self, size: int, seed: int) -> "SwarmSampler":
+        return SwarmSampler(self.reader(size, seed))
+
+    def reader(self, size: int, seed: int) -> Callable[[], int]:
+        """Return what gives the next index."""
+        dataset = blake3.blake3(f"{size} {seed}".encode()).hexdigest(8)
+        with self._lock:
+            if dataset not in self._cursors and len(self._cursors) >= MAX_DATASETS:
+                raise ValueError(f"A run can share at most {MAX_DATASETS} samplers. One is enough for all epochs.")
+            self._cursors.setdefault(dataset, _Cursor())
+        return lambda: self._next(dataset, size)
+
+    def on_taken(self, news: Taken) -> None:
+        with self._lock:
+            if news.dataset in self._passes or news.dataset in self._cursors or len(self._passes) < MAX_DATASETS:
+                self._passes.setdefault(news.dataset, Pass()).merge(news.number, int.from_bytes(news.blocks, "little"))
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            saved = {
+                dataset: _Saved(each.number, f"{each.taken:x}", self._cursors.get(dataset, _Cursor()))
+                for dataset, each in self._passes.items()
+            }
+            return dict(msgspec.to_builtins(saved))
+
+    def load(self, saved: SavedPlaces) -> None:
+        """A peer that is alone goes back to where it was. Otherwise, what has been taken since stays so."""
+        is_alone = self._seat()[1] == 1
+        with self._lock:
+            self._ready.clear()
+            self._cursors = {dataset: _Cursor() for dataset in self._cursors}
+            if is_alone:
+                self._passes.clear()
+            for dataset, each in saved.items():
+                self._passes.setdefault(dataset, Pass()).merge(each.number, int(each.taken, 16))
+                if each.cursor.stop:
+                    self._cursors[dataset] = each.cursor
+        self.announce()
+
+    def announce(self) -> None:
+        with self._lock:
+            for dataset in self._passes:
+                self._announce(dataset)
+
+    def _next(self, dataset: str, size: int) -> int:
+        with self._reading:
+            return self._read(dataset, size)
+
+    def _read(self, dataset: str, size: int) -> int:
+        cursor = self._cursors[dataset]
+        seat = self._seat() if cursor.start >= min(cursor.stop, size) else None  # not under our lock, as it takes one
+        with self._lock:
+            if seat:
+                current = self._passes.setdefault(dataset, Pass())
+                places = places_of(current.take(blocks_in(size), *seat), size)
+                cursor = self._cursors[dataset] = _Cursor(current.number, places.start, places.stop)
+                self._announce(dataset)
+            if not self._ready.get(dataset):
+                places = range(cursor.start, min(cursor.stop, size))[:INDICES_AT_ONCE]
+                self._ready[dataset] = shuffled(places, size, f"{dataset} {cursor.number}")[::-1]
+            cursor.start += 1
+            return self._ready[dataset].pop()
+
+    def _announce(self, dataset: str) -> None:
+        current = self._passes[dataset]
+        self._post(Taken(dataset, current.number, current.taken.to_bytes(MAX_BLOCKS // 8, "little").rstrip(b"\0")))
+
+
+class SwarmSampler(Sampler[int]):
+    """It has no end and no length. A new iterator goes on where the last one stopped."""
+
+    def __init__(self, next_index: Callable[[], int]) -> None:
+        self._next_index = next_index
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._next_index, None)

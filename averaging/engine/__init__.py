@@ -1,1 +1,0 @@
-"""Rounds and state transfer on real links, behind one `Session`."""

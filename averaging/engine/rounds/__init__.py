@@ -1,1 +1,0 @@
-"""Runs the protocol on real links, and streams the tensors."""

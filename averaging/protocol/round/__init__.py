@@ -1,0 +1,1 @@
+"""One round: finding a group, seating it, auditing it and committing it."""

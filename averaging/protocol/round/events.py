@@ -1,0 +1,172 @@
+"""What goes into a `Participant`, and what comes out."""
+
+from dataclasses import dataclass
+
+from averaging.errors import AveragingError
+from averaging.limits import MAX_GROUP
+from averaging.protocol.round.bans import Blame
+from averaging.protocol.wire.fields import Depths, Schema
+from averaging.protocol.wire.messages import CommitMessage, MatchMessage, Offer, Plan
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The user asks for a step."""
+
+    offer: Offer
+    schema: Schema = ()
+    schema_digest: bytes = b""
+    min_size: int = 2
+    target_size: int | None = None
+    straggler_wait: float = 5.0
+    timeout: float | None = None
+    retry: bool = True
+    avoided: frozenset[str] = frozenset()  # peers not to sit with
+    largest: int = MAX_GROUP
+
+    @property
+    def max_size(self) -> int:
+        return max(self.min_size, min(self.target_size or self.largest, self.largest))
+
+
+@dataclass(frozen=True)
+class Resize:
+    min_size: int
+
+
+@dataclass(frozen=True)
+class Overtaken:
+    """These peers are ahead. That ends a search, but not a round that has begun, which may be the one they applied."""
+
+    donors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    pass
+
+
+@dataclass(frozen=True)
+class PeerUp:
+    peer: str
+    is_assistant: bool = False
+
+
+@dataclass(frozen=True)
+class PeerDown:
+    """The link closed, and whatever was on its way is lost."""
+
+    peer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Regridded:
+    """The swarm has grown or shrunk so much that this peer's cells are others."""
+
+    depths: Depths
+
+
+@dataclass(frozen=True)
+class Reseated:
+    """This peer has become a hub, or has stopped being one and only contributes."""
+
+    is_hub: bool
+
+
+@dataclass(frozen=True)
+class Received:
+    peer: str
+    message: MatchMessage | CommitMessage
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """This peer holds the whole result."""
+
+    round_id: bytes
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class ReduceFailed:
+    round_id: bytes
+    reason: str
+    excluded: str = ""  # set if this peer's own values turned out to be unusable
+    blame: Blame | None = None
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """Our shard has long lacked only this member's values, or with None it moves again."""
+
+    round_id: bytes
+    suspect: Blame | None
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that `next_deadline` gave has come."""
+
+
+Event = (
+    Begin
+    | Resize
+    | Overtaken
+    | Cancel
+    | PeerUp
+    | PeerDown
+    | Regridded
+    | Reseated
+    | Received
+    | Reduced
+    | ReduceFailed
+    | Stalled
+    | Tick
+)
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: MatchMessage | CommitMessage
+
+
+@dataclass(frozen=True)
+class StartReduce:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Retrying:
+    """The round was aborted, and the step goes on with the same snapshot."""
+
+    reason: str
+    round_id: bytes
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    peer: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Waiting:
+    reason: str
+    is_usual: bool  # nothing suggests that the wait will not end
+
+
+@dataclass(frozen=True)
+class Committed:
+    plan: Plan
+    digest: bytes
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: AveragingError
+
+
+Effect = Send | StartReduce | Retrying | LeftOut | Waiting | Committed | Failed

@@ -1,0 +1,75 @@
+"""A link's speed, judged from the bytes that crossed it during a round, and what to expect of it in the next."""
+
+import bisect
+from collections.abc import Sequence
+
+from averaging.protocol.wire.messages import AveragingMode, Plan, Seat
+from averaging.timeouts import LEAD_SECONDS, LEAST_MEASURED_SECONDS, QUEUE_SECONDS
+
+MIN_BYTES = 512 << 10
+WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
+LAGS_PER_ANSWER = 6
+LEAD_ROUND_TRIPS = 1.5
+FAST_LINK = 50e6  # bytes a second. Past this the processor is the limit, and pacing only adds to its work.
+
+Sample = tuple[float, int, int]  # a time, and the bytes that had been uploaded and downloaded by then
+
+
+def link_rate(samples: Sequence[Sample]) -> float | None:
+    """Return the lesser of the peak upload and download rates in bytes a second, if the round can tell.
+
+    Averages would not do: a fast peer spends most of a round waiting for the slowest.
+    """
+    times, *totals = zip(*samples, strict=True)
+    if times[-1] - times[0] < LEAST_MEASURED_SECONDS:
+        return None
+    peaks = [_peak(times, total) for total in totals if total[-1] - total[0] >= MIN_BYTES]
+    return min(peaks, default=None)
+
+
+def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
+    moving = [time for time, total, before in zip(times[1:], totals[1:], totals, strict=False) if total > before]
+    window = max(LEAST_MEASURED_SECONDS / 2, (moving[-1] - times[0]) * WINDOW_FRACTION)
+    ends = (bisect.bisect_left(times, time + window) for time in times)
+    return max(
+        (totals[end] - totals[start]) / (times[end] - times[start])
+        for start, end in enumerate(ends)
+        if end < len(times)
+    )
+
+
+def limiting_rate(plan: Plan) -> float | None:
+    """Return the rate of the slowest link, if it is known and is what limits the round."""
+    slowest = min(filter(None, (seat.offer.measured_rate for seat in plan.seats)), default=FAST_LINK)
+    return slowest if slowest < FAST_LINK else None
+
+
+def expected_rates(plan: Plan, me: str) -> dict[str, float]:
+    """Return the bytes a second between this peer and each member, if each spreads its link over its traffic."""
+
+    def load(one: Seat, other: Seat) -> float:
+        return sum(a.share * (b.offer.mode is not AveragingMode.AUX) for a, b in ((one, other), (other, one)))
+
+    if len(plan.seats) <= 2 or not limiting_rate(plan):
+        return {}  # a single link competes with no other, and large packets cost less CPU time
+    own = plan.seats[plan.peers.index(me)]
+    trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat in plan.seats)
+    totals = {
+        seat.peer: seat.share * trainers if seat.offer.mode is AveragingMode.AUX else 1 + seat.share * (trainers - 2)
+        for seat in plan.seats
+    }
+    return {
+        seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
+        for seat in plan.seats
+        if seat is not own and load(own, seat) and own.offer.measured_rate and seat.offer.measured_rate
+    }
+
+
+def slack(plan: Plan) -> float:
+    """Return how long a queue keeps a link busy. Busy processes are slow to acknowledge, and need a longer one."""
+    return QUEUE_SECONDS + LAGS_PER_ANSWER * min(1.0, max(seat.offer.measured_lag for seat in plan.seats))
+
+
+def lead_seconds(plan: Plan, round_trip: float) -> float:
+    """Return how far a member's contributions may run ahead of the means that it has received."""
+    return LEAD_SECONDS + LEAD_ROUND_TRIPS * (round_trip + slack(plan))

@@ -1,0 +1,1 @@
+"""A run's history: positions, catching up, flushing, orders and credit."""

@@ -1,0 +1,151 @@
+"""Where an attached peer stands in its run's history, and the rule for whose model goes on."""
+
+import collections
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from averaging.limits import MAX_LAG, MAX_OPTIONS_BYTES
+from averaging.protocol.run.orders import NO_ORDER, Order
+from averaging.protocol.wire.fields import Amount, Count, Digest, Name, PeerName
+
+MOST_SAMPLES = 1e308  # so that a sum stays an Amount
+
+
+class Position(Struct, frozen=True, array_like=True):
+    """A point in a run's history."""
+
+    samples: Amount  # that the model has learned from, since its origin
+    rounds: Count
+    id: Digest  # of the last round that the whole swarm shared or, before the first, of the weights
+    origin: Digest = b""  # made by the first round of trained weights that the whole swarm shares
+    steps: Count = 0  # of the optimizer, up to the last round. A plain checkpoint has these too.
+    is_loaded: bool = False  # the user chose these weights, and no round has trained them yet
+    is_foreign: bool = False  # the same, and they were saved under another run's name
+
+    @property
+    def lineage(self) -> bytes:
+        """Without an origin, each set of weights is a history of its own."""
+        return self.origin or self.id
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.steps or self.samples)
+
+    def descends_from(self, other: "Position") -> bool:
+        return self.lineage == other.lineage or (not other.origin and self.origin[:8] == other.id[:8])
+
+    def keeps_up_with(self, best: "Position") -> bool:
+        """Peers that average in small groups keep one id, and are never at quite the same point."""
+        return self == best or (self.id == best.id and best.rounds > 0 and best.rounds - self.rounds <= MAX_LAG)
+
+
+def best_of(positions: Iterable[Position]) -> Position:
+    """Within one origin, more samples win. Between origins, samples may be of any size, so steps come first."""
+    heads = {each.lineage: each for each in sorted(dict.fromkeys(positions), key=_key_within_origin)}
+    return max(heads.values(), key=_key_between_origins)
+
+
+def _key_within_origin(each: Position) -> tuple[object, ...]:
+    return each.samples, each.rounds, each.id, each.steps, each.is_loaded, not each.is_foreign
+
+
+def _key_between_origins(each: Position) -> tuple[object, ...]:
+    is_this_run = each.is_trained and not each.is_foreign
+    return is_this_run, each.steps, each.samples, each.is_loaded, each.rounds, each.id, each.origin
+
+
+class Status(Struct, frozen=True, array_like=True):
+    """What a peer gossips between rounds. It may be slightly stale."""
+
+    position: Position
+    samples: Amount = 0.0  # gathered for the next round
+    period: Amount = 0.0  # seconds of training from one chance of a round to the next
+    is_loading: bool = False  # so it is no donor
+    is_away: bool = False  # it will not be level soon, so no round waits for it
+    wants_log: bool = False  # of the rounds since its snapshot
+    is_in_round: bool = False
+    is_flushing: bool = False
+    awaits_trainers: bool = False  # in its flush, perhaps some that we cannot see
+    has_flushed: bool = False  # and has not trained since
+    has_stepped: bool = False
+    is_copying: bool = False  # a keeper, now
+    settings: Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=8)] = ()  # that rounds need to be the same
+    is_due: bool = False  # it is time for a round, and it only trains on until the slower peers are ready
+    steps: Count = 0  # behind its weights, where peers step at their own pace
+    wants_seal: bool = False  # of the state at each position, because it is about to check a snapshot
+
+
+def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
+    """For those who download without knowing the history. Of equals, a trainer has the log of the rounds to come."""
+    return (0, 0) if status.is_loading else (status.position.steps, 1 + (not is_keeper))
+
+
+class Claim(Struct, frozen=True, array_like=True):
+    """What a peer shows when it asks for a seat. It is part of the plan, so all members judge the same facts."""
+
+    position: Position
+    samples: Amount = 0.0
+    steps: Count = 0  # behind its weights, once this round is applied
+    seniority: Count = 0  # rounds since it last took another's state
+    has_been_seated: bool = False  # with others
+    needs_one_group: bool = False
+    is_flushing: bool = False
+    was_repaired: bool = False  # after drift, since its last round
+    fingerprint: Digest = b""  # of weights that should be the same everywhere, when it is time to check
+    remainder: Digest = b""  # in a flush, a fingerprint of the tensors that rounds do not average
+    options: Annotated[bytes, Meta(max_length=MAX_OPTIONS_BYTES)] = b""  # rates and the like, if all take one step
+    arithmetic: Name = ""  # of that step. Where it differs, so do the last bits.
+    groups: Count = 0  # of parameters, in its optimizer
+    name: PeerName = ""
+    new_samples: Amount = 0.0  # that no earlier round has brought. A round of one fragment weighs by more.
+    has_bad_loss: bool = False  # which its metrics leave out
+    order: Order | None = None  # that it has heard of, and that no round has carried yet
+
+
+@dataclass(frozen=True)
+class RoundRecord:
+    """A committed round, as far as the history is concerned."""
+
+    claims: Mapping[str, Claim]
+    samples: float
+    digest: bytes
+    is_partial: bool = False
+    earned: tuple[tuple[str, float], ...] = ()  # samples, by name
+    order: Order = NO_ORDER  # the latest that a member has shown, and that the organiser has signed
+
+    @property
+    def arithmetics(self) -> set[str]:
+        return {claim.arithmetic for claim in self.claims.values()}
+
+    @property
+    def groups(self) -> int:
+        """The parameter groups that every member has."""
+        return min(claim.groups for claim in self.claims.values())
+
+    @property
+    def position(self) -> Position:
+        """Where it leaves every member."""
+        start = best_of(claim.position for claim in self.claims.values())
+        name = start.id if self.is_partial else self.digest[:16]
+        makes_origin = not self.is_partial and (self.samples or start.is_trained)
+        origin = start.origin or (start.id[:8] + self.digest[:8] if makes_origin else b"")
+        steps = max(claim.position.steps for claim in self.claims.values())
+        if not self.samples:
+            return replace(start, rounds=start.rounds + 1, id=name, origin=origin, steps=steps)
+        steps = max(steps, *(claim.steps for claim in self.claims.values()))
+        return Position(min(start.samples + self.samples, MOST_SAMPLES), start.rounds + 1, name, origin, steps)
+
+
+def in_step(claims: Mapping[str, Claim], non_finite: Collection[str] = ()) -> list[str]:
+    """Return the members whose model goes on. Where weights have drifted, that is the majority's."""
+    best = best_of(claim.position for claim in claims.values())
+    level = {peer: each for peer, each in claims.items() if each.position.keeps_up_with(best)}
+    checked = {peer: each for peer, each in level.items() if each.fingerprint and each.position == best}
+    votes = collections.Counter(each.fingerprint for peer, each in checked.items() if peer not in non_finite)
+    ranked = [(votes[each.fingerprint], each.seniority, each.fingerprint) for each in checked.values()]
+    winner = max(ranked)[-1] if ranked else b""
+    return [peer for peer, each in level.items() if peer not in checked or each.fingerprint == winner]

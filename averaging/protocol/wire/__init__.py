@@ -1,0 +1,1 @@
+"""Every message that peers send, with its limits."""

@@ -1,0 +1,247 @@
+"""Everything that peers say about a round, with its limits."""
+
+import enum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from averaging.limits import (
+    MAX_ASSISTANTS,
+    MAX_BLOCKS,
+    MAX_GATHER_BYTES,
+    MAX_HUBS,
+    MAX_METRICS,
+    MAX_PASSES,
+    MAX_SEATS,
+    MAX_SHUNNED,
+    MAX_TEMPLATE_BYTES,
+    MAX_TENSORS,
+)
+from averaging.protocol.run.positions import Claim, Status
+from averaging.protocol.wire.fields import Amount, Count, Depths, Digest, GroupSize, Id, Name, Peers, Reason, Schema
+
+TURNS = 4  # they go round, so no two peers are ever more than two apart
+
+SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
+
+SeatId = Annotated[int, Meta(ge=0, lt=MAX_SEATS)]  # a seat's place in its plan
+
+
+class AveragingMode(enum.Enum):
+    """A NODE contributes and reduces. A CLIENT only contributes, and an AUX peer only reduces."""
+
+    NODE = 0
+    CLIENT = 1
+    AUX = 2
+
+
+class Message(Struct, frozen=True, array_like=True):
+    """Each kind has a tag of its own, which stays when its class is renamed."""
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """What one peer brings to a round."""
+
+    mode: AveragingMode = AveragingMode.NODE
+    weight: Amount = 1.0
+    bandwidth: Amount | None = None
+    excluded: Reason = ""  # why its values must not be used
+    active: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that it wants averaged
+    gather: Annotated[bytes, Meta(max_length=MAX_GATHER_BYTES)] = b""
+    metrics: Annotated[tuple[tuple[Name, float], ...], Meta(max_length=MAX_METRICS)] = ()
+    template: Annotated[bytes, Meta(max_length=MAX_TEMPLATE_BYTES)] = b""  # the shape of its optimizer's state
+    measured_rate: Amount | None = None  # of its link, in bytes a second
+    measured_lag: Amount = 0.0  # how late its event loop runs, in seconds
+    last_round: Digest = b""  # under compression, the round whose averages it keeps as references
+    references: Annotated[bytes, Meta(max_length=MAX_TENSORS // 8)] = b""  # a bit for each tensor that has one
+    last_group: Digest = b""  # the id of its last round
+    is_assistant: bool = False  # an auxiliary peer that is no member: it counts towards no group size
+    claim: Claim | None = None  # of an attached peer
+    hubs: Annotated[int, Meta(ge=0, le=MAX_HUBS)] = 0  # that its run should have, if this peer could be one
+    max_rate: Amount | None = None  # that its user allows, in bytes a second
+
+    @property
+    def is_idle(self) -> bool:
+        """An attached peer with no samples. If no member has any, the idle ones count alike."""
+        return self.claim is not None and not self.weight and not self.excluded
+
+    @property
+    def counted_weight(self) -> float:
+        return 0.0 if self.excluded or self.mode is AveragingMode.AUX else self.weight
+
+
+class Seat(Struct, frozen=True, array_like=True):
+    peer: Annotated[str, Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
+    ticket: Id
+    offer: Offer
+    share: Amount  # of the payload, which it reduces
+
+
+# Matchmaking
+
+
+class Announce(Message, frozen=True, tag="announce"):
+    """I am looking for a group. The lowest `(tier, ticket)` leads, and my earlier ticket is void."""
+
+    ticket: Id
+    tier: Annotated[int, Meta(ge=0, le=3)]
+    schema_digest: Digest
+    turn: Annotated[int, Meta(ge=0, lt=TURNS)] = 0
+    depths: Depths = (0, 0)
+    shunned: Annotated[frozenset[Name], Meta(max_length=MAX_SHUNNED)] = frozenset()  # I will not sit with these
+
+
+class Notice(Message, frozen=True, tag="notice"):
+    """How I am doing."""
+
+    status: Status
+    wants_answer: bool = False
+
+
+class Taken(Message, frozen=True, tag="taken"):
+    """These blocks of this pass over a dataset have been read, by me or by others."""
+
+    dataset: Name
+    number: Annotated[int, Meta(ge=0, le=MAX_PASSES)]
+    blocks: Annotated[bytes, Meta(max_length=MAX_BLOCKS // 8)]
+
+
+class Hubs(Message, frozen=True, tag="hubs"):
+    """These are the hubs that a plan named this many seconds ago, and the assistants that I am linked to."""
+
+    peers: Annotated[tuple[Name, ...], Meta(max_length=MAX_HUBS)]
+    age: Amount
+    assistants: Annotated[tuple[Name, ...], Meta(max_length=MAX_ASSISTANTS)]
+
+
+class Withdraw(Message, frozen=True, tag="withdraw"):
+    ticket: Id
+
+
+class Describe(Message, frozen=True, tag="describe"):
+    """Our digests differ. These are my tensors."""
+
+    schema: Schema
+
+
+class Decline(Message, frozen=True, tag="decline"):
+    """I am an assistant that cannot reduce these tensors, so do not wait for me."""
+
+    schema_digest: Digest
+    reason: Reason
+
+
+class Join(Message, frozen=True, tag="join"):
+    """I follow you until you send a plan or release me."""
+
+    leader_ticket: Id
+    ticket: Id
+    offer: Offer
+    min_size: GroupSize
+    max_size: GroupSize
+    patience: Amount | None  # seconds that I can spare for stragglers
+    linked: Peers
+    straggler_wait: Amount = 0.0
+
+
+class Relink(Message, frozen=True, tag="relink"):
+    """The peers that I have a link to have changed since my Join."""
+
+    linked: Peers
+
+
+class Release(Message, frozen=True, tag="release"):
+    leader_ticket: Id
+    ticket: Id
+
+
+class Dismiss(Message, frozen=True, tag="dismiss"):
+    """You get no seat. Load the state of these donors first or, if there are none, the run is full."""
+
+    ticket: Id
+    donors: Annotated[tuple[Name, ...], Meta(max_length=MAX_SEATS)] = ()
+    has_drifted: bool = False  # your position is right, and your weights are not
+
+
+# A round
+
+
+class RoundMessage(Message, frozen=True):
+    round_id: Id
+
+
+class Plan(RoundMessage, frozen=True, tag="plan"):
+    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
+    is_partial: bool = False  # other groups of the swarm average beside this one
+    hubs: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_HUBS)] = ()  # from the next round on
+
+    @property
+    def peers(self) -> list[str]:
+        return [seat.peer for seat in self.seats]
+
+    @property
+    def voters(self) -> list[str]:
+        """Clients cannot reach each other, so they do not vote, unless one is all there is."""
+        return [seat.peer for seat in self.seats if seat.offer.mode is not AveragingMode.CLIENT] or self.peers
+
+    def contacts(self, peer: str) -> list[str]:
+        """Return the members that `peer` must have a link to."""
+        voters = self.voters
+        return [other for other in (self.peers if peer in voters else voters) if other != peer]
+
+
+class Contribution(RoundMessage, frozen=True, tag="contribution"):
+    """Followed by the sender's values for one chunk."""
+
+    chunk: Count
+
+
+class Mean(RoundMessage, frozen=True, tag="mean"):
+    """Followed by the average of one chunk."""
+
+    chunk: Count
+    clipped: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_SEATS)] = ()
+
+
+class Ready(RoundMessage, frozen=True, tag="ready"):
+    digest: Digest  # empty from an auxiliary peer, which sees only its own shard
+
+
+class Prepare(RoundMessage, frozen=True, tag="prepare"):
+    ballot: Count
+
+
+class Promise(RoundMessage, frozen=True, tag="promise"):
+    ballot: Count
+    accepted: tuple[Count, bool] | None
+
+
+class Propose(RoundMessage, frozen=True, tag="propose"):
+    ballot: Count
+    commit: bool
+
+
+class Accepted(RoundMessage, frozen=True, tag="accepted"):
+    ballot: Count
+    commit: bool
+
+
+class Decided(RoundMessage, frozen=True, tag="decided"):
+    commit: bool
+    reason: Reason = ""
+    is_own_fault: bool = False
+
+
+class Query(RoundMessage, frozen=True, tag="query"):
+    """What became of this round? The plan seated you with this ticket."""
+
+    ticket: Id
+    is_routine: bool = False  # I only ask in case the plan never reached you
+
+
+class Unknown(RoundMessage, frozen=True, tag="unknown"):
+    """I have forgotten that round, which is not to say that it was aborted."""
+
+
+MatchMessage = Announce | Notice | Withdraw | Describe | Decline | Join | Relink | Release | Dismiss | Plan
+CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

@@ -1,0 +1,80 @@
+"""What a peer tells an observer about itself, with its limits."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from averaging.limits import MAX_DEPARTURES, MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
+from averaging.protocol.run.credit import Credit
+from averaging.protocol.run.orders import NO_ORDER, Order
+from averaging.protocol.run.positions import Position
+from averaging.protocol.wire.fields import Count, Digest, Name, PeerName
+from averaging.protocol.wire.messages import AveragingMode, Message
+
+Figure = Annotated[float, Meta(ge=0, le=1e18)]  # small enough to add up
+Loss = Annotated[float, Meta(ge=-1e300, le=1e300)]
+Cause = Annotated[str, Meta(max_length=MAX_NOTE_REASON)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Activity = Literal["joining", "behind", "training", "paused", "stopped", "finishing", "finished"]
+
+
+class Note(Struct, frozen=True, array_like=True):
+    """A round, or a step that failed without one."""
+
+    id: Digest
+    age: Figure
+    seconds: Figure
+    members: Annotated[int, Meta(ge=0, le=MAX_SEATS)]
+    loss: Loss | None
+    failure: Cause
+    step: Count | None = None  # that it has led to, under `attach`
+    has_bad_loss: bool = False  # a member has reported NaN or infinity
+
+
+class Copy(Struct, frozen=True, array_like=True):
+    """The newest state that a keeper has stored, if any."""
+
+    step: Count | None
+    age: Figure | None
+    problem: Cause  # why its last try brought no newer one
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """Where an attached peer or a keeper is in its run."""
+
+    position: Position
+    name: PeerName = ""
+    activity: Activity | None = None
+    order: Order = NO_ORDER
+    samples: Figure = 0.0  # that its name has been credited with
+    credit: Credit = {}  # if it was asked for
+    alone: Cause = ""  # why its last round had no other member, although it knows of some
+
+
+class Gone(Struct, frozen=True, array_like=True):
+    """A link that has closed lately. An observer that saw that peer only through a relay cannot tell why."""
+
+    peer: Name
+    age: Figure
+    reason: Cause
+
+
+class AskReport(Message, frozen=True, tag="ask-report"):
+    wants_credit: bool = False
+
+
+class Report(Message, frozen=True, tag="report"):
+    mode: AveragingMode
+    step: Count | None
+    samples_per_second: Figure | None
+    bandwidth: Figure | None  # in bytes a second
+    rounds: Count
+    failures: Count
+    notes: Annotated[tuple[Note, ...], Meta(max_length=MAX_NOTES)]  # the latest rounds and the latest failures
+    copy: Copy | None = None  # from a keeper
+    pace: Figure | None = None  # seconds of training for one step
+    waiting: Share | None = None  # of its time, that it waits for rounds
+    place: Place | None = None
+    downloaded: Share | None = None  # of the state that it is fetching
+    gone: Annotated[tuple[Gone, ...], Meta(max_length=MAX_DEPARTURES)] = ()
+    parting: Cause | None = None  # it is leaving, and has sent this unasked. It is empty if nothing went wrong.

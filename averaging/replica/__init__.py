@@ -1,0 +1,1 @@
+"""This peer's model, optimizer and scheduler, and how their state is read and written."""

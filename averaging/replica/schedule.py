@@ -1,0 +1,210 @@
+"""Keeps the user's scheduler as many steps along as the weights are, whoever took those steps."""
+
+import collections
+import contextlib
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from averaging.replica import portable
+from averaging.torch_glue.overriding import override
+
+logger = logging.getLogger(__name__)
+
+
+class _Pace(msgspec.Struct):
+    kind: str = ""
+    is_per_step: bool | None = None  # or else by epoch. None until a loop has shown it.
+    is_due: bool = False  # the optimizer has stepped, and the loop is about to step the scheduler
+
+
+class Schedule:
+    """It works without a scheduler too, and then does nothing."""
+
+    def __init__(self, scheduler: Any) -> None:
+        # Accelerate's wrapper has no state of its own, and the loop may call either.
+        is_wrapper = type(scheduler).__module__.startswith("accelerate.")
+        self.scheduler = getattr(scheduler, "scheduler", scheduler) if is_wrapper else scheduler
+        self._kind = type(self.scheduler).__name__
+        self._lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self._step: Callable[..., Any] | None = None  # the real one, while it needs no arguments
+        self._release: Callable[[], object] = lambda: None
+        self._drives = False
+        self._awaits_call = False  # since the last optimizer step
+        self._drops_call = False
+        self._was_loaded = False  # within this step, whose gradients are void then
+        self._votes = 0  # steps that the loop followed with a call, less those that it did not
+        self._is_per_step: bool | None = None
+        self._skipped = 0
+        self._has_warned = False
+
+    def follow(self, lock: contextlib.AbstractContextManager[Any], *, drives: bool) -> None:
+        """Watch the loop's calls. With `drives`, they are dropped, and each step of the run makes one instead."""
+        self._lock = lock
+        if _steps_without_arguments(self.scheduler):
+            self._drives = drives
+            self._step = self.scheduler.step
+            self._release = override(self.scheduler, "step", self._on_call)
+
+    def close(self) -> None:
+        self._release()
+
+    def before_step(self) -> None:
+        if self._awaits_call:
+            self._vote(-1)
+        self._was_loaded = False
+        self._drops_call = False
+
+    def after_step(self, *, has_stepped: bool, had_round: bool) -> None:
+        """A step whose round had no samples still counts for the loop, like one that GradScaler skips."""
+        self._awaits_call = True
+        self._drops_call = not has_stepped and (self._was_loaded or not had_round)
+        if self._drives and has_stepped:
+            self._advance()
+
+    def after_idle_step(self) -> None:
+        """The optimizer has followed the others, with no loop around it."""
+        if self._drives or self._is_per_step:
+            self._advance()
+
+    def skip(self, steps: int) -> None:
+        """The run has taken steps that this peer has not. They wait until the loop has shown how it schedules."""
+        self._skipped += steps
+        while self._skipped and self._is_per_step is not None:
+            self._skipped -= 1
+            self.after_idle_step()
+
+    def entries(self) -> dict[str, Any]:
+        """Return its part of a saved state. Raises UnsendableError."""
+        if self.scheduler is None:
+            return {"scheduler": None}
+        is_due = bool(self._awaits_call and self._is_per_step and not (self._drops_call or self._drives))
+        return {
+            "scheduler": copy.deepcopy(_saved(self.scheduler.state_dict(), "The scheduler's state")),
+            "pace": msgspec.structs.asdict(_Pace(self._kind, self._is_per_step, is_due)),
+        }
+
+    def load(self, entries: Mapping[str, Any]) -> None:
+        """Call `resume` once the optimizer's groups are loaded too."""
+        if self.scheduler is not None and entries["scheduler"] is not None:
+            is_same_kind = _pace_in(entries).kind == self._kind
+            theirs = portable.decode(entries["scheduler"])
+            self.scheduler.load_state_dict(_shaped_like(self.scheduler.state_dict(), theirs, is_same_kind))
+
+    def resume(self, entries: Mapping[str, Any]) -> None:
+        """Take the step that the donor's loop was about to, and drop the one that ours is."""
+        if entries["scheduler"] is None:
+            return
+        self._was_loaded = True
+        self._skipped = 0
+        pace = _pace_in(entries)
+        if self._is_per_step is None:
+            self._is_per_step = pace.is_per_step
+        if pace.is_due:
+            self._advance()
+        self._drops_call |= self._awaits_call and self._is_per_step is not False
+
+    def _advance(self) -> None:
+        if self._step:
+            with self._lock:
+                self._step()
+
+    def _on_call(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._lock:  # or a joiner could copy half of the change
+            if any(each is not None for each in (*args, *kwargs.values())):
+                self._step = None  # the loop says where the schedule is
+            if self._awaits_call:
+                self._warn_if_by_epoch()
+                self._vote(1)
+            is_dropped = self._step is not None and (self._drives or self._drops_call)
+            self._drops_call = False
+            return None if is_dropped else step(*args, **kwargs)
+
+    def _vote(self, vote: int) -> None:
+        self._awaits_call = False
+        self._votes += vote
+        self._is_per_step = self._votes > 0
+
+    def _warn_if_by_epoch(self) -> None:
+        if self._drives and self._step and self._votes < -1 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The loop steps its scheduler only now and then, but with target_batch_size it advances at every swarm "
+                "step. Size it in swarm steps, or leave out scheduler= to keep it by epoch."
+            )
+
+
+def _pace_in(entries: Mapping[str, Any]) -> _Pace:
+    return msgspec.convert(entries.get("pace") or {}, _Pace)
+
+
+def _steps_without_arguments(scheduler: Any) -> bool:
+    held = [scheduler, *getattr(scheduler, "__dict__", {}).values()]
+    if not hasattr(scheduler, "step") or any(isinstance(each, ReduceLROnPlateau) for each in held):
+        return False
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _is_each_peer_s_own(value: object) -> bool:
+    return callable(value) or isinstance(value, torch.optim.Optimizer | torch.device | logging.Logger)
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _is_record(value: object) -> bool:
+    """Such as a dataclass of settings."""
+    try:
+        portable.encode(value, "")
+    except portable.UnsendableError:
+        return hasattr(value, "__dict__") and not isinstance(value, Mapping)
+    return False
+
+
+def _saved(value: Any, where: str) -> Any:
+    if _is_each_peer_s_own(value):
+        return None
+    if _has_state(value):
+        return _saved(value.state_dict(), where)
+    if isinstance(value, Mapping):
+        return {portable.encode(key, where): _saved(each, f"{where}[{key!r}]") for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_saved(each, where) for each in value)
+    return portable.encode(vars(value) if _is_record(value) else value, where)
+
+
+def _shaped_like(own: Any, theirs: Any, is_same_kind: bool) -> Any:
+    """A scheduler copies its state into its attributes unchecked, so admit only what it already has."""
+    if _is_each_peer_s_own(own):
+        return own
+    if _has_state(own):
+        theirs = theirs.state_dict() if _has_state(theirs) else theirs
+        own.load_state_dict(_shaped_like(own.state_dict(), theirs, is_same_kind))
+        return own
+    if isinstance(own, collections.Counter):
+        return collections.Counter(theirs)
+    if isinstance(own, dict):
+        if not isinstance(theirs, dict):
+            raise ValueError("its scheduler is of another kind")
+        if not is_same_kind and any(key not in own for key in theirs if str(key)[0] != "_"):
+            raise ValueError("its scheduler is of another kind")
+        return {
+            key: _shaped_like(each, theirs[key], is_same_kind) if key in theirs else each for key, each in own.items()
+        }
+    if type(own) in (list, tuple) and type(theirs) is type(own) and len(own) == len(theirs):
+        return type(own)(_shaped_like(*pair, is_same_kind) for pair in zip(own, theirs, strict=True))
+    if _is_record(own):
+        vars(own).update(_shaped_like(vars(own), theirs if isinstance(theirs, dict) else vars(theirs), is_same_kind))
+        return own
+    return theirs

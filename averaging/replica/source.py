@@ -1,0 +1,208 @@
+"""An optimizer's parameters, gradients and statistics as slots."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from averaging.limits import MAX_NAME
+from averaging.replica.joint import name_of
+from averaging.replica.state_template import StateTemplates, template_of
+from averaging.tensors.slots import AVERAGED, Floor, Kind, Slot, absent_slot, as_real, slot_for
+from averaging.tensors.snapshot import is_finite
+
+logger = logging.getLogger(__name__)
+
+# The names that torch's optimizers give to sums of squares and to other statistics that are never negative.
+_NON_NEGATIVE = re.compile(r"(^|_)(sq|square|squared|var|variance)(_|$)|^(sum|acc_delta|exp_inf)$")
+
+
+@dataclass
+class Selection:
+    parameters: bool
+    gradients: bool
+    statistics: tuple[str, ...]
+    statistics_are_due: bool = True
+    statistics_may_be_absent: bool = False
+    groups: int | None = None  # how many of the optimizer's take part
+    extras_are_due: bool = True
+
+
+class OptimizerSource:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        selection: Selection,
+        extra_tensors: Iterable[torch.Tensor],
+        names: Iterable[object] | None = None,
+    ) -> None:
+        self.optimizer = optimizer
+        self.selection = selection
+        self.known_names: dict[torch.Tensor, str] = {}
+        self.unwrapped: Callable[[str], str] = str
+        self._extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(extra_tensors)}
+        self.first_groups = len(optimizer.param_groups)  # the later ones are added while it trains
+        self.has_trained = False  # so an empty state means that the optimizer keeps none
+        self._names_seen: set[str] = set()
+        self._names = [] if names is None else [str(name) for name in names]
+        if names is not None and len(self._names) != len(self.parameters()):
+            raise ValueError(
+                f"parameter_names has {len(self._names)} names for the optimizer's {len(self.parameters())} parameters"
+            )
+
+    def note_step(self) -> None:
+        self.has_trained = self.has_trained or any(each.grad is not None for each in self.parameters())
+
+    def averaged_extras(self) -> dict[str, torch.Tensor]:
+        return self._extras
+
+    def shared_extras(self) -> dict[str, torch.Tensor]:
+        """Return what a joiner receives besides the optimizer's tensors."""
+        return self._extras
+
+    def shared_tensors(self) -> dict[str, torch.Tensor]:
+        return {**self.named_parameters(), **self.shared_extras()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def may_resize(self, name: str) -> bool:
+        """Return whether a donor's tensor of this name may have another shape than ours."""
+        return False
+
+    def named_parameters(self, groups: int | None = None) -> dict[str, torch.Tensor]:
+        named: dict[str, torch.Tensor] = {}
+        for group in self.optimizer.param_groups[:groups]:
+            for position, parameter in enumerate(group["params"]):
+                index = len(named)
+                if index < len(self._names):
+                    name = self._names[index]
+                elif parameter in self.known_names:
+                    name = self.known_names[parameter]
+                else:
+                    name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
+                name = self.unwrapped(name)[-MAX_NAME // 2 :]
+                named[f"{name} ({index})" if name in named else name] = parameter
+        return named
+
+    def slots(self) -> list[Slot]:
+        selection = self.selection
+        named = self.named_parameters(selection.groups)
+        slots = []
+        if selection.parameters:
+            slots += [slot_for(name, each, active=each.requires_grad) for name, each in named.items()]
+        if selection.gradients:
+            for each in named.values():
+                if each.grad is not None and each.grad.is_conj():
+                    each.grad = each.grad.resolve_conj()
+            slots += [_slot_of(each, f"{name}.grad", each.grad, Kind.GRADIENT) for name, each in named.items()]
+        for statistic in selection.statistics:
+            slots += self._statistic_slots(statistic, named)
+        extras = self.averaged_extras().items()
+        return slots + [
+            slot_for(name, each, active=selection.extras_are_due, floor=Floor.IF_NON_NEGATIVE) for name, each in extras
+        ]
+
+    def template(self) -> bytes:
+        is_needed = self.selection.statistics and self.selection.statistics_are_due
+        return template_of(self.parameters(), self.optimizer.state) if is_needed else b""
+
+    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
+        if not values:
+            return
+        donors = StateTemplates(templates)
+        groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
+        with torch.inference_mode(False), torch.no_grad():
+            for index, (name, parameter) in enumerate(self.named_parameters().items()):
+                if (gradient := values.get(f"{name}.grad")) is not None:
+                    parameter.grad = _copy_for(parameter, gradient)
+                adopted = {
+                    key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values
+                }
+                if adopted and self._ensure_state(index, parameter, groups[index], donors, adopted):
+                    for key, value in adopted.items():
+                        home = scalar_device(parameter, groups[index])
+                        copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
+                        self.optimizer.state[parameter][key] = copy
+                elif adopted:
+                    logger.warning("%s gets no statistics yet: the other peers' optimizer state is too unusual", name)
+
+    def heal(self) -> None:
+        for state in self.optimizer.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if type(value) is torch.Tensor and value.dtype in AVERAGED and not is_finite(value):
+                    value.zero_()
+
+    def _statistic_slots(self, statistic: str, named: dict[str, torch.Tensor]) -> list[Slot]:
+        states = {name: self.optimizer.state.get(each, {}) for name, each in named.items()}
+        known = sorted({str(key) for state in states.values() for key in state})
+        self._names_seen.update(known)
+        is_absent = statistic not in self._names_seen and (known or self.has_trained)
+        if is_absent and not self.selection.statistics_may_be_absent:
+            raise ValueError(
+                f"{name_of(self.optimizer)} keeps no statistic named {statistic!r}. "
+                f"Its state has: {', '.join(known) or 'nothing'}."
+            )
+        slots = []
+        for name, parameter in named.items():
+            slot = _slot_of(parameter, f"{name}.{statistic}", states[name].get(statistic), Kind.STATISTIC)
+            if slot.tensor is None and statistic == "step":
+                slot.shape = torch.Size()
+                slot.dtype = torch.float32
+            slot.active &= self.selection.statistics_are_due
+            slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
+            slots.append(slot)
+        return slots
+
+    def _ensure_state(
+        self,
+        index: int,
+        parameter: torch.Tensor,
+        group: dict[str, Any],
+        donors: StateTemplates,
+        adopted: dict[str, Any],
+    ) -> bool:
+        if not self.optimizer.state.get(parameter):
+            blank = donors.blank_state(index, parameter, scalar_device(parameter, group))
+            if blank is None:
+                return False
+            _mend_harmful_zeros(blank, adopted.get("exp_avg", adopted.get("grad_avg")), group)
+            self.optimizer.state[parameter] = blank
+        return True
+
+
+def _mend_harmful_zeros(state: dict[str, Any], first_moment: torch.Tensor | None, group: dict[str, Any]) -> None:
+    """A first moment over a second moment of zero is a huge step, and Rprop never recovers from a step size of zero."""
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if key == "step_size":
+            value.fill_(group["lr"])
+        elif first_moment is not None and value.shape == first_moment.shape and _NON_NEGATIVE.search(key):
+            value.copy_(first_moment.abs() if key == "exp_inf" else first_moment.square())
+
+
+def _slot_of(parameter: torch.Tensor, name: str, tensor: torch.Tensor | None, kind: Kind) -> Slot:
+    """Describe a tensor that belongs to `parameter` and may not exist yet."""
+    if tensor is None:
+        return absent_slot(name, parameter, kind)
+    return slot_for(name, tensor, active=parameter.requires_grad, kind=kind)
+
+
+def _copy_for(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers need the parameter's memory format."""
+    copy = torch.empty_like(parameter, dtype=value.dtype.to_complex() if parameter.is_complex() else value.dtype)
+    as_real(copy).copy_(value)
+    return copy
+
+
+def scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.device:
+    return parameter.device if group.get("capturable") or group.get("fused") else torch.device("cpu")
+
+
+def steps_taken(optimizer: torch.optim.Optimizer) -> int:
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    return max((int(state.get("step", 0)) for state in states), default=0)

@@ -1,0 +1,125 @@
+"""A peer with no model that reduces for a run, and relays between its members that cannot reach each other."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+
+from averaging.codecs.sparse import codec_described_as
+from averaging.errors import AveragingError
+from averaging.limits import MAX_REASON
+from averaging.protocol.round.events import Begin
+from averaging.protocol.wire import encoding
+from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
+from averaging.protocol.wire.messages import AveragingMode, Decline, MatchMessage, Offer
+from averaging.roles.gossip import StatusListener
+from averaging.roles.membership import Membership
+from averaging.rounds.compression import Compression
+from averaging.rounds.driver import RoundSettings
+from averaging.rounds.specs import slots_from
+from averaging.rounds.telemetry import Telemetry
+from averaging.tensors.buffers import BufferPool
+from averaging.tensors.slots import digest_of, pack_flags
+from averaging.tensors.snapshot import Snapshot
+from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
+from averaging.transfer.donor import Sharing
+from peers import loop
+from peers.mesh.roster import Roster
+from peers.text import printable
+
+logger = logging.getLogger(__name__)
+
+
+class Assisting(Membership):
+    def __init__(
+        self, roster: Roster, sharing: Sharing | None, telemetry: Telemetry, listener: StatusListener | None
+    ) -> None:
+        super().__init__(roster, sharing=sharing, telemetry=telemetry, listener=listener)
+        self.tasks = loop.Tasks()
+        self._news = asyncio.Event()
+        self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
+
+    async def close(self) -> None:
+        await self.tasks.cancel()
+        await super().close()
+
+    async def serve(self) -> None:
+        current: tuple[Begin, Snapshot] | None = None
+        while not self.roster.closed:
+            digest = self._most_wanted(current[0].schema_digest if current else None)
+            try:
+                if digest is None:
+                    await self._wait_for_news()
+                elif current is None or digest != current[0].schema_digest:
+                    current = self._prepare(digest, await self._fetch_spec(digest))
+                else:
+                    await self._take_part(*current)
+            except (AveragingError, ValueError, TimeoutError) as error:
+                level = logging.INFO if isinstance(error, TimeoutError) else logging.WARNING
+                logger.log(level, "Could not assist: %s", printable(error) or "no member described its tensors")
+                if digest and isinstance(error, ValueError):
+                    self._decline(digest, printable(error))
+                current = None
+                await asyncio.sleep(ASSIST_RETRY_SECONDS)
+
+    def _dispatch(self, peer: str, message: encoding.AnyMessage, data: memoryview) -> None:
+        if isinstance(message, RoundSpec) and self._asked and self._asked[0] == peer and not self._asked[1].done():
+            self._asked[1].set_result(message)
+        elif not isinstance(message, AskSpec):
+            super()._dispatch(peer, message, data)
+        if isinstance(message, MatchMessage):
+            self._news.set()
+
+    def _decline(self, digest: bytes, reason: str) -> None:
+        for peer in self.driver.demand().get(digest, ()):
+            self.roster.send(peer, [encoding.encode(Decline(digest, reason[:MAX_REASON]))])
+
+    def _most_wanted(self, current: bytes | None) -> bytes | None:
+        demand = self.driver.demand()
+        return max([current, *demand], key=lambda digest: len(demand.get(digest or b"", ())) if digest else -1)
+
+    async def _fetch_spec(self, digest: bytes) -> RoundSpec:
+        peer, answer = self._asked = random.SystemRandom().choice(self.driver.demand()[digest]), asyncio.Future()
+        self.roster.send(peer, [encoding.encode(AskSpec(digest))])
+        async with asyncio.timeout(SPEC_SECONDS):
+            while not answer.done():
+                if peer not in self.driver.demand().get(digest, ()):
+                    raise TimeoutError
+                await asyncio.wait([answer], timeout=ASSIST_RETRY_SECONDS)
+        return answer.result()
+
+    def _prepare(self, digest: bytes, spec: RoundSpec) -> tuple[Begin, Snapshot]:
+        if digest_of(spec.schema) != digest:
+            raise ValueError("a member described other tensors than it announced")
+        slots = slots_from(spec.tensors)
+        codec = codec_described_as(spec.codec)
+        if spec.codec and not codec:
+            raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
+        compression = Compression(codec) if codec else None
+        self.driver.settings = RoundSettings(
+            compression=compression, clips=spec.clips, group_sizes=spec.sizes, audits=spec.audits
+        )
+        offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
+        return Begin(offer, spec.schema, digest, min_size=1), Snapshot(slots, BufferPool(), has_values=False)
+
+    async def _take_part(self, request: Begin, snapshot: Snapshot) -> None:
+        """Hold one round, unless the members turn to other tensors first."""
+        step = asyncio.create_task(self.driver.run(request, snapshot, time.monotonic()))
+        step.add_done_callback(lambda _: self._news.set())
+        try:
+            while not step.done():
+                await self._wait_for_news()
+                if self.driver.is_searching and self._most_wanted(request.schema_digest) != request.schema_digest:
+                    return
+        finally:
+            step.cancel()
+            await asyncio.wait([step])
+            if not step.cancelled():
+                step.result()
+
+    async def _wait_for_news(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._news.wait()
+        self._news.clear()

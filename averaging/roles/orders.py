@@ -1,0 +1,31 @@
+"""An order as the organiser signs it, which is a decree on one subject."""
+
+import msgspec
+
+from averaging.protocol.run.orders import NO_ORDER, Order
+from peers.admission.invitations import Decree, Invitation, Organiser
+
+SUBJECT = "order"
+
+
+def decree_for(organiser: Organiser, run: str, order: Order) -> Decree:
+    """It replaces the order whose serial `order` still has."""
+    return organiser.decree(run, SUBJECT, _content(order), after=order.serial)
+
+
+def order_in(decree: Decree | None) -> Order:
+    if decree is None or decree.subject != SUBJECT:
+        return NO_ORDER
+    order = msgspec.msgpack.decode(decree.content, type=Order)
+    return msgspec.structs.replace(order, serial=decree.serial, signature=decree.signature.hex())
+
+
+def is_genuine(order: Order, invitation: Invitation | None) -> bool:
+    if invitation is None:
+        return False
+    signature = bytes.fromhex(order.signature)
+    return invitation.vouches_for(Decree(invitation.certificate.run, SUBJECT, order.serial, _content(order), signature))
+
+
+def _content(order: Order) -> bytes:
+    return msgspec.msgpack.encode([order.lineage, order.lr_scale, order.state])

@@ -1,0 +1,1 @@
+"""Checks that a round's reducers have told the truth."""

@@ -1,0 +1,118 @@
+"""What compression carries from one accepted round to the next."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from averaging.codecs.base import Codec
+from averaging.codecs.feedback import ErrorFeedback
+from averaging.rounds.layout import Chunk, Layout
+from averaging.tensors.buffers import Buffer, BufferPool
+from averaging.tensors.devices import HOST, moved
+from averaging.tensors.slots import FLOATS, Slot, pack_flags
+from averaging.tensors.snapshot import is_finite
+
+
+class Compression:
+    """A codec, its residuals, and the last common average, from which the changes of parameters are measured."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.feedback = ErrorFeedback()
+        self.round = b""  # peers that name the same one hold the same references
+        self.references: dict[str, torch.Tensor] = {}
+        # Where the rest is on a device: the references again, and what this peer has rounded away as a reducer.
+        self.mirrors: dict[str, torch.Tensor] = {}
+        self.debts: dict[str, torch.Tensor] = {}
+        self.scratch = BufferPool()  # for an attempt's residuals
+        self._homes: dict[str, Buffer] = {}  # of each residual: the buffer of the last round that changed it
+
+    def known(self, slots: Sequence[Slot]) -> bytes:
+        return pack_flags([fitting(self.references, slot) is not None for slot in slots])
+
+    def commit(
+        self, digest: bytes, slots: Sequence[Slot], layout: Layout, results: tuple[Buffer, Buffer], residuals: Buffer
+    ) -> None:
+        """`results` are the same, on the host and where the round works."""
+        if not layout.shares_references:
+            self.references = {}
+            self.mirrors = {}
+        earlier = set(self._homes.values())
+        for index, offset in layout.offsets.items():
+            slot = slots[index]
+            if index in layout.remembered:
+                _keep(self.references, slot, results[0].tensor(offset, slot.dtype, slot.shape))
+                if results[1] is results[0]:
+                    self.mirrors.pop(slot.name, None)
+                else:
+                    _keep(self.mirrors, slot, results[1].tensor(offset, slot.dtype, slot.shape))
+            if index in layout.with_feedback:
+                self.feedback.residuals[slot.name] = residuals.tensor(offset, slot.dtype, slot.shape)
+                self._homes[slot.name] = residuals
+            else:
+                self._homes.pop(slot.name, None)
+                self.feedback.residuals.pop(slot.name, None)
+                self.debts.pop(slot.name, None)
+        self.round = digest
+        self.scratch.clear()
+        for buffer in earlier - set(self._homes.values()):
+            self.scratch.give(buffer)
+
+    def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:
+        width = chunk.dtype.itemsize
+        counts = [(stop - start) // width for _, start, stop in chunk.pieces]
+        for (index, start, stop), part in zip(chunk.pieces, debts.split(counts), strict=True):
+            if fitting(self.debts, slot := slots[index]) is None:
+                with torch.inference_mode(False):
+                    self.debts[slot.name] = torch.zeros(slot.shape, dtype=slot.dtype, device="cpu")
+            self.debts[slot.name].view(-1)[start // width : stop // width] = part
+
+    def bring_to(self, device: torch.device) -> None:
+        """Move what a round on `device` needs there. It is there already, except after a load."""
+        residuals = self.feedback.residuals
+        residuals.update(zip(list(residuals), moved(list(residuals.values()), device), strict=True))
+        if device != HOST:
+            missing = {name: each for name, each in self.references.items() if name not in self.mirrors}
+            self.mirrors.update(zip(missing, moved(missing.values(), device), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        residuals = self.feedback.residuals
+        return {
+            "round": self.round.hex(),
+            "references": dict(self.references),
+            # Each with a storage of its own, because torch.save refuses views of one that differ in dtype.
+            "residuals": dict(zip(residuals, map(from_dlpack, moved(residuals.values(), HOST)), strict=True)),
+            "debts": dict(self.debts),
+        }
+
+    def restored(self, state: Mapping[str, Any] | None) -> Self:
+        """Return the same codec with a saved state, or with none. Raises ValueError if the state is unsound."""
+        other = type(self)(self.codec)
+        if state is not None:
+            other.round = bytes.fromhex(state["round"])[:32]
+            other.references = _copies(state["references"])
+            other.feedback.residuals = _copies(state["residuals"])
+            other.debts = _copies(state.get("debts", {}))
+        return other
+
+
+def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:
+    tensor = kept.get(slot.name)
+    return tensor if tensor is not None and (tensor.shape, tensor.dtype) == (slot.shape, slot.dtype) else None
+
+
+def _keep(kept: dict[str, torch.Tensor], slot: Slot, value: torch.Tensor) -> None:
+    with torch.inference_mode(False):
+        place = fitting(kept, slot)
+        kept[slot.name] = value.clone() if place is None or place.device != value.device else place.copy_(value)
+
+
+@torch.inference_mode(False)
+def _copies(saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    for name, tensor in saved.items():
+        if not (isinstance(tensor, torch.Tensor) and tensor.dtype in FLOATS and is_finite(tensor)):
+            raise ValueError(f"what compression kept of {name} is not a finite tensor")
+    layout = torch.contiguous_format
+    return {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in saved.items()}

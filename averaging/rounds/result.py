@@ -1,0 +1,92 @@
+"""What a step returns."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from averaging.protocol.wire.messages import Plan, Seat
+from averaging.tensors import trees
+from peers.text import printable
+from peers.transport.libp2p import PeerID
+
+logger = logging.getLogger(__name__)
+
+
+class RoundResult(dict[PeerID, Any]):
+    """Maps each member's peer id to the `gather` value that it passed to `step`.
+
+    :ivar weights: the weight that each member counted with. It is 0 for excluded and auxiliary members.
+    :ivar metrics: the weighted mean of each metric, over the members that gave a finite value for it.
+    :ivar excluded: why a member's values were left out. It still received the average.
+    :ivar clipped: with `aggregator="clip"`, the members whose values or weight were cut down, and which.
+    :ivar is_partial: whether the swarm averaged in several groups, so that this is only one group's mean.
+    :ivar digest: a hash of the round's plan and average, the same on every member.
+    :ivar attempts: how many groups this step joined.
+    :ivar seconds: the time from the snapshot to the decision.
+    :ivar bytes_sent: what this peer sent for the step, before encryption.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        digest: bytes = b"",
+        attempts: int = 1,
+        seconds: float = 0.0,
+        bytes_sent: int = 0,
+        weights: Sequence[float] | None = None,
+        clipped: Collection[str] = (),
+    ) -> None:
+        counted = dict(zip(plan.peers, weights or (seat.offer.counted_weight for seat in plan.seats), strict=True))
+        seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats if not seat.offer.is_assistant}
+        super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
+        self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
+        reasons = {peer: _clipping(seat, counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()}
+        self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
+        self.weights = {peer: _weight(seat, counted[seat.peer], peer in self.clipped) for peer, seat in seats.items()}
+        self.metrics = _pooled_metrics(plan.seats, counted)
+        self.is_partial = plan.is_partial
+        self.digest = digest.hex()
+        self.attempts = attempts
+        self.seconds = seconds
+        self.bytes_sent = bytes_sent
+
+
+def _weight(seat: Seat, counted: float, was_clipped: bool) -> float:
+    """An attached peer weighs as its own samples, whatever it has carried over from a small group."""
+    if (claim := seat.offer.claim) is None:
+        return counted
+    return min(counted, claim.samples) if was_clipped or seat.offer.excluded else claim.samples
+
+
+def _clipping(seat: Seat, weight: float, was_far: bool) -> str:
+    reasons = ["its values lay far from the others'"] * was_far
+    if 0 < weight < seat.offer.counted_weight:
+        reasons.append(f"its weight of {seat.offer.weight:.4g} counted as {weight:.4g}")
+    return ", and ".join(reasons)
+
+
+def _gathered(seat: Seat) -> Any:
+    try:
+        return trees.unpack(seat.offer.gather)
+    except ValueError as error:
+        logger.warning("The gather value of %s stands as None, because it is %s", seat.peer, error)
+        return None
+
+
+def _pooled_metrics(seats: Sequence[Seat], weights: Mapping[str, float]) -> dict[str, float]:
+    reports: dict[str, list[tuple[float, float]]] = {}
+    for seat in seats:
+        for name, value in dict(seat.offer.metrics).items():
+            usable = reports.setdefault(name, [])
+            if weights[seat.peer] and math.isfinite(value):
+                usable.append((weights[seat.peer], value))
+    return {name: _weighted_mean(pairs) for name, pairs in reports.items()}
+
+
+def _weighted_mean(pairs: list[tuple[float, float]]) -> float:
+    if not pairs:
+        return math.nan
+    heaviest = max(weight for weight, _ in pairs)
+    total = sum(weight / heaviest for weight, _ in pairs)
+    return sum(weight / heaviest / total * value for weight, value in pairs)

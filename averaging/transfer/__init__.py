@@ -1,0 +1,1 @@
+"""Hands a whole, verified state to a peer that joins late, or to a file."""

@@ -1,0 +1,202 @@
+"""Serves snapshots of this peer's state."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from averaging.background import finished_before_exit, in_thread
+from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
+from averaging.protocol.wire import state_messages as messages
+from averaging.protocol.wire import encoding
+from averaging.timeouts import LEASE_SECONDS
+from averaging.transfer.image import Image
+from averaging.transfer.seals import Testify, sealed
+from peers.loop import Tasks
+from peers.mesh.roster import Roster
+from peers.roles import Role
+
+logger = logging.getLogger(__name__)
+
+
+class BusyError(Exception):
+    """The state cannot be copied now, but it can later. The message goes to the joiner."""
+
+
+@dataclass
+class Sharing:
+    """What the averager tells its donor. Any thread may change it."""
+
+    capture: Callable[[bytes], Image]  # given the joiner's query, which is empty for the whole state
+    progress: Callable[[], tuple[int, int]]
+    allowed: bool | None  # None is for a client: only while the run has an assistant
+    priority: float = 0.0
+    testify: Testify | None = None
+
+    def is_on(self, roster: Roster | None) -> bool:
+        return bool(roster and roster.peers(Role.ASSISTANT)) if self.allowed is None else self.allowed
+
+
+@dataclass(eq=False)
+class _Lease:
+    download: bytes
+    query: bytes
+    image: Image | None = None
+    digest: bytes = b""
+    served: set[int] = field(default_factory=set)
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Donor:
+    def __init__(self, roster: Roster, sharing: Sharing) -> None:
+        self._roster = roster
+        self._sharing = sharing
+        self._leases: dict[str, _Lease] = {}
+        self._broken: tuple[str, _Lease] | None = None  # the last lease whose link broke, kept for its return
+        self._capturing: asyncio.Task[None] | None = None
+        self._questions: dict[str, messages.AskSeal] = {}  # each asker's latest, until it is answered
+        self._tasks = Tasks()
+
+    def on_message(self, peer: str, message: messages.ToDonor) -> None:
+        lease = self._leases.get(peer)
+        if lease and lease.download != message.download:
+            lease = None
+        match message:
+            case messages.LetGo():
+                if lease:
+                    self._release(peer)
+            case _ if not self._sharing.is_on(self._roster):
+                self._send(peer, messages.Refusal(message.download, "it does not share its state"))
+            case messages.AskPriority() if lease:  # it is still busy with the manifest
+                self._renew(peer, lease)
+            case messages.AskPriority():
+                is_half_done = self._broken is not None and self._broken[0] == peer  # so it should come back to us
+                progress = (messages.MOST_PROGRESS, 0) if is_half_done else self._sharing.progress()
+                self._send(peer, messages.Priority(message.download, self._sharing.priority, progress))
+            case messages.AskSnapshot() if lease is None:
+                self._on_ask(peer, message)
+            case messages.AskPiece(_, first, count) if lease and lease.image:
+                self._serve(peer, lease, lease.image, range(first, first + count))
+            case messages.AskPiece():
+                self._send(peer, messages.Refusal(message.download, "it no longer holds that snapshot"))
+
+    def on_question(self, peer: str, question: messages.AskSeal) -> None:
+        if peer not in self._questions:
+            self._tasks.spawn(self._answer(peer))
+        self._questions[peer] = question
+
+    async def _answer(self, peer: str) -> None:
+        answered = None
+        while (question := self._questions[peer]) is not answered:
+            testimony = messages.Testimony(question)
+            if testify := self._sharing.testify:
+                with contextlib.suppress(Exception):  # a state that cannot be read is no evidence
+                    testimony = await in_thread(functools.partial(testify, question), "witness")
+            self._send(peer, sealed(self._roster, testimony))
+            answered = question
+        del self._questions[peer]
+
+    def on_peer_down(self, peer: str) -> None:
+        if (lease := self._release(peer)) and lease.image and not lease.query:
+            self._broken = peer, lease
+            asyncio.get_running_loop().call_later(LEASE_SECONDS, self._forget_broken, lease.download)
+
+    async def close(self) -> None:
+        for peer in list(self._leases):
+            self._release(peer)
+        self._broken = None
+        await self._tasks.cancel()
+
+    def _on_ask(self, peer: str, message: messages.AskSnapshot) -> None:
+        self._release(peer)
+        lease = self._leases[peer] = _Lease(message.download, message.query)
+        broken = self._broken
+        if broken and (broken[0] == peer or (not message.query and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
+            self._broken = None
+        if broken and broken[1].image and (broken[0], broken[1].digest) == (peer, message.begun):
+            self._grant(peer, lease, broken[1].image)
+        elif self._capturing is None or self._capturing.done():
+            self._capturing = self._tasks.spawn(self._capture_all())
+
+    def _serve(self, peer: str, lease: _Lease, image: Image, span: range) -> None:
+        if (
+            span.stop > len(image.pieces)
+            or sum(image.pieces[each].nbytes for each in span) > messages.STATE_CHUNK_BYTES
+        ):
+            self._send(peer, messages.Refusal(lease.download, "it has no such pieces"))
+        elif lease.served.isdisjoint(span):
+            lease.served.update(span)
+            self._renew(peer, lease)
+            data = image.piece(span.start) if len(span) == 1 else b"".join(map(image.piece, span))
+            self._roster.send(peer, [encoding.encode(messages.Piece(lease.download, span.start)), data], lease)
+
+    async def _capture_all(self) -> None:
+        """One at a time, and once for all the joiners that ask the same."""
+        while waiting := [lease for lease in self._leases.values() if lease.image is None]:
+            query = waiting[0].query
+            try:
+                await self._capture(query)
+            except BusyError as error:
+                self._refuse_all(query, str(error), is_busy=True)
+            except Exception as error:  # get_current_state is the user's code
+                logger.warning("Could not take a snapshot of the state for a joining peer", exc_info=True)
+                self._refuse_all(query, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)
+
+    async def _capture(self, query: bytes) -> None:
+        held = self._held()
+        if (
+            query
+            and len({lease.image for lease in self._leases.values() if lease.query and lease.image}) >= MAX_REPLAYS
+        ):
+            raise BusyError("it is serving as many joiners as it can")
+        if query or len(held) < MAX_SNAPSHOTS:
+            fresh = await in_thread(functools.partial(self._hashed_capture, query), "snapshot")
+            image = next((other for other in held if other.manifest == fresh.manifest), fresh)
+        else:
+            image = held[-1]
+        for peer, lease in self._leases.items():
+            if lease.image is None and lease.query == query:
+                self._grant(peer, lease, image)
+
+    def _hashed_capture(self, query: bytes) -> Image:
+        image = self._sharing.capture(query)
+        if not image.manifest.hashes:
+            with finished_before_exit():
+                image.hash_pieces()
+        return image
+
+    def _held(self) -> list[Image]:
+        return list(dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.query))
+
+    def _grant(self, peer: str, lease: _Lease, image: Image) -> None:
+        lease.image = image
+        lease.digest = image.digest
+        self._renew(peer, lease)
+        self._send(peer, messages.SnapshotTaken(lease.download, image.manifest))
+
+    def _refuse_all(self, query: bytes, reason: str, *, is_busy: bool) -> None:
+        for peer, lease in list(self._leases.items()):
+            if lease.image is None and lease.query == query:
+                self._send(peer, messages.Refusal(lease.download, reason[:MAX_REASON], is_busy))
+                self._release(peer)
+
+    def _renew(self, peer: str, lease: _Lease) -> None:
+        if lease.expiry:
+            lease.expiry.cancel()
+        lease.expiry = asyncio.get_running_loop().call_later(LEASE_SECONDS, self._release, peer)
+
+    def _release(self, peer: str) -> _Lease | None:
+        if lease := self._leases.pop(peer, None):
+            self._roster.discard(lease)
+            if lease.expiry:
+                lease.expiry.cancel()
+        return lease
+
+    def _forget_broken(self, download: bytes) -> None:
+        if self._broken and self._broken[1].download == download:
+            self._broken = None
+
+    def _send(self, peer: str, message: messages.ToJoiner) -> None:
+        self._roster.send(peer, [encoding.encode(message)])

@@ -1,0 +1,120 @@
+"""Hashes of what all members hold alike. A witness takes them from its tensors, and a joiner from a manifest."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import blake3
+import msgspec
+import torch
+
+from averaging.background import compute
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.progress import progress_in
+from averaging.protocol.run.seals import Verdict, is_confirmed, verdict_on
+from averaging.protocol.wire import encoding
+from averaging.protocol.wire.state_messages import AskSeal, Seal, Testimony
+from averaging.tensors import trees
+from averaging.timeouts import DONOR_STALL_SECONDS
+from averaging.transfer.image import Image, hash_of_tensor
+from peers.mesh.roster import Roster
+from peers.roles import Role
+from peers.transport.identity import signer
+
+Testify = Callable[[AskSeal], Testimony]  # which may block
+
+
+def state_digests(metadata: Mapping[str, Any], tensors: Sequence[Any]) -> list[bytes]:
+    """A tensor may stand as its hash. The frozen part is judged apart, because it is alike on any hardware."""
+    sealed = metadata["sealed"]
+    trained, frozen = (
+        {metadata["names"][index]: tensors[index] for index in sealed[part]} for part in ("trained", "frozen")
+    )
+    return [_digest([trained, {key: metadata[key] for key in sealed["entries"]}]), _digest(frozen)]
+
+
+def round_digest(content: Mapping[str, Any]) -> bytes:
+    return _digest([content["progress"]["position"], content["samples"], content["means"]])
+
+
+def chain_of(round_digests: Sequence[bytes]) -> bytes:
+    return blake3.blake3(b"".join(round_digests)).digest(16)
+
+
+def sealed(roster: Roster, testimony: Testimony) -> Seal:
+    identity = roster.site.records.identity
+    signed = (identity.public_key, identity.sign(_statement(testimony))) if identity else (b"", b"")
+    return Seal(testimony.question.download, testimony, *signed)
+
+
+class Inquiry:
+    """Asks the other members about what one donor offers. Every method runs on the event loop."""
+
+    def __init__(self, roster: Roster, download: bytes) -> None:
+        self._roster = roster
+        self._download = download
+        self._question: AskSeal | None = None
+        self._awaited: set[str] = set()
+        self._testimonies: list[Testimony] = []
+        self._news = asyncio.Event()
+
+    async def verdict(self, donor: str, image: Image, query: bytes) -> Verdict:
+        """Raises ValueError if the offer is malformed."""
+        witnesses = set(self._roster.peers(Role.MEMBER)) - {donor}
+        if not witnesses or self._roster.gatekeeper.is_organisers(donor):
+            return Verdict.BELIEVED
+        question, offered = await compute(lambda: self._claim(image, query))
+        if question is None:
+            return Verdict.BELIEVED
+        self._question = question
+        self._awaited = set(witnesses)
+        self._testimonies = []
+        for peer in witnesses:
+            self._roster.send(peer, [encoding.encode(question)])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DONOR_STALL_SECONDS):
+                while self._awaited and not is_confirmed(offered, self._testimonies, len(witnesses)):
+                    await self._news.wait()
+                    self._news.clear()
+        return verdict_on(offered, self._testimonies)
+
+    def on_seal(self, peer: str, seal: Seal) -> None:
+        if peer not in self._awaited or seal.testimony.question != self._question:
+            return
+        if peer in self._roster.links or signer(seal.public_key, seal.signature, _statement(seal.testimony)) == peer:
+            self._testimonies.append(seal.testimony)
+        self.on_peer_down(peer)
+
+    def on_peer_down(self, peer: str) -> None:
+        self._awaited.discard(peer)
+        self._news.set()
+
+    def _claim(self, image: Image, query: bytes) -> tuple[AskSeal | None, list[bytes]]:
+        metadata, hashes = image.outline()
+        try:
+            rounds = metadata.get("rounds", [])
+            chain = chain_of([round_digest(each) for each in rounds])
+            if query:
+                after = msgspec.msgpack.decode(query, type=Position)
+                return AskSeal(self._download, after, False, len(rounds)) if rounds else None, [chain]
+            parts = state_digests(metadata, hashes) if "sealed" in metadata else [b"", b""]
+            return AskSeal(self._download, progress_in(metadata).position, True, len(rounds)), [*parts, chain]
+        except (AttributeError, LookupError, TypeError, RecursionError):
+            raise ValueError("its state is malformed") from None
+
+
+def _statement(testimony: Testimony) -> bytes:
+    return msgspec.msgpack.encode(["peermean seal", testimony])
+
+
+def _digest(value: object) -> bytes:
+    return blake3.blake3(trees.pack(_canonical(value))).digest(16)
+
+
+def _canonical(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return hash_of_tensor(value)
+    if isinstance(value, Mapping):
+        return [[key, _canonical(value[key])] for key in sorted(value, key=repr)]
+    return [_canonical(each) for each in value] if isinstance(value, list | tuple) else value

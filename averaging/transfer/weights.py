@@ -1,0 +1,88 @@
+"""A run's weights and their place in it, as a safetensors file."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import blake3
+import safetensors
+import safetensors.torch
+import torch
+
+from averaging.protocol.run.positions import Position
+from averaging.protocol.run.progress import Progress, progress_entries, progress_in
+from averaging.tensors import trees
+from averaging.transfer.stored import sync_folder
+from peers.text import printable
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Weights:
+    run: str
+    step: int
+    position: Position
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    schedule: dict[str, Any] = field(default_factory=dict)  # the optimizer's groups, and the scheduler's state
+
+    @classmethod
+    def header_of(cls, path: Path) -> "Weights":
+        """Return all but the tensors. Raises ValueError if `peermean checkpoint` did not write the file."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+            if metadata["peermean_version"] != FORMAT_VERSION:
+                raise ValueError(f"it has format version {printable(metadata['peermean_version'])}. Upgrade peermean")
+            step = int(metadata["step"])
+            position = progress_in(json.loads(metadata["place"])).position if "place" in metadata else unplaced(step)
+            schedule = trees.unpack(bytes.fromhex(metadata["schedule"])) if "schedule" in metadata else {}
+            return cls(metadata["run"], step, position, schedule=schedule)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ValueError(f"it cannot be read ({printable(error)})") from error
+        except KeyError:
+            raise ValueError(
+                "`peermean checkpoint` did not write it. Load it into the model yourself, and pass trained_steps="
+            ) from None
+
+    @classmethod
+    def load(cls, path: Path) -> "Weights":
+        return dataclasses.replace(cls.header_of(path), tensors=safetensors.torch.load_file(path))
+
+    def fingerprint(self) -> bytes:
+        hasher = blake3.blake3()
+        for _, tensor in sorted(self.tensors.items()):
+            hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.digest(16)
+
+    def save(self, path: Path) -> None:
+        """Replace the file in one step, so that a crash leaves either the old one or the new one."""
+        path = path.resolve()
+        draft = path.with_name(f".peermean-{os.urandom(4).hex()}.part")
+        metadata = {"format": "pt", "peermean_version": FORMAT_VERSION, "run": self.run, "step": str(self.step)}
+        metadata["place"] = json.dumps(progress_entries(Progress(self.position)))
+        with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
+            metadata["schedule"] = trees.pack(self.schedule).hex()
+        try:
+            draft.touch()
+            mode = draft.stat().st_mode  # as the umask has it, which safetensors ignores
+            safetensors.torch.save_file(self.tensors, draft, metadata)
+            with contextlib.suppress(PermissionError):  # some drives have no modes
+                draft.chmod(mode)
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
+            draft.replace(path)
+            sync_folder(path.parent)
+        except safetensors.SafetensorError as error:
+            raise OSError(printable(error)) from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def unplaced(step: int) -> Position:
+    """Return the position of weights whose origin is not known."""
+    return Position(0.0, 0, b"", steps=max(0, step))

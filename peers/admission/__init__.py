@@ -1,0 +1,1 @@
+"""Who may take part in a run: keys, invitations, the organiser's decrees and the handshake."""

@@ -1,0 +1,62 @@
+"""The organiser's latest word on each subject. It is kept on disk, so that a restart does not undo it."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from peers.admission.invitations import Decree, Invitation
+from peers.errors import LinkError
+from peers.limits import MAX_DECREES
+
+logger = logging.getLogger(__name__)
+
+SUFFIX = ".decree1"  # with the format's version
+
+
+class Decrees:
+    """A file for each subject, so that several processes can share the folder."""
+
+    def __init__(self, invitation: Invitation, more_folders: Sequence[Path] = ()) -> None:
+        self.latest: dict[str, Decree] = {}
+        self._invitation = invitation
+        name = hashlib.sha256(invitation.organiser + invitation.certificate.run).hexdigest()[:16]
+        roots = [platformdirs.user_state_path("peermean"), *more_folders]
+        self._folders = [root / "decrees" / name for root in roots]
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                for path in folder.glob(f"*{SUFFIX}"):
+                    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):  # a peer brings it again
+                        self._learn(msgspec.msgpack.decode(path.read_bytes(), type=Decree))
+
+    def learn(self, decrees: Iterable[Decree]) -> list[Decree]:
+        """Return those that are news. Raises LinkError for a forged one."""
+        news = [decree for decree in decrees if self._learn(decree)]
+        for folder in self._folders if news else ():
+            try:
+                _store(folder, news)
+            except OSError as error:
+                logger.warning("The organiser's decrees cannot be kept in %s: %s", folder, error.strerror)
+        return news
+
+    def _learn(self, decree: Decree) -> bool:
+        known = self.latest.get(decree.subject)
+        if decree.serial <= known.serial if known else len(self.latest) >= MAX_DECREES:
+            return False
+        if not self._invitation.vouches_for(decree):
+            raise LinkError("it passed on a decree that the organiser has not signed")
+        self.latest[decree.subject] = decree
+        return True
+
+
+def _store(folder: Path, decrees: Iterable[Decree]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for decree in decrees:
+        draft = folder / f".{os.urandom(4).hex()}.part"
+        draft.write_bytes(msgspec.msgpack.encode(decree))
+        draft.replace(folder / f"{hashlib.sha256(decree.subject.encode()).hexdigest()[:16]}{SUFFIX}")

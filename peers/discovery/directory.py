@@ -1,0 +1,105 @@
+"""A run's page in the DHT: the addresses of its peers that accept connections."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from peers.admission.access import RunKey
+from peers.discovery.hints import AddressList, PeerName
+from peers.discovery.records import Record, Records
+from peers.limits import MAX_HINTS, MAX_RUN_NAME, MAX_RUNS
+from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
+
+logger = logging.getLogger(__name__)
+
+RUNS = "peermean-runs"
+
+_OPEN = b"o"
+_ENCRYPTED = b"s"
+
+
+@dataclass(frozen=True)
+class Listing:
+    peer: str
+    record: Record
+    addresses: tuple[str, ...] = ()
+    obstacle: str = ""  # why it is not in the same run as we are
+
+    @property
+    def is_recent(self) -> bool:
+        return self.record.expiration - RECORD_SECONDS > time.time() - RECENT_SECONDS
+
+
+class Directory:
+    """With a key, addresses are encrypted, so outsiders can neither read entries nor make ones that count."""
+
+    def __init__(self, records: Records, me: str, run: str, key: RunKey | None) -> None:
+        self._records = records
+        self._me = me
+        self._run = run
+        self._key = key
+        self._page = f"peermean/{run}"
+
+    async def publish(self, addresses: tuple[str, ...]) -> None:
+        packed = msgspec.msgpack.encode(addresses)
+        with _tolerated("publish to"):
+            value = _ENCRYPTED + self._key.encrypt(packed, self._me) if self._key and addresses else _OPEN + packed
+            await self._records.publish(self._page, value)
+
+    async def name_the_run(self) -> None:
+        with _tolerated("publish to"):
+            await self._records.mention(RUNS, self._run)
+
+    async def look_up(self) -> list[Listing]:
+        """Return the entries, those of our own run and the newest first."""
+        listings = []
+        with _tolerated("read"):
+            for peer, record in (await self._records.fetch(self._page)).items():
+                with contextlib.suppress(msgspec.DecodeError, ValueError):
+                    listings.append(self._read(msgspec.convert(peer, PeerName), record))
+        return sorted(listings, key=lambda each: (bool(each.obstacle), -each.record.expiration))[:MAX_HINTS]
+
+    def _read(self, peer: str, record: Record) -> Listing:
+        kind = record.value[:1]
+        content = record.value[1:]
+        if kind not in (_OPEN, _ENCRYPTED):
+            raise ValueError(kind)
+        if record.value == _OPEN + msgspec.msgpack.encode(()):  # it has left, or only dials out
+            return Listing(peer, record)
+        if (kind == _ENCRYPTED) != bool(self._key):
+            return Listing(peer, record, obstacle=key_mismatch(we_have_one=bool(self._key)))
+        packed = self._key.decrypt(content, peer) if self._key else content
+        if packed is None:
+            return Listing(peer, record, obstacle=WRONG_KEY)
+        return Listing(peer, record, msgspec.msgpack.decode(packed, type=AddressList))
+
+
+WRONG_KEY = "it uses another access key than this peer"
+
+
+def key_mismatch(*, we_have_one: bool) -> str:
+    return (
+        "it has no access key, and this peer has one"
+        if we_have_one
+        else "it needs an access key, and this peer has none"
+    )
+
+
+async def run_names(records: Records) -> list[str]:
+    """Return the runs that somebody has named within the last hour, the latest first."""
+    found = await records.fetch(RUNS)
+    names = [name for name in found if 0 < len(name) <= MAX_RUN_NAME and name == name.strip()]
+    return sorted(names, key=lambda name: -found[name].expiration)[:MAX_RUNS]
+
+
+@contextlib.contextmanager
+def _tolerated(action: str) -> Iterator[None]:
+    """Links do not depend on the DHT, anyone can write there, and the next try may work."""
+    try:
+        yield
+    except Exception as error:
+        logger.debug("Could not %s the DHT: %r", action, error)

@@ -1,0 +1,157 @@
+"""Whether others can connect to this node. It asks a peer to dial back, and does the same for them.
+
+libp2p would answer over the connection that is already open, so the helper makes a plain TCP connection. It dials only
+the address that the request came from, so nobody can aim it at a third party.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated
+
+import msgspec
+
+from peers import addresses
+from peers.admission import handshake
+from peers.errors import LinkError
+from peers.limits import MAX_DIAL_BACK_BYTES, MAX_DIAL_BACKS, MAX_DIAL_BACKS_FOR_ONE_PEER, MAX_PORTS
+from peers.timeouts import CONNECT_SECONDS, DIAL_BACK_SECONDS
+from peers.transport.libp2p import Overlay, Stream
+from peers.transport.link import StreamTransport
+
+logger = logging.getLogger(__name__)
+
+PROTOCOL = "/peermean/dial-back"
+MISSES_TO_LOSE_PROOF = 3
+MAX_HELPERS = 3
+
+_LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
+_Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+_Ports = Annotated[list[_Port], msgspec.Meta(max_length=MAX_PORTS)]
+
+
+class Request(msgspec.Struct):
+    """Every protocol version must keep this and the answer, so that a mismatch can be diagnosed."""
+
+    libp2p_ports: _Ports
+    grpc_port: _Port | None
+
+
+class Answer(msgspec.Struct):
+    host: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.:]{2,45}\Z")]  # where the request came from
+    open_ports: _Ports
+    is_grpc_open: bool
+    # The rest is only for `peermean doctor`.
+    version: int
+    clock: Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+    own_grpc_port: _Port | None
+
+
+class Reach:
+    def __init__(self, overlay: Overlay, insists: bool) -> None:
+        self.is_reachable: bool | None = None  # until a peer has tried
+        self.is_unproven = False  # it has asked, and nobody has answered
+        self.proven: tuple[str, ...] = ()  # addresses that a peer has reached
+        self.grpc_port: int | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._overlay = overlay
+        self._insists = insists
+        self._misses = 0
+        self._requests: dict[str, int] = {}
+        self._minute_began = time.monotonic()
+
+    async def check(self, helpers: Mapping[str, Iterable[str]]) -> None:
+        """One helper that gets through is proof. If none answers, what was known stands."""
+        answers = await self._ask_several(list(helpers.items())[:MAX_HELPERS])
+        if not answers:
+            self.is_unproven = self.is_reachable is None and not self._insists and self._overlay.answers_dial_backs
+            return
+        proven = [_address(answer.host, port) for answer in answers for port in answer.open_ports]
+        self._misses = 0 if proven else self._misses + 1
+        if self.proven and 0 < self._misses < MISSES_TO_LOSE_PROOF:
+            return  # one knock may time out on a link that a round has filled
+        before = (self.is_reachable is not False and not self.is_unproven, self.proven)
+        self.is_unproven = False
+        self.proven = tuple(dict.fromkeys(filter(None, proven)))
+        self.is_reachable = bool(self.proven) or self._insists
+        if before[0] and not self.is_reachable:
+            logger.info("Nobody can connect to this node at %s, so it only dials out", answers[0].host)
+        if before != (self.is_reachable, self.proven):
+            self.on_change()
+
+    async def ask(self, peer: str, where: Iterable[str]) -> Answer:
+        """Raises LinkError or TimeoutError if the peer does not help."""
+        listened = [*map(str, await self._overlay.visible_maddrs()), *self._overlay.host_maddrs]
+        ports = [int(port) for address in listened for port in re.findall(r"/tcp/([1-9]\d*)", address)]
+        request = Request(list(dict.fromkeys(ports))[:MAX_PORTS], self.grpc_port)
+        stream = await self._overlay.open_stream(peer, where, PROTOCOL)
+        transport = StreamTransport(stream.reader, stream.writer)
+        try:
+            async with asyncio.timeout(DIAL_BACK_SECONDS):
+                await transport.write(msgspec.msgpack.encode(request))
+                return msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Answer)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise LinkError("it sent a malformed answer") from error
+        finally:
+            await transport.close()
+
+    async def serve(self, stream: Stream) -> None:
+        transport = StreamTransport(stream.reader, stream.writer)
+        host = addresses.host_of(stream.address)
+        with contextlib.suppress(LinkError, TimeoutError, msgspec.DecodeError, ValueError, RecursionError):
+            if host and not stream.is_relayed and self._admits(stream.peer):
+                async with asyncio.timeout(DIAL_BACK_SECONDS):
+                    request = msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Request)
+                    knocks = [knock(host, port, _LIBP2P_GREETING) for port in request.libp2p_ports]
+                    is_grpc_open, *are_open = await asyncio.gather(knock(host, request.grpc_port), *knocks)
+                    ports = [port for port, is_open in zip(request.libp2p_ports, are_open, strict=True) if is_open]
+                    answer = Answer(host, ports, is_grpc_open, handshake.PROTOCOL_VERSION, time.time(), self.grpc_port)
+                    await transport.write(msgspec.msgpack.encode(answer))
+                    await transport.read(limit=0)  # with no half-close, closing first could lose the answer
+        await transport.close()
+
+    async def _ask_several(self, helpers: list[tuple[str, Iterable[str]]]) -> list[Answer]:
+        asked = [asyncio.create_task(self.ask(*helper)) for helper in helpers]
+        answers = []
+        try:
+            for next_one in asyncio.as_completed(asked):
+                with contextlib.suppress(OSError, EOFError):
+                    answers.append(await next_one)
+                    if answers[-1].open_ports:
+                        break
+        finally:
+            for task in asked:
+                task.cancel()
+            await asyncio.gather(*asked, return_exceptions=True)
+        return answers
+
+    def _admits(self, peer: str) -> bool:
+        if time.monotonic() - self._minute_began > 60:
+            self._requests = {}
+            self._minute_began = time.monotonic()
+        if sum(self._requests.values()) >= MAX_DIAL_BACKS or self._requests.get(peer, 0) >= MAX_DIAL_BACKS_FOR_ONE_PEER:
+            return False
+        self._requests[peer] = self._requests.get(peer, 0) + 1
+        return True
+
+
+async def knock(host: str, port: int | None, greeting: bytes = b"") -> bool:
+    """Return whether the port accepts a connection and sends `greeting`. Nothing is written to it."""
+    with contextlib.suppress(OSError, EOFError):
+        if port is not None:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                reader, writer = await asyncio.open_connection(host, port)
+                with contextlib.closing(writer):
+                    return await reader.readexactly(len(greeting)) == greeting
+    return False
+
+
+def _address(host: str, port: int) -> str:
+    try:
+        return addresses.listen_address(str(ipaddress.ip_address(host)), port)
+    except ValueError:
+        return ""

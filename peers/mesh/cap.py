@@ -1,0 +1,51 @@
+"""A limit on the traffic of a peer's links together, each way."""
+
+import asyncio
+import time
+
+from peers.timeouts import BURST_SECONDS, SMALL_PACKET_DEBT_SECONDS
+from peers.transport.link import Transport
+
+PAYLOAD_SHARE = 0.97  # of the bytes on the wire. The rest are the headers of TLS, HTTP/2 and TCP.
+SMALL_PACKET = 256  # a heartbeat or an acknowledgement
+
+
+class _Lane:
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._busy_until = 0.0
+
+    async def carry(self, nbytes: int) -> None:
+        now = time.monotonic()
+        self._busy_until = max(now - BURST_SECONDS, self._busy_until) + nbytes / self._rate
+        wait = self._busy_until - now - SMALL_PACKET_DEBT_SECONDS * (nbytes <= SMALL_PACKET)
+        if wait > 0:
+            await asyncio.sleep(wait)
+
+
+class Cap:
+    """A packet that is read late is acknowledged late, so the sender's window holds a download back."""
+
+    def __init__(self, bytes_per_second: float) -> None:
+        self.rate = bytes_per_second * PAYLOAD_SHARE
+        self.up = _Lane(self.rate)
+        self.down = _Lane(self.rate)
+
+
+class Capped:
+    def __init__(self, inner: Transport, cap: Cap) -> None:
+        self.route = inner.route
+        self._inner = inner
+        self._cap = cap
+
+    async def read(self) -> bytes:
+        packet = await self._inner.read()
+        await self._cap.down.carry(len(packet))
+        return packet
+
+    async def write(self, packet: bytes) -> None:
+        await self._cap.up.carry(len(packet))
+        await self._inner.write(packet)
+
+    async def close(self) -> None:
+        await self._inner.close()

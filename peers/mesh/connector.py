@@ -1,0 +1,348 @@
+"""Opens the links of one run: finds peers in the DHT, dials those that are wanted, and answers those that dial."""
+
+import asyncio
+import collections
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from peers import addresses
+from peers.admission import handshake
+from peers.admission.access import RunKey
+from peers.admission.gatekeeper import Gatekeeper
+from peers.discovery.directory import Directory
+from peers.discovery.hints import LONG_AGO, Hints
+from peers.discovery.reach import Reach
+from peers.discovery.records import Records
+from peers.errors import LinkError, NodeError, duplicate_identity
+from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER, MAX_LINKS
+from peers.loop import Tasks
+from peers.mesh.cap import Cap, Capped
+from peers.mesh.problems import FULL, Problems
+from peers.roles import Profile, Role
+from peers.tap import Tap
+from peers.timeouts import (
+    DUPLICATE_SECONDS,
+    FIRST_DIALS_SECONDS,
+    HANDSHAKE_SECONDS,
+    LINKING_POLL_SECONDS,
+    LONELY_LOOKUP_SECONDS,
+    LOOKUP_SECONDS,
+    PUBLISH_SECONDS,
+    RETRACT_SECONDS,
+    UNWANTED_SECONDS,
+)
+from peers.transport.grpc_link import Listener
+from peers.transport.libp2p import Overlay, Stream
+from peers.transport.link import Link
+
+logger = logging.getLogger(__name__)
+
+RECORDS_A_SECOND = 20  # a large swarm is looked up less often
+
+DIALING_TOO = "it is dialing this peer itself"
+ALREADY_LINKED = "it already has a link to this peer id"
+
+
+@dataclass
+class Site:
+    """What the runs on one node share."""
+
+    overlay: Overlay
+    records: Records
+    reach: Reach
+    tap: Tap
+    direct: bool
+    listener: Listener | None = None
+
+
+@dataclass(frozen=True)
+class Terms:
+    """On which a peer takes part in one run."""
+
+    key: RunKey | None = None
+    cap: Cap | None = None
+    folders: tuple[Path, ...] = ()  # where the organiser's decrees are kept, besides the user's own
+
+
+class Owner(Protocol):
+    @property
+    def links(self) -> Mapping[str, Link]: ...
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]: ...
+
+    def adopt(self, link: Link) -> None: ...
+
+    def fail(self, error: NodeError) -> None: ...
+
+
+class Connector:
+    def __init__(self, owner: Owner, site: Site, run: str, profile: Profile, terms: Terms) -> None:
+        key = terms.key
+        self.me = str(site.overlay.peer_id)
+        self.gatekeeper = Gatekeeper(self.me, profile.role, key.invitation if key else None, terms.folders)
+        self.exclusion = ""  # why this peer is out of the run
+        self.hints = Hints()
+        self.problems = Problems()
+        self.addresses: tuple[str, ...] = ()  # our own, as published
+        self._owner = owner
+        self._site = site
+        self._run = run
+        self._profile = profile
+        self._key = key
+        self._cap = terms.cap
+        self._directory = Directory(site.records, self.me, run, key)
+        self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
+        self._dialing: dict[str, asyncio.Task[None]] = {}
+        self._accepting: set[str] = set()
+        self._answering: set[str] = set()  # our dial has reached them
+        self._dialing_us: set[str] = set()  # they refused our dial, because theirs is on its way
+        self._handshakes: collections.Counter[str] = collections.Counter()
+        self._wanted_at: dict[Link, float] = {}  # for the links that we opened
+        self._taken_since: float | None = None  # when peers began to say that somebody else has our id
+        self._listed = 0
+        self._is_closed = False
+        self._tasks = Tasks()
+
+    @property
+    def listens(self) -> bool:
+        """Whether others may count on reaching this peer. A member that nobody has dialed back is a client."""
+        return self._may_be_reached and not (self._site.reach.is_unproven and self._profile.role is Role.MEMBER)
+
+    @property
+    def _may_be_reached(self) -> bool:
+        return self._profile.listens and self._site.reach.is_reachable is not False
+
+    async def open(self) -> None:
+        if self._profile.listens:
+            await self._site.overlay.listen(self._protocol, self._on_stream)
+            await self._publish()
+        self._check_admission()
+        self._tasks.spawn(self._keep_dialing())
+        await self.refresh()
+        self._tasks.spawn(self._keep_looking())
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._tasks.cancel()
+        if self._profile.listens:
+            await self._site.overlay.stop_listening(self._protocol)
+        if self.addresses and self._site.tap.admits(self.me):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RETRACT_SECONDS):
+                    await self._directory.publish(())
+
+    async def refresh(self) -> None:
+        """Read the DHT now, and give the peers in it a moment to answer."""
+        self._dialing_us.clear()
+        await self._look_up()
+        began = time.monotonic()
+        while self._is_linking(time.monotonic() - began):
+            await asyncio.sleep(LINKING_POLL_SECONDS)
+
+    def _is_linking(self, seconds: float) -> bool:
+        """A listed peer may be long dead, but one that has answered is worth a whole handshake."""
+        is_lonely = self._profile.role is Role.MEMBER and not self._owner.links  # so it would start the run anew
+        is_expected = self._dialing_us - self._owner.links.keys() or (
+            is_lonely and (self._answering or self._accepting)
+        )
+        return bool(
+            ((self._dialing or self._accepting) and seconds < FIRST_DIALS_SECONDS)
+            or (is_expected and seconds < HANDSHAKE_SECONDS)
+            or (is_lonely and self.gatekeeper.is_outnumbered(0) and not (self.exclusion or self._is_closed))
+        )
+
+    def on_reach_changed(self) -> None:
+        self._tasks.spawn(self._publish())
+        for link in self._owner.links.values():
+            if link.own_profile.listens != self.listens:
+                link.drop("we have learned whether others can reach us, and must say so")
+
+    def dial_due(self) -> None:
+        now = time.monotonic()
+        links = self._owner.links
+        listeners = {peer for peer, link in links.items() if link.profile.listens}
+        is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
+        busy = {self.me, *links, *self._dialing, *self._accepting}
+        room = (
+            0 if self._is_closed or self.exclusion else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
+        )
+        for peer in self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), room):
+            self._dialing[peer] = self._tasks.spawn(self._dial(peer))
+        self._wanted_at = {
+            link: now if is_wanted(link.peer) else when
+            for link, when in self._wanted_at.items()
+            if links.get(link.peer) is link
+        }
+        for link, when in self._wanted_at.items():
+            if now - when > UNWANTED_SECONDS:
+                link.drop("it is no longer a neighbour")
+
+    async def _publish(self) -> None:
+        try:
+            visible = [str(address).partition("/p2p/")[0] for address in await self._site.overlay.visible_maddrs()]
+        except Exception as error:  # the next try may work
+            logger.debug("Could not ask the daemon for our addresses: %r", error)
+            return
+        usable = dict.fromkeys([*self._site.reach.proven, *visible] if self._may_be_reached else [])
+        had_any = bool(self.addresses)
+        self.addresses = tuple(usable)[:MAX_ADDRESSES]
+        if self.addresses or had_any:
+            await self._directory.publish(self.addresses)
+        if self.addresses:
+            self._tasks.spawn(self._directory.name_the_run())
+
+    async def _look_up(self) -> None:
+        listings = await self._directory.look_up()
+        now = time.monotonic()
+        self._listed = len(listings)
+        self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]
+        for each in listings:
+            if not each.obstacle:
+                seen = now if each.is_recent else LONG_AGO
+                record = each.record
+                self.hints.add(each.peer, each.addresses, seen, is_own_word=record.is_signed, record=record.expiration)
+        locked = [each for each in listings if each.obstacle and each.is_recent and each.peer != self.me]
+        self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._profile.role)
+        await self._check_reach(now)
+        self.dial_due()
+
+    async def _check_reach(self, now: float) -> None:
+        """An initial peer that runs plain hivemind cannot dial back, so a peer of the run may have to."""
+        if self._profile.listens and self._site.reach.is_reachable is None and self._site.overlay.initial_peers:
+            others = {peer: self.hints.addresses(peer) for peer in self.hints.presumed_alive(now) - {self.me}}
+            remote = {peer: where for peer, where in others.items() if not all(map(addresses.is_loopback, where))}
+            if remote and not all(map(addresses.is_loopback, self._site.overlay.initial_peers)):
+                await self._site.reach.check(remote)
+
+    async def _keep_looking(self) -> None:
+        delay = 0.25
+        published = time.monotonic()
+        while True:
+            await asyncio.sleep(delay)
+            usual = max(LOOKUP_SECONDS, min(PUBLISH_SECONDS, self._listed / RECORDS_A_SECOND))
+            delay = min(2 * delay, usual if self._owner.links else LONELY_LOOKUP_SECONDS)
+            if time.monotonic() - published > PUBLISH_SECONDS or not self._owner.links:
+                await self._site.overlay.rejoin()
+                await self._publish()
+                published = time.monotonic()
+            await self._look_up()
+
+    async def _keep_dialing(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self._check_admission()
+            self.dial_due()
+
+    def _check_admission(self) -> None:
+        links = self._owner.links
+        for peer, reason in self.gatekeeper.evictions(links).items():
+            links[peer].drop(reason)
+        if not self.exclusion and (reason := self.gatekeeper.exclusion(self._company())):
+            self.exclusion = reason
+            self._owner.fail(NodeError(f"{reason}."))
+
+    def _company(self) -> int:
+        return sum(link.profile.role is not Role.OBSERVER for link in self._owner.links.values())
+
+    def _credentials(self) -> handshake.Credentials:
+        profile = Profile(self._profile.role, self.listens, self._profile.keeps)
+        return handshake.Credentials(self.me, profile, self._key, self.gatekeeper)
+
+    async def _dial(self, peer: str) -> None:
+        try:
+            self._site.tap.check(peer)
+            stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
+            self._answering.add(peer)
+            own = self._credentials()
+            await self._adopt(stream, own.profile, await handshake.dial(stream, own, direct=self._site.direct), True)
+        except (LinkError, TimeoutError) as error:
+            if str(error).endswith(DIALING_TOO) and len(self._dialing_us) < MAX_HANDSHAKES:
+                self._dialing_us.add(peer)
+            if str(error).endswith(ALREADY_LINKED):
+                self._on_identity_taken(peer)
+            elif self._note_rejection(peer, error):
+                self.hints.on_busy(peer, time.monotonic())
+            else:
+                self.hints.on_failed(peer, time.monotonic())
+            if peer not in self._owner.links:
+                self.problems.note(peer, error)
+        finally:
+            del self._dialing[peer]
+            self._answering.discard(peer)
+
+    def _note_rejection(self, peer: str, error: Exception) -> bool:
+        """Return whether this peer's place in the run is in question."""
+        if not isinstance(error, handshake.RejectedError):
+            return False
+        self.gatekeeper.on_rejected(peer, error.badge, error.role, error.rejection)
+        self._check_admission()
+        return self.gatekeeper.is_outnumbered(self._company())
+
+    def _on_identity_taken(self, peer: str) -> None:
+        now = time.monotonic()
+        self._taken_since = None if self._owner.links else self._taken_since or now
+        if self._taken_since and now - self._taken_since > DUPLICATE_SECONDS:
+            self.hints.on_unlinked(peer, now, for_good=True)
+            self._owner.fail(duplicate_identity(self.me))
+        else:
+            self.hints.on_busy(peer, now)
+
+    async def _on_stream(self, stream: Stream) -> None:
+        is_crowded = self._handshakes.total() >= MAX_HANDSHAKES
+        if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
+            stream.writer.close()
+        else:
+            self._handshakes[stream.peer] += 1
+            self._tasks.spawn(self._accept(stream))
+
+    async def _accept(self, stream: Stream) -> None:
+        peer = stream.peer
+        refusal = self._refusal(stream.peer)
+        own = self._credentials()
+        if not refusal:
+            self._accepting.add(peer)
+        try:
+            await self._adopt(stream, own.profile, await handshake.accept(stream, own, self._site.listener, refusal))
+        except (LinkError, TimeoutError) as error:
+            self._note_rejection(peer, error)
+            is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
+            if (not refusal or isinstance(error, handshake.VersionError)) and not is_outsider:
+                self.problems.note(peer, error)
+        finally:
+            self._handshakes -= collections.Counter([peer])
+            if not refusal:
+                self._accepting.remove(peer)
+
+    def _refusal(self, peer: str) -> str:
+        # A link is never replaced: both ends must see the old one close before a new one opens.
+        if peer in self._owner.links or peer in self._accepting:
+            return ALREADY_LINKED
+        if peer in self._dialing and self.me < peer:
+            return DIALING_TOO
+        if not self._site.tap.admits(peer):
+            return "the network is partitioned"
+        return FULL if self._room_for_links() <= 0 else ""
+
+    def _room_for_links(self) -> int:
+        return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
+
+    async def _adopt(self, stream: Stream, own: Profile, meeting: handshake.Meeting, dialed: bool = False) -> None:
+        transport, profile, badge = meeting
+        if self._is_closed or stream.peer in self._owner.links:
+            await transport.close()
+            return
+        transport = self._site.tap.wrap(stream.peer, transport)
+        link = Link(stream.peer, Capped(transport, self._cap) if self._cap else transport, profile, own, stream.address)
+        self.gatekeeper.on_linked(link.peer, badge, profile.role)
+        self.problems.forget(link.peer)
+        self.hints.on_linked(link.peer, dialed=dialed)
+        self._taken_since = None
+        if dialed and own.role is not Role.OBSERVER:
+            self._wanted_at[link] = time.monotonic()
+        self._owner.adopt(link)

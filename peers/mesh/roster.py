@@ -1,0 +1,288 @@
+"""The peers of one run: kept on persistent links, introduced to each other, and relayed for where need be."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Protocol
+
+import msgspec
+
+from peers import addresses
+from peers.admission.invitations import Decree
+from peers.discovery.hints import AddressList, PeerName
+from peers.errors import LinkError, NodeError
+from peers.limits import MAX_DECREES, MAX_LINKS
+from peers.loop import Tasks
+from peers.mesh import relay
+from peers.mesh.connector import Connector, Site, Terms
+from peers.roles import Departure, Profile, Role
+from peers.text import printable
+from peers.timeouts import GREETING_SECONDS
+from peers.transport.link import Link
+from peers.transport.packets import Buffer
+
+logger = logging.getLogger(__name__)
+
+RELAY_CLOSED = "the way to it through a relay has closed"
+
+_FOR_MEMBER = b"m"
+_INTRODUCTIONS = b"r"
+_DECREES = b"d"
+_Decrees = Annotated[list[Decree], msgspec.Meta(max_length=MAX_DECREES)]
+_Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_LINKS + 1)]
+
+
+class RosterListener(Protocol):
+    """Whoever uses a roster. Every call comes on the event loop."""
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
+        """Given the peers that seem to be alive and to accept connections, return a test for who to dial."""
+
+    def on_peer_up(self, peer: str) -> None:
+        """There is a way to it now: a link, or a relay."""
+
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
+        """There is no way to it any more."""
+
+    def on_rerouted(self, peer: str) -> None:
+        """The way to it has changed, and messages that were on the old one may be lost."""
+
+    def on_link_up(self, link: Link) -> None: ...
+
+    def on_link_down(self, link: Link, reason: str) -> None: ...
+
+    def on_message(self, peer: str, message: memoryview) -> None:
+        """Raise LinkError to refuse the message and drop the link."""
+
+    def on_node_failure(self, error: NodeError) -> None: ...
+
+
+class Roster:
+    listener: RosterListener
+
+    def __init__(self, site: Site, run: str, profile: Profile, terms: Terms) -> None:
+        self.links: dict[str, Link] = {}
+        self.closed = self._is_open = False
+        self.on_decree: Callable[[Decree], None] = lambda decree: None
+        self.site = site
+        self.cap = terms.cap
+        self._connector = Connector(self, site, run, profile, terms)
+        self.gatekeeper = self._connector.gatekeeper
+        self._past_traffic = 0, 0
+        self.me = self._connector.me
+        self.problems = self._connector.problems
+        self._forwarder = relay.Forwarder(self.links, profile.role)
+        self._routes = relay.Routes(self.links, self.me, profile.role)
+        self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
+        self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
+        self._tasks = Tasks()
+
+    async def open(self, listener: RosterListener) -> None:
+        """Join the run, and return once the peers that are in it now have had time to answer."""
+        self.listener = listener
+        self._is_open = True
+        await self._connector.open()
+        await self._wait_for_greetings()
+
+    async def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            await asyncio.gather(self._connector.close(), *(link.leave() for link in list(self.links.values())))
+            await self._tasks.cancel()
+
+    async def refresh(self) -> None:
+        await self._connector.refresh()
+        await self._wait_for_greetings()
+
+    @property
+    def is_reachable(self) -> bool:
+        """A peer that listens only on loopback is not, once it has met a peer on another machine."""
+        own = self._connector.addresses
+        is_local = bool(own) and all(map(addresses.is_loopback, own))
+        has_met_remote = is_local and not all(addresses.is_loopback(link.address) for link in list(self.links.values()))
+        return self._connector.listens and not has_met_remote
+
+    def peers(self, role: Role) -> list[str]:
+        """Return the linked and relayed peers in this role. Any thread."""
+        return [peer for peer, way in self._ways.items() if way.profile.role is role]
+
+    def keepers(self) -> list[str]:
+        return [peer for peer, way in self._ways.items() if way.profile.keeps]
+
+    def profile_of(self, peer: str) -> Profile:
+        return self._ways[peer].profile
+
+    def out_of_reach(self) -> list[str]:
+        """Return a sentence for each peer that is listed under the run's name, and that there is no way to."""
+        return [text for peer, text in self.problems.of_the_listed().items() if peer not in self._ways]
+
+    def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
+        if link := self.links.get(peer):
+            self.site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
+        elif way := self._ways.get(peer):
+            self.site.tap.on_message(parts, functools.partial(relay.send_through, way.link, peer, parts, bulk_tag))
+
+    def discard(self, bulk_tag: object) -> None:
+        for link in self.links.values():
+            link.discard(bulk_tag)
+
+    def expect(self, rates: Mapping[str, float], slack: float) -> None:
+        """Tell the links how many bytes a second they are about to carry, where that is known."""
+        for peer, link in self.links.items():
+            link.expect(rates.get(peer), slack)
+
+    def round_trip(self, peers: Iterable[str]) -> float:
+        """Return the longest round trip to any of `peers`, as far as it is known."""
+        return max((link.round_trip for peer in peers if (link := self.links.get(peer))), default=0.0)
+
+    def traffic(self) -> tuple[int, int]:
+        """Return the bulk bytes that have been uploaded and downloaded on the present links."""
+        totals = [link.traffic for link in self.links.values()]
+        return sum(up for up, _ in totals), sum(down for _, down in totals)
+
+    def total_traffic(self) -> tuple[int, int]:
+        """The same, with the links that have closed. Any thread."""
+        totals = [self._past_traffic, *(link.traffic for link in list(self.links.values()))]
+        return sum(up for up, _ in totals), sum(down for _, down in totals)
+
+    @property
+    def exclusion(self) -> str:
+        """Why this peer is out of the run, or an empty string."""
+        return self._connector.exclusion
+
+    def expel(self, peer: str, reason: str) -> None:
+        """Turn it away from now on. Its link closes in a moment, after what we have already sent it."""
+        self.gatekeeper.bar(peer, reason)
+
+    def proclaim(self, decrees: Iterable[Decree]) -> None:
+        """Learn them, and pass on those that are news."""
+        news = self.gatekeeper.decrees.learn(decrees) if self.gatekeeper.decrees else []
+        self._pass_on(self.links.values(), news)
+        for decree in news:
+            self.on_decree(decree)
+
+    # What the host and the connector call.
+
+    def on_reach_changed(self) -> None:
+        if not self.closed:
+            self._connector.on_reach_changed()
+
+    def fail(self, error: NodeError) -> None:
+        if self._is_open:
+            self.listener.on_node_failure(error)
+
+    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
+        return self.listener.neighbourhood(others)
+
+    def adopt(self, link: Link) -> None:
+        self.links[link.peer] = link
+        self._greetings[link.peer] = asyncio.Future()
+        self._tasks.spawn(self._serve(link))
+        self._pass_on([link], list(self.gatekeeper.decrees.latest.values()) if self.gatekeeper.decrees else [])
+        self._forwarder.on_links_changed({})  # first, so that a newcomer that has our greeting knows of all our guests
+        known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
+        self._introduce([link], {**known, self.me: self._connector.addresses})
+        logger.debug("Linked to %s over %s", link.peer, link.route)
+        self._update_ways()
+        self.listener.on_link_up(link)
+
+    async def _wait_for_greetings(self) -> None:
+        if self._greetings:
+            await asyncio.wait(self._greetings.values(), timeout=GREETING_SECONDS)
+
+    def _note_greeting(self, peer: str) -> bool:
+        """Return whether it was the first."""
+        if awaited := self._greetings.pop(peer, None):
+            awaited.set_result(None)
+        return awaited is not None
+
+    async def _serve(self, link: Link) -> None:
+        reason = "we left"
+        try:
+            reason = await link.run(functools.partial(self._on_message, link))
+        finally:
+            del self.links[link.peer]
+            self._routes.on_unlinked(link)
+            self.gatekeeper.on_unlinked(link.peer)
+            self._past_traffic = self._past_traffic[0] + link.traffic[0], self._past_traffic[1] + link.traffic[1]
+            self._note_greeting(link.peer)
+            self._connector.hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left)
+            if link.profile.role is not Role.OBSERVER:
+                self.problems.note(link.peer, reason)
+            if not self.closed:
+                self.listener.on_link_down(link, reason)
+                self._forwarder.on_links_changed({link.peer: link.departure})
+                self._update_ways({link.peer: link.departure}, reason)
+
+    def _on_message(self, link: Link, message: memoryview) -> None:
+        kind = message[:1]
+        body = message[1:]
+        if self.closed:
+            return
+        if kind == _FOR_MEMBER:
+            self.listener.on_message(link.peer, body)
+        elif kind == _INTRODUCTIONS:
+            self._on_introductions(link, body, pass_on=self._note_greeting(link.peer))
+        elif kind == _DECREES:
+            self._on_decrees(body)
+        elif kind == relay.PLEASE_FORWARD:
+            self._forwarder.forward(link.peer, body)
+        elif kind == relay.FORWARDED:
+            self._on_forwarded(link, body)
+        elif kind == relay.GUESTS:
+            self._update_ways(self._routes.on_guests(link, body))
+        else:
+            raise LinkError("it sent a message of an unknown kind")
+
+    def _on_decrees(self, packed: memoryview) -> None:
+        try:
+            decrees = msgspec.msgpack.decode(packed, type=_Decrees)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise LinkError(f"it sent malformed decrees: {printable(error)}") from error
+        self.proclaim(decrees)
+
+    @staticmethod
+    def _pass_on(links: Iterable[Link], decrees: list[Decree]) -> None:
+        for link in links if decrees else ():
+            link.send([_DECREES, msgspec.msgpack.encode(decrees)])
+
+    def _on_forwarded(self, link: Link, envelope: memoryview) -> None:
+        try:
+            if letter := self._routes.receive(link.peer, envelope):
+                self.listener.on_message(*letter)
+        except LinkError as error:  # which is not the relay's fault
+            logger.debug("A relayed message was refused: %s", error)
+
+    def _update_ways(self, gone: Mapping[str, Departure] = {}, reason: str = RELAY_CLOSED) -> None:
+        """Tell the listener what has changed. Peers behind a relay that has gone, go as it did."""
+        before, self._ways = self._ways, self._routes.best()
+        for peer, way in before.items():
+            if peer not in self._ways:
+                departure = gone.get(peer) or gone.get(way.link.peer, Departure.GOODBYE)
+                self.listener.on_peer_down(peer, reason if way.link.peer == peer else RELAY_CLOSED, departure)
+        for peer, way in self._ways.items():
+            if peer not in before:
+                self.listener.on_peer_up(peer)
+            elif way.link is not before[peer].link:
+                self.listener.on_rerouted(peer)
+
+    def _on_introductions(self, link: Link, packed: memoryview, *, pass_on: bool) -> None:
+        try:
+            introduced = msgspec.msgpack.decode(packed, type=_Introductions)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise LinkError(f"it sent a malformed list of peers: {printable(error)}") from error
+        for peer, where in introduced.items():
+            self._connector.hints.add(peer, where, time.monotonic(), is_own_word=peer == link.peer)
+        if pass_on and introduced.get(link.peer):
+            # A newcomer can dial everyone but the clients, who must hear of it and dial it themselves.
+            clients = [other for other in self.links.values() if not other.profile.listens]
+            self._introduce(clients, {link.peer: introduced[link.peer]})
+        self._connector.dial_due()
+
+    @staticmethod
+    def _introduce(links: Iterable[Link], peers: dict[str, tuple[str, ...]]) -> None:
+        for link in links:
+            link.send([_INTRODUCTIONS, msgspec.msgpack.encode(peers)])

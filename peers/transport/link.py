@@ -1,0 +1,187 @@
+"""A persistent connection to one peer: messages arrive in order, or the link closes and says why."""
+
+import asyncio
+import contextlib
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from peers.errors import LinkError
+from peers.limits import MAX_PACKET
+from peers.roles import Departure, Profile
+from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
+from peers.transport.packets import Buffer, Packer
+
+LEFT = "it left"
+
+_LENGTH = struct.Struct("!I")
+
+
+class Transport(Protocol):
+    """Carries whole packets. `read` and `write` raise LinkError once it is broken."""
+
+    route: str
+
+    async def read(self) -> bytes: ...
+
+    async def write(self, packet: bytes) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class StreamTransport:
+    """Packets over a libp2p stream, which has no framing of its own."""
+
+    route = "libp2p"
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def read(self, limit: int = MAX_PACKET) -> bytes:
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            if length <= limit:
+                return await self._reader.readexactly(length)
+        except (OSError, EOFError) as error:
+            raise LinkError("its connection closed") from error
+        raise LinkError(f"it sent a packet of {length} bytes, over the limit of {limit}")
+
+    async def write(self, packet: bytes) -> None:
+        try:
+            self._writer.write(_LENGTH.pack(len(packet)) + packet)
+            await self._writer.drain()
+        except OSError as error:
+            raise LinkError("its connection closed") from error
+
+    async def close(self) -> None:
+        self._writer.transport.abort()  # a plain close would wait for a frozen peer to read
+
+
+class Silence:
+    """How long a peer has said nothing, not counting the time that our own process was paused."""
+
+    def __init__(self, now: float) -> None:
+        self._seconds = 0.0
+        self._last_check = now
+
+    def reset(self, now: float) -> None:
+        self._seconds = 0.0
+        self._last_check = now
+
+    def is_too_long(self, now: float) -> bool:
+        self._seconds += min(now - self._last_check, 2 * HEARTBEAT_SECONDS)
+        self._last_check = now
+        return self._seconds > SILENCE_SECONDS
+
+
+class Link:
+    def __init__(self, peer: str, transport: Transport, profile: Profile, own_profile: Profile, address: str) -> None:
+        self.peer = peer
+        self._fell_silent = False
+        self.profile = profile
+        self.own_profile = own_profile
+        self.address = address
+        self.route = transport.route
+        self._transport = transport
+        self._packer = Packer()
+        self._silence = Silence(time.monotonic())
+        self._wake_writer = asyncio.Event()
+        self._heartbeat_due = self._leaving = False
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def departure(self) -> Departure:
+        return Departure.GOODBYE if self.peer_left else Departure.SILENT if self._fell_silent else Departure.CLOSED
+
+    @property
+    def peer_left(self) -> bool:
+        return self._packer.said_goodbye
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        return self._packer.traffic
+
+    @property
+    def bulk_backlog(self) -> int:
+        return self._packer.bulk_backlog
+
+    @property
+    def round_trip(self) -> float:
+        return self._packer.window.round_trip
+
+    def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""
+        self._packer.enqueue(parts, bulk_tag)
+        if self._packer.is_backed_up:
+            self.drop("it does not read what it asks for")
+        self._wake_writer.set()
+
+    def expect(self, rate: float | None, slack: float) -> None:
+        self._packer.window.expect(rate, slack, time.monotonic())
+
+    def discard(self, bulk_tag: object) -> None:
+        self._packer.discard(bulk_tag)
+
+    async def leave(self) -> None:
+        """Say goodbye after the queued control messages. The other side closes once it has read them all."""
+        self._leaving = True
+        self._wake_writer.set()
+        await asyncio.wait([self._ended], timeout=GOODBYE_SECONDS)
+        self.drop("we left")
+
+    async def run(self, on_message: Callable[[memoryview], None]) -> str:
+        """Serve the link until it closes, and return the reason. `on_message` may close it by raising LinkError."""
+        tasks = [asyncio.create_task(job) for job in (self._read(on_message), self._write(), self._watch())]
+        for task in tasks:
+            task.add_done_callback(self._on_task_done)
+        try:
+            return await asyncio.shield(self._ended)
+        finally:
+            self.drop("we left")
+            for task in tasks:
+                task.cancel()
+            await self._transport.close()
+
+    def drop(self, reason: str) -> None:
+        """Close without a goodbye, so that the other side may open another link."""
+        if not self._ended.done():
+            self._ended.set_result(reason)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, LinkError):
+            task.get_loop().call_exception_handler({"message": f"The link to {self.peer} failed", "exception": error})
+        self.drop(LEFT if self.peer_left else str(error or "its connection closed"))
+
+    async def _read(self, on_message: Callable[[memoryview], None]) -> None:
+        while not self.peer_left:
+            packet = await self._transport.read()
+            now = time.monotonic()
+            self._silence.reset(now)
+            for message in self._packer.unpack(packet, now):
+                on_message(message)
+            self._wake_writer.set()  # to acknowledge, or to use a window that has opened
+
+    async def _write(self) -> None:
+        # After a failed write, the reader gets a moment to deliver what has already arrived.
+        with contextlib.suppress(LinkError):
+            while self._packer.has_control or not self._leaving:
+                self._wake_writer.clear()
+                packet = self._packer.next_packet(time.monotonic(), heartbeat=self._heartbeat_due)
+                self._heartbeat_due = False
+                if packet is not None:
+                    await self._transport.write(packet)
+                else:
+                    await self._wake_writer.wait()
+            await self._transport.write(self._packer.goodbye())
+        await asyncio.sleep(GOODBYE_SECONDS)
+
+    async def _watch(self) -> None:
+        while not self._silence.is_too_long(time.monotonic()):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._heartbeat_due = True
+            self._wake_writer.set()
+        self._fell_silent = True
+        raise LinkError(f"it was silent for {SILENCE_SECONDS:.0f} s")

@@ -1,0 +1,147 @@
+"""The two ways to get an overlay: run our own, or borrow that of a user's `hivemind.DHT`."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from peers.discovery import records
+from peers.errors import BootstrapError, LinkError, NodeError, duplicate_identity
+from peers.timeouts import BOOTSTRAP_SECONDS
+from peers.transport.daemon import Daemon, Settings
+from peers.transport.identity import Identity
+from peers.transport.libp2p import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr, Overlay, PeerID
+
+# libp2p refuses to dial a failed address again for 5 s, and a peer that starts with us deserves a second try.
+
+
+class OwnOverlay(Overlay):
+    """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
+
+    def __init__(self, settings: Settings, initial_peers: list[str], identity: Identity) -> None:
+        self.client_mode = settings.client_mode
+        self.host_maddrs = settings.host_maddrs
+        self._settings = settings
+        self.initial_peers = initial_peers
+        self._identity = identity
+        self._daemon: Daemon | None = None
+        self._dht: Any = None
+
+    async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
+        with tempfile.NamedTemporaryFile(prefix="peermean-identity-") as key_file:
+            key_file.write(self._identity.stored)
+            key_file.flush()
+            self._daemon = Daemon(DAEMON_PROGRAM, self._settings, key_file.name)
+            await self._daemon.wait_until_listening()
+        await self._attach(Multiaddr(f"/unix{self._daemon.socket}"))
+        self._dht = await DHTNode.create(
+            p2p=self._p2p,
+            # The default id comes from the global `random`, so peers that seed alike would share it.
+            node_id=DHTID.generate(source=os.urandom(32)),
+            # Others would waste time dialing a DHT node that they cannot reach.
+            client_mode=self.client_mode or not await is_reachable(),
+        )
+        records.guard(self._dht.protocol)
+        if self.initial_peers:
+            await self._bootstrap()
+
+    async def stop(self) -> None:
+        if self._dht is not None and self._dht.cache_refresh_task is not None:
+            self._dht.cache_refresh_task.cancel()
+        await super().stop()
+        if self._daemon is not None:
+            await self._daemon.stop()
+
+    async def rejoin(self) -> None:
+        known = self._dht.protocol.routing_table.peer_id_to_uid
+        lost = [address for address in self.initial_peers if peer_id_in(address) not in known]
+        await asyncio.gather(*map(self._greet, lost), return_exceptions=True)
+
+    async def _bootstrap(self) -> None:
+        others = [address for address in self.initial_peers if peer_id_in(address) != self.peer_id]
+        if not others:
+            raise duplicate_identity(self.peer_id)
+        failures = dict.fromkeys(others, "no answer")
+
+        async def keep_greeting(address: str) -> None:
+            while True:
+                try:
+                    return await self._greet(address)
+                except LinkError as error:
+                    if "dial backoff" not in str(error):
+                        failures[address] = str(error)
+                await asyncio.sleep(0.25)
+
+        tries = [asyncio.create_task(keep_greeting(address)) for address in others]
+        try:
+            answered, _ = await asyncio.wait(tries, timeout=BOOTSTRAP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if answered:
+                await asyncio.wait(tries, timeout=0.5)  # the others may be our only way to a second half of the swarm
+        finally:
+            for attempt in tries:
+                attempt.cancel()
+        if not answered:
+            causes = "; ".join(f"{address}: {failure}" for address, failure in failures.items())
+            raise BootstrapError(
+                f"None of the initial peers answered. Check that one is running and that its port is open. {causes}"
+            )
+        await self._dht.find_nearest_nodes([self._dht.node_id])
+
+    async def _greet(self, address: str) -> None:
+        peer = peer_id_in(address)
+        await self.connect(str(peer), [address])
+        # Validation would refuse a clock that is 3 s off.
+        if await self._dht.protocol.call_ping(peer, validate=False) is None:
+            raise LinkError("it accepts connections but does not serve the DHT: it is frozen, or in client mode")
+        self._dht.blacklist.register_success(peer)
+        await asyncio.sleep(0)  # the ping updates the routing table in a task of its own
+
+    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
+        await self._dht.store(key, value, expiration, subkey=subkey)
+
+    async def _get(self, key: str) -> Any:
+        return await self._dht.get(key, latest=True)
+
+
+class BorrowedOverlay(Overlay):
+    """A user's own `hivemind.DHT`. Its daemon cannot host a second DHT node, so we go through its process."""
+
+    answers_dial_backs = False  # so its kind cannot prove each other, and its `client_mode` is taken at its word
+
+    def __init__(self, dht: HivemindDHT) -> None:
+        if not dht.is_alive():
+            raise NodeError("The hivemind.DHT is not running. Create it with start=True.")
+        dht.wait_until_ready()
+        self.client_mode = dht.client_mode
+        # A DHT on a daemon that the user started does not say where that daemon listens.
+        hosts = dht.kwargs.get("host_maddrs") or dht.get_visible_maddrs()
+        self.host_maddrs = [str(address) for address in hosts]
+        self.initial_peers = [str(address) for address in dht.initial_peers or ()]
+        self._dht = dht
+        self._daemon_maddr = dht.run_coroutine(HivemindDHT._get_p2p_daemon_listen_maddr)
+
+    async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
+        await self._attach(self._daemon_maddr)
+        await is_reachable()
+
+    def identity(self) -> Identity | None:
+        """Only a key that the user keeps in a file is within our reach."""
+        with contextlib.suppress(Exception):
+            return Identity(Path(self._dht.kwargs["identity_path"]).read_bytes())
+        return None
+
+    async def rejoin(self) -> None:
+        """Its routing table is the user's business."""
+
+    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
+        await self._dht.store(key, value, expiration, subkey=subkey, return_future=True)
+
+    async def _get(self, key: str) -> Any:
+        return await self._dht.get(key, latest=True, return_future=True)
+
+
+def peer_id_in(address: str) -> PeerID:
+    return PeerID.from_base58(address.rpartition("/p2p/")[2])
