@@ -7,25 +7,11 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from averaging.codecs import base
-from averaging.codecs.base import Codec
-from averaging.codecs.builtin import CODECS
-from averaging.limits import MAX_GATHER_BYTES, MAX_GROUP, MAX_METRICS, MAX_NAME, MAX_PEER_NAME
+from averaging.limits import MAX_METRICS, MAX_NAME, MAX_PEER_NAME
 from averaging.protocol.wire.messages import AveragingMode
-from averaging.tensors import trees
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-
-_OTHER_NAMES = {
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "": "none",
-    "NoneType": "none",
-    "NoCompression": "none",
-    "Float16Compression": "fp16",
-    "Quantization": "int8",
-}
 
 
 def number(value: Any, name: str) -> float:
@@ -70,10 +56,8 @@ def count(value: Any, name: str, least: int = 1) -> int:
     return checked
 
 
-def group_sizes(least: Any, target: Any, largest: int = MAX_GROUP) -> tuple[int, int | None]:
+def group_sizes(least: Any, target: Any) -> tuple[int, int | None]:
     least = count(least, "min_group_size")
-    if least > largest:
-        raise ValueError(f"min_group_size is {least}, and a group has at most {largest} members")
     if target is not None and count(target, "target_group_size") < least:
         raise ValueError(f"target_group_size ({target}) is below min_group_size ({least}), so no group could form")
     return least, None if target is None else int(target)
@@ -119,53 +103,6 @@ def listener(on_round: Callable[[T], object] | None) -> Callable[[T], None]:
             logger.exception("on_round raised, and training goes on")
 
     return call
-
-
-def aggregator(choice: object) -> str:
-    if not isinstance(choice, str) or choice.strip().lower() not in ("mean", "clip"):
-        raise ValueError(f'aggregator must be "mean" or "clip", not {choice!r}')
-    return choice.strip().lower()
-
-
-def codec(choice: object, role: str = "PARAMETER") -> Codec | None:
-    """Accept a `Codec`, the name of one of ours, or one of hivemind's codec objects for tensors of this role."""
-    if isinstance(choice, Codec):
-        base.check(choice)
-        return choice
-    if isinstance(choice, str):
-        name = _OTHER_NAMES.get(choice.strip().lower(), choice.strip().lower())
-    else:
-        name = _nearest_to(choice, role)
-    if name != "none" and name not in CODECS:
-        raise ValueError(
-            f"compression must be None, an instance of Codec, or one of {', '.join(CODECS)}, not {choice!r}"
-        )
-    return CODECS.get(name)
-
-
-def _nearest_to(codec: Any, role: str) -> str:
-    # hivemind's adaptive codecs hold others. We take the one for large tensors, for this role, or for most tensors.
-    for _ in range(4):
-        if hasattr(codec, "role_compressions"):
-            codec = next((each for key, each in codec.role_compressions.items() if key.name == role), None)
-        elif listed := getattr(codec, "tensor_compressions", None):
-            choices = list(listed.values() if isinstance(listed, Mapping) else listed)
-            kinds_listed = list(map(type, choices))
-            codec = max(choices, key=lambda each: kinds_listed.count(type(each)))
-        codec = getattr(codec, "greater_equal", codec)
-    kinds = (_OTHER_NAMES.get(kind.__name__) for kind in type(codec).__mro__)
-    return next(filter(None, kinds), "")
-
-
-def packed_gather(gather: object) -> bytes:
-    try:
-        packed = trees.pack(gather)
-        trees.unpack(packed)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise TypeError(f"gather: {error}") from None
-    if len(packed) > MAX_GATHER_BYTES:
-        raise ValueError(f"gather takes {len(packed)} bytes, and the limit is {MAX_GATHER_BYTES}")
-    return packed
 
 
 def metric_pairs(metrics: Mapping[str, Any] | None) -> tuple[tuple[str, float], ...]:

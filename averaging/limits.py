@@ -10,7 +10,6 @@ MAX_ASSISTANTS = 4  # in one group, besides its members: a few cover for each ot
 MAX_SEATS = MAX_MEMBERS + MAX_ASSISTANTS
 MAX_LINKED_PEERS = 1088  # as many as a node has links
 MAX_SHUNNED = 32  # the latest bans, which travel in every announcement
-MAX_DEPTH = 16  # halvings of the grid, enough for a million peers
 
 # What one member says. A plan repeats it for every seat, and must still fit one message.
 MAX_TENSORS = 1 << 16

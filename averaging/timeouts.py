@@ -2,7 +2,6 @@
 
 # Matchmaking
 QUIET_SECONDS = 2.0  # a newcomer trusts its roster once nobody has arrived for this long
-TURN_MEMORY_SECONDS = 120.0  # after this, a silent peer's turn on the grid says nothing about its cell
 LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
 STUCK_SECONDS = 12.0  # a peer may follow a frozen leader until its link to that one times out
 LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip

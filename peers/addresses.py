@@ -5,10 +5,11 @@ import ipaddress
 import re
 import socket
 from collections.abc import Iterable
+from typing import TypeAlias
 
-from peers.transport.libp2p import Multiaddr
+from peers.transport.hivemind_parts import Multiaddr, PeerID
 
-Addresses = str | Multiaddr | Iterable[str | Multiaddr] | None
+Addresses: TypeAlias = str | Multiaddr | Iterable[str | Multiaddr] | None
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _PRIVATE = [
@@ -70,6 +71,19 @@ def host_of(address: str) -> str | None:
     """Return the IP address or DNS name that `address` starts with."""
     match = re.match(r"/(?:ip[46]|dns[46]?|dnsaddr)/([^/]+)", address)
     return match[1] if match else None
+
+
+def ips_in(addresses: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(host for each in addresses if each.startswith("/ip") and (host := host_of(each))))
+
+
+def peer_id_in(address: str) -> PeerID:
+    return PeerID.from_base58(address.rpartition("/p2p/")[2])
+
+
+def is_circuit(address: str) -> bool:
+    """Return whether it leads through one of libp2p's own relays."""
+    return "/p2p-circuit" in address
 
 
 def is_loopback(address: str) -> bool:

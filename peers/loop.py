@@ -69,22 +69,22 @@ class Tasks:
     """Tasks that live no longer than their owner, and whose failures reach the log."""
 
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}  # in order, so that a simulation repeats
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._forget)
         return task
 
     async def cancel(self) -> None:
-        others = self._running - {asyncio.current_task()}
+        others = [task for task in self._running if task is not asyncio.current_task()]
         for task in others:
             task.cancel()
         if others:
             await asyncio.wait(others, timeout=2)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
+        self._running.pop(task, None)
         if not task.cancelled() and task.exception() is not None:
             logger.error("A background task failed", exc_info=task.exception())

@@ -7,11 +7,11 @@ from typing import Self
 from peers import addresses, loop
 from peers.addresses import Addresses
 from peers.errors import NodeError
-from peers.host import Host, Options
-from peers.transport.daemon import Settings
+from peers.host import Host
+from peers.transport.dhts import OwnNetwork
+from peers.transport.hivemind_parts import HivemindDHT, Multiaddr, PeerID
 from peers.transport.identity import Identity
-from peers.transport.libp2p import HivemindDHT, Multiaddr, PeerID
-from peers.transport.overlays import OwnOverlay
+from peers.transport.network import MakeNetwork, Settings
 
 
 class Node:
@@ -27,6 +27,7 @@ class Node:
     :param direct: carry tensors over gRPC where it connects. With False they always take the slower libp2p route.
     :param grpc_port: the TCP port for gRPC. The default is any free one.
     :param start: start now. Otherwise call `run_in_background`.
+    :param network: for tests, a machine of `averaging.testing.Internet` to use in place of the real network.
     :raises NodeError: if the daemon does not start, no initial peer answers, or the identity is in use.
     """
 
@@ -43,6 +44,7 @@ class Node:
         direct: bool = True,
         grpc_port: int = 0,
         start: bool = True,
+        network: MakeNetwork = OwnNetwork,
     ) -> None:
         self.initial_peers = addresses.parse_peers(initial_peers)
         announced = addresses.parse(announce_maddrs, "announce_maddrs")
@@ -56,9 +58,18 @@ class Node:
         identity = (
             Identity.temporary() if identity_path is None else Identity.kept_at(Path(os.path.expanduser(identity_path)))
         )
-        settings = Settings(hosts, announced, bool(client_mode), nat_port_map, auto_nat)
-        options = Options(direct, grpc_port, identity_path is not None, bool(announced), client_mode is False)
-        self.host = Host(OwnOverlay(settings, self.initial_peers, identity), identity, options)
+        settings = Settings(
+            self.initial_peers,
+            hosts,
+            identity,
+            tuple(announced),
+            client_mode,
+            nat_port_map,
+            auto_nat,
+            direct,
+            grpc_port,
+        )
+        self.host = Host(network(settings), has_lasting_identity=identity_path is not None)
         self._peer_id: PeerID | None = None
         if start:
             self.run_in_background()
@@ -69,21 +80,21 @@ class Node:
             if self.host.failure:
                 raise self.host.failure
             self.host.start()
-            self._peer_id = self.host.overlay.peer_id
+            self._peer_id = self.host.network.peer_id
 
     @property
     def client_mode(self) -> bool:
         """Whether this node only dials out, because it was told to or because a peer could not dial back."""
-        return self.host.overlay.client_mode or self.host.site.reach.is_reachable is False
+        return never_listens(self) or self.host.reach.is_reachable is False
 
     @property
     def peer_id(self) -> PeerID:
         """This node's libp2p id. It stays readable after `shutdown`."""
-        return self._peer_id or running_host(self).overlay.peer_id
+        return self._peer_id or running_host(self).network.peer_id
 
     def get_visible_maddrs(self, latest: bool = True) -> list[Multiaddr]:
         """Return the addresses that others pass as `initial_peers`. They are always the latest."""
-        return loop.run(running_host(self).overlay.visible_maddrs())
+        return list(map(Multiaddr, loop.run(running_host(self).network.addresses())))
 
     def is_alive(self) -> bool:
         """Return whether the node has started, and neither it nor its daemon has stopped."""
@@ -108,4 +119,4 @@ def running_host(node: Node) -> Host:
 
 def never_listens(dht: Node | HivemindDHT) -> bool:
     """Return whether the user asked for client mode. A node that fell back to it may become reachable again."""
-    return bool(dht.host.overlay.client_mode if isinstance(dht, Node) else dht.client_mode)
+    return bool(dht.host.network.settings.client_mode if isinstance(dht, Node) else dht.client_mode)

@@ -4,6 +4,8 @@ import enum
 
 import msgspec
 
+PROTOCOL_VERSION = 3  # covers everything that travels on a link
+
 
 class Role(enum.Enum):
     MEMBER = 0

@@ -26,7 +26,7 @@ FIRST_REDIAL_SECONDS = 0.25  # most broken links can be opened again at once
 MAX_REDIAL_SECONDS = 30.0  # the pause doubles up to this
 BUSY_REDIAL_SECONDS = 1.0  # for a peer that answered but refused for now
 ALIVE_SECONDS = 300.0  # a peer counts towards the swarm's size for several renewals of its record
-UNWANTED_SECONDS = 30.0  # before we close a link that the grid no longer needs, in case it changes back
+UNWANTED_SECONDS = 30.0  # before we close a link to a former hub, in case it becomes one again
 VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across several redials
 REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
 

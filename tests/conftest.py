@@ -1,11 +1,16 @@
+import os
 import uuid
+from contextlib import nullcontext
+from unittest import mock
 
 import hypothesis
 import pytest
 import torch
 
 from averaging import DecentralizedAverager, TrainingAverager, attach
-from averaging.testing import LocalSwarm
+from averaging.testing import Internet, LocalSwarm
+from peers import Node
+from tests.simulation.virtual_time import VirtualTime
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -21,16 +26,38 @@ def _own_state_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def internet(request):
+    """For a test that is marked as simulated, the network in memory. A node that is told nothing else is a home."""
+    if not request.node.get_closest_marker("simulated") or request.node.get_closest_marker("real"):
+        yield None
+        return
+    made = Internet()
+    with VirtualTime(os.environ.get("PEERMEAN_TEST_SEED", "") + request.node.nodeid), homes_on(made):
+        yield made
+
+
+def homes_on(internet):
+    return mock.patch.dict(Node.__init__.__kwdefaults__, network=lambda settings: internet.home()(settings))
+
+
 @pytest.fixture(scope="session")
-def shared_swarm():
+def _real_swarm():
     with LocalSwarm(5) as swarm:
         yield swarm
 
 
 @pytest.fixture
-def swarm():
+def shared_swarm(request, internet):
+    """Five nodes. Real ones are slow to start, so all tests share those."""
+    with LocalSwarm(5, internet=internet) if internet else nullcontext(request.getfixturevalue("_real_swarm")) as swarm:
+        yield swarm
+
+
+@pytest.fixture
+def swarm(internet):
     """A swarm that the test may damage."""
-    with LocalSwarm(0) as own:
+    with LocalSwarm(0, internet=internet) as own:
         yield own
 
 

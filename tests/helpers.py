@@ -105,6 +105,14 @@ def session_of(averager):
     return averager._trainer.session if hasattr(averager, "_trainer") else averager._session
 
 
+def history_of(attachment):
+    return attachment._trainer.historian._history
+
+
+def driver_of(averager):
+    return session_of(averager).check_open().driver
+
+
 def roster_of(averager):
     return session_of(averager).roster
 

@@ -15,6 +15,8 @@ from tests.averaging.averager.test_compression import gradient_peers, relative_e
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, team, through_a_file
 from tests.helpers import all_same, copies, random, start_steps, step_all, together, wait_for_links, weighted_mean
 
+pytestmark = pytest.mark.simulated
+
 PAGE = {"__name__": __name__}
 for block in re.findall(
     r"```python\n(.*?)\naverager = ", (Path(__file__).parents[1] / "docs/extending.md").read_text(), re.S

@@ -1,4 +1,4 @@
-"""The `peermean` command. A subcommand imports torch only once it runs."""
+"""The `peermean` command. A subcommand imports torch only once it runs, and only if it handles tensors."""
 
 import click
 
@@ -11,6 +11,7 @@ from averaging.cli.launch import launch
 from averaging.cli.node import node
 from averaging.cli.organising import control, invite, revoke
 from averaging.cli.status import status
+from peers.transport.guest import spare_torch
 
 
 @click.group(
@@ -28,3 +29,4 @@ def main() -> None:
       peermean node --dashboard 8080
       peermean status --join ADDRESS
     """
+    spare_torch()

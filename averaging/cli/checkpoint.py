@@ -46,7 +46,7 @@ def checkpoint(
 
     from averaging import arguments
     from averaging.roles.observer import Observer
-    from averaging.transfer.download import NoStateError
+    from averaging.transfer.download import Downloader, NoStateError
     from averaging.watching import backup
     from peers import loop
     from peers.admission import access
@@ -55,7 +55,7 @@ def checkpoint(
 
     def save_once() -> str:
         """Return why nothing was saved, or an empty string."""
-        download = loop.submit(backup.fetch(observer, run, int(max_gigabytes * (1 << 30))))
+        download = loop.submit(backup.fetch(observer, downloader, run, int(max_gigabytes * (1 << 30))))
         while not concurrent.futures.wait([download], POLL_SECONDS).done:
             if stop and download.cancel():
                 return "it was interrupted"
@@ -75,6 +75,7 @@ def checkpoint(
     with mistakes_explained(), visitor(swarm_of(join, key_file)) as node:
         run = arguments.run_name(run, "--run")
         observer = loop.run(Observer.opened(running_host(node), run, access.key_for(run, key_file)))
+        observer.switchboard.services.append(downloader := Downloader(observer.roster))
         problem = save_once()
         if problem and not every:
             raise click.ClickException(f"Nothing was saved: {problem}.")

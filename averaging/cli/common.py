@@ -103,12 +103,12 @@ def visitor(join: tuple[str, ...]) -> "Node":
 def lost_contact(node: "Node") -> str:
     """Return a sentence if no initial peer answers any more, and otherwise an empty string."""
     from peers import loop
+    from peers.addresses import peer_id_in
     from peers.node import running_host
-    from peers.transport.overlays import peer_id_in
 
     for address in node.initial_peers:
         with contextlib.suppress(OSError, EOFError):
-            loop.run(running_host(node).overlay.round_trip(str(peer_id_in(address)), [address]))
+            loop.run(running_host(node).network.round_trip(str(peer_id_in(address)), [address]))
             return ""
     return "No initial peer answers any more, so new peers cannot be found until one is back."
 

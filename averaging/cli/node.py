@@ -96,7 +96,6 @@ def node(
 
     import platformdirs
 
-    from averaging.roles.helper import Helper
     from peers import Node, NodeError, addresses
     from peers.admission import access
     from peers.node import running_host
@@ -115,6 +114,8 @@ def node(
         kept = [name.strip() for name in keep]
         helpers = []
         for run in dict.fromkeys([*assisted, *kept]):
+            from averaging.roles.helper import Helper  # which brings torch
+
             folder = keep_dir if run in kept else None
             helper = Helper(running, run, secret, assists=run in assisted, keep_dir=folder, keep_every=keep_every)
             helpers.append(stack.enter_context(helper))
@@ -129,7 +130,10 @@ def node(
             say("A peer could not dial this node back, so nobody can join through it. Open its port.")
         if page:
             page.timeline.join = visible
-            own = [f"{_from_inside(each)}/p2p/{running.peer_id}" for each in running_host(running).overlay.host_maddrs]
+            own = [
+                f"{_from_inside(each)}/p2p/{running.peer_id}"
+                for each in running_host(running).network.settings.host_maddrs
+            ]
             own = [each for each in own if "/tcp/0/" not in each] or visible
             looks = stack.enter_context(contextlib.closing(_looks((*own, *initial_peers), secret)))
             say(f"The dashboard is at {page.url}")

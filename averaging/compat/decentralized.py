@@ -6,29 +6,35 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import msgspec
 import torch
 
 from averaging import arguments
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock, Stepper
-from averaging.limits import MAX_GROUP
+from averaging.limits import MAX_GATHER_BYTES
 from averaging.protocol.round.events import Begin
+from averaging.protocol.round.topology import Topology
+from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.messages import AveragingMode, Offer
-from averaging.roles.member import Session, SessionOptions
+from averaging.protocol.wire.report_messages import Report
+from averaging.roles.member import Owner, Session, SessionOptions
 from averaging.rounds.result import RoundResult
+from averaging.tensors import trees
 from averaging.tensors.slots import Source, checked_slots
 from averaging.tensors.sources import TensorList
-from averaging.transfer.donor import Sharing
-from averaging.transfer.download import DownloadRequest, NoStateError, Validate
-from averaging.transfer.image import Image, State
+from averaging.transfer.donor import StateSource
+from averaging.transfer.download import DownloadRequest, NoStateError
+from averaging.transfer.image import Contents, Image
 from peers import loop
 from peers.admission.access import AccessKey
 from peers.node import Node
-from peers.transport.libp2p import HivemindDHT, PeerID
+from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class DecentralizedAverager:
@@ -94,7 +100,7 @@ class DecentralizedAverager:
     ) -> None:
         self.dht = dht
         self.prefix = arguments.run_name(prefix, "prefix")
-        self._min_size, self._target_size = arguments.group_sizes(min_group_size, target_group_size)
+        self._topology = Topology(*arguments.group_sizes(min_group_size, target_group_size))
         self._straggler_wait = arguments.amount(min_matchmaking_time, "min_matchmaking_time")
         self._group_bits = initial_group_bits
         self._tensor_infos = tensor_infos
@@ -114,15 +120,8 @@ class DecentralizedAverager:
             allreduce_timeout=allreduce_timeout,
             next_chunk_timeout=next_chunk_timeout,
         )
-        self._session = Session(
-            dht,
-            self.prefix,
-            options,
-            Sharing(lambda _: self._capture_state(), self._progress, allow_state_sharing),
-            group_sizes=(self._min_size, min(MAX_GROUP, self._target_size or MAX_GROUP)),
-            current_step=lambda: self._progress()[0],
-            on_applied=self._on_round_applied,
-        )
+        self._session = Session(dht, self.prefix, options, self._topology, on_applied=self._on_round_applied)
+        self._session.sharing.allowed = allow_state_sharing
         if allow_state_sharing is None and self.mode is not AveragingMode.CLIENT:
             self.allow_state_sharing = self.mode is AveragingMode.NODE
         self._stepper = Stepper(self._session, self._source, arguments.listener(on_round))
@@ -131,7 +130,7 @@ class DecentralizedAverager:
 
     def run_in_background(self, await_ready: bool = True, timeout: float | None = None) -> None:
         """Join the run. It always returns ready, once the peers that are there have had time to answer."""
-        self._session.open(timeout)
+        self._session.open(Owner(StateSource(self._capture, self._progress), self._describe), timeout)
 
     def step(
         self,
@@ -176,7 +175,7 @@ class DecentralizedAverager:
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Return the best donor's `(metadata, tensors)`, or log why not and return None. No tensor is changed."""
-        future = self._download(timeout, lambda state: None, lambda future, state: state)
+        future = self._download(timeout, lambda contents: contents, lambda future, state: state)
         return future.wait() if wait else future
 
     @property
@@ -238,7 +237,7 @@ class DecentralizedAverager:
 
     def is_alive(self) -> bool:
         """Return whether the averager has started, and neither it nor its node has stopped."""
-        return self._session.membership is not None and not self._session.failure
+        return self._session.roster is not None and not self._session.failure
 
     def shutdown(self) -> None:
         """Leave the run. Unfinished steps fail, and the node goes on. A second call does nothing."""
@@ -266,7 +265,7 @@ class DecentralizedAverager:
             raise ValueError("require_trigger=True needs wait=False, or nobody could call allow_allreduce()")
         offer = Offer(
             weight=1.0 if weight is None else arguments.amount(weight, "weight"),
-            gather=arguments.packed_gather(gather),
+            gather=_packed_gather(gather),
             metrics=arguments.metric_pairs(metrics),
         )
         patience = self._straggler_wait
@@ -274,8 +273,7 @@ class DecentralizedAverager:
             patience = max(0.0, arguments.amount(scheduled_time, "scheduled_time") - time.time())
         request = Begin(
             offer,
-            min_size=self._min_size,
-            target_size=self._target_size,
+            self._topology,
             straggler_wait=patience,
             timeout=arguments.seconds(timeout, "timeout"),
             retry=allow_retries,
@@ -284,12 +282,15 @@ class DecentralizedAverager:
         return future.wait() if wait else future
 
     def _download(
-        self, timeout: float | None, validate: Validate, finish: Callable[[UserFuture[Any], State | None], object]
+        self,
+        timeout: float | None,
+        read: Callable[[Contents], T],
+        finish: Callable[[UserFuture[Any], T | None], object],
     ) -> UserFuture[Any]:
         """Start a download. `finish` turns the state, or None, into the future's value."""
         own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in self._shared_tensors())
         download = self._session.download(
-            DownloadRequest(validate, self._session.state_limit(own_bytes), arguments.seconds(timeout, "timeout"))
+            DownloadRequest(read, self._session.state_limit(own_bytes), arguments.seconds(timeout, "timeout"))
         )
         future: UserFuture[Any] = UserFuture()
         future.work = download
@@ -310,6 +311,9 @@ class DecentralizedAverager:
         download.add_done_callback(on_ended)
         return future
 
+    def _describe(self, report: Report) -> Report:
+        return msgspec.structs.replace(report, step=self._progress()[0])
+
     # What a subclass changes to average something other than a list.
 
     def _make_source(self, tensors: Iterable[torch.Tensor]) -> Source:
@@ -327,9 +331,20 @@ class DecentralizedAverager:
     def _progress(self) -> tuple[int, int]:
         return self._rounds_applied, 0
 
-    def _capture_state(self) -> Image:
+    def _capture(self, after: Position | None) -> Image:
         # An override may take the user's own lock, which comes before ours.
         with contextlib.ExitStack() as self._donating.held:
             metadata, tensors, *_ = self.get_current_state()
             with self._session.lock:
                 return Image.of(metadata, tensors)
+
+
+def _packed_gather(gather: object) -> bytes:
+    try:
+        packed = trees.pack(gather)
+        trees.unpack(packed)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise TypeError(f"gather: {error}") from None
+    if len(packed) > MAX_GATHER_BYTES:
+        raise ValueError(f"gather takes {len(packed)} bytes, and the limit is {MAX_GATHER_BYTES}")
+    return packed

@@ -16,7 +16,7 @@ from averaging.errors import AveragingError
 from averaging.protocol.round.events import Begin
 from averaging.roles.member import Session
 from averaging.rounds.apply_queue import CommittedRound
-from averaging.rounds.pending import PendingRound
+from averaging.rounds.pending import PendingRound, RoundRequest
 from averaging.rounds.result import RoundResult
 from averaging.tensors.slots import Source
 from averaging.timeouts import LOCK_WARNING_SECONDS, POLL_SECONDS
@@ -101,7 +101,7 @@ class Stepper:
         offer = msgspec.structs.replace(order.request.offer, weight=future.weight)
         timeout = None if order.deadline is None else max(0.0, order.deadline - time.monotonic())
         request = dataclasses.replace(order.request, offer=offer, timeout=timeout)
-        pending = future.round = self._session.start(self._source, request)
+        pending = future.round = self._session.start(RoundRequest(self._source, request))
         if future.running() or future.done():  # it was given up during the snapshot
             pending.cancel()
         pending.add_done_callback(lambda _: self._on_ended(order, pending))

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,18 +12,26 @@ from averaging.compat.decentralized import DecentralizedAverager
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock
 from averaging.errors import AveragingError
+from averaging.protocol.run.positions import Position
 from averaging.replica import optimizer_state
 from averaging.replica.source import OptimizerSource, Selection, steps_taken
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import as_tuple
 from averaging.torch_glue.hooks import StepHooks, stepping_part
 from averaging.training.safepoints import Safepoints
-from averaging.transfer.image import Image, State
+from averaging.transfer.image import Contents, Image
+from averaging.transfer.state import OptimizerState
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
 MAX_COUNT = (1 << 62) - 1
+
+
+class _Loaded(NamedTuple):
+    state: OptimizerState
+    step: int
+    optimizer_steps: int
 
 
 class TrainingAverager(DecentralizedAverager):
@@ -100,8 +108,9 @@ class TrainingAverager(DecentralizedAverager):
 
     def get_current_state(self) -> tuple[Any, Sequence[torch.Tensor], Any]:
         """Return the optimizer's state and the step count as metadata, then the parameters and extra tensors."""
-        metadata, tensors = optimizer_state.export(self._tensors)
-        return {**metadata, "step": int(self.local_step), "optimizer_steps": self._optimizer_steps}, tensors, None
+        state = optimizer_state.export(self._tensors)
+        steps = {"step": int(self.local_step), "optimizer_steps": self._optimizer_steps}
+        return state.entries() | steps, state.tensors, None
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         """Take over a donor's parameters, optimizer state, extra tensors and step count, and return whether it did.
@@ -109,12 +118,12 @@ class TrainingAverager(DecentralizedAverager):
         Unfinished steps fail. With `wait=False` it returns a future, whose `result()` installs the state.
         """
 
-        def finish(future: UserFuture[bool], state: State | None) -> bool:
+        def finish(future: UserFuture[bool], state: _Loaded | None) -> bool:
             if state is not None:
                 future.deliver = functools.partial(self._install, future, state)
             return state is not None
 
-        future = self._download(timeout, functools.partial(optimizer_state.validate, self._tensors), finish)
+        future = self._download(timeout, self._read, finish)
         return future.wait() if wait else future
 
     def shutdown(self) -> None:
@@ -141,16 +150,24 @@ class TrainingAverager(DecentralizedAverager):
         self._safepoints.after_step()
         self._safepoints.park()
 
-    def _install(self, future: UserFuture[bool], state: State) -> None:
+    def _read(self, contents: Contents) -> _Loaded:
+        match contents[0]:
+            case {"step": int(step), "optimizer": str(), **rest}:
+                state = OptimizerState.read(contents)
+                optimizer_state.validate(self._tensors, state)
+                return _Loaded(state, step, steps if isinstance(steps := rest.get("optimizer_steps"), int) else 0)
+        raise ValueError("its state is not that of a TrainingAverager")
+
+    def _install(self, future: UserFuture[bool], loaded: _Loaded) -> None:
         with self._session.replacing_state():
             try:
-                optimizer_state.install(self._tensors, state)
+                optimizer_state.validate(self._tensors, loaded.state)
+                optimizer_state.install(self._tensors, loaded.state)
             except ValueError as error:
                 raise AveragingError(f"No state was loaded, and nothing changed: {printable(error)}") from error
             future.deliver = None
-            self.local_step = state[0]["step"]
-            steps = state[0].get("optimizer_steps")
-            self._optimizer_steps = steps if isinstance(steps, int) else 0
+            self.local_step = loaded.step
+            self._optimizer_steps = loaded.optimizer_steps
 
     def _shared_tensors(self) -> list[torch.Tensor]:
         return list(self._tensors.shared_tensors().values())
@@ -167,5 +184,5 @@ class TrainingAverager(DecentralizedAverager):
     def _progress(self) -> tuple[int, int]:
         return max(0, min(MAX_COUNT, int(self.local_step))), max(0, min(MAX_COUNT, self._optimizer_steps))
 
-    def _capture_state(self) -> Image:
+    def _capture(self, after: Position | None) -> Image:
         return self._safepoints.capture(self.get_current_state)

@@ -37,12 +37,12 @@ SavedPlaces = Annotated[dict[Name, _Saved], msgspec.Meta(max_length=2 * MAX_DATA
 class DataShares:
     """Any thread may call it.
 
-    :param seat: returns this peer's rank among the members, and their number.
+    :param lane: returns this peer's place among the members, and their number.
     :param post: tells them what is taken.
     """
 
-    def __init__(self, seat: Callable[[], tuple[int, int]], post: Callable[[Taken], None]) -> None:
-        self._seat = seat
+    def __init__(self, lane: Callable[[], tuple[int, int]], post: Callable[[Taken], None]) -> None:
+        self._lane = lane
         self._post = post
         self._lock = threading.Lock()
         self._reading = threading.Lock()  # each rank reads on a thread of its own
@@ -77,7 +77,7 @@ class DataShares:
 
     def load(self, saved: SavedPlaces) -> None:
         """A peer that is alone goes back to where it was. Otherwise, what has been taken since stays so."""
-        is_alone = self._seat()[1] == 1
+        is_alone = self._lane()[1] == 1
         with self._lock:
             self._ready.clear()
             self._cursors = {dataset: _Cursor() for dataset in self._cursors}
@@ -100,11 +100,11 @@ class DataShares:
 
     def _read(self, dataset: str, size: int) -> int:
         cursor = self._cursors[dataset]
-        seat = self._seat() if cursor.start >= min(cursor.stop, size) else None  # not under our lock, as it takes one
+        lane = self._lane() if cursor.start >= min(cursor.stop, size) else None  # not under our lock, as it takes one
         with self._lock:
-            if seat:
+            if lane:
                 current = self._passes.setdefault(dataset, Pass())
-                places = places_of(current.take(blocks_in(size), *seat), size)
+                places = places_of(current.take(blocks_in(size), *lane), size)
                 cursor = self._cursors[dataset] = _Cursor(current.number, places.start, places.stop)
                 self._announce(dataset)
             if not self._ready.get(dataset):

@@ -11,8 +11,8 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from averaging.integrations.attached import AttachingCallback
+from averaging.overriding import override
 from averaging.strategies import Strategy, SyncGradients
-from averaging.torch_glue.overriding import override
 from averaging.training.attachment import attach
 
 

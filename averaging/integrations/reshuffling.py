@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from averaging.data.sampler import SwarmSampler
-from averaging.torch_glue.overriding import override
+from averaging.overriding import override
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from transformers import Trainer, TrainerCallback
 
 from averaging.integrations.attached import AttachingCallback
 from averaging.limits import MAX_BATCHES_A_STEP
+from averaging.overriding import override
 from averaging.replica.source import steps_taken
 from averaging.strategies import Strategy, SyncGradients
-from averaging.torch_glue.overriding import override
 from averaging.training.attachment import attach
 from averaging.training.resuming import without_bulk
 

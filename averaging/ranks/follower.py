@@ -25,13 +25,13 @@ from averaging.strategies import Batch
 from averaging.tensors.checksums import checksums
 from averaging.training.saved_state import FORMAT_VERSION
 from peers.loop import BackgroundThread
-from peers.transport.libp2p import PeerID
+from peers.transport.hivemind_parts import PeerID
 
 MOST_INDICES = 64  # that are fetched at once, and skipped by a resume
 
 
 class Follower:
-    """It has the members of `Trainer` that an attachment uses."""
+    """A `TrainingPeer` that only repeats what rank 0 does."""
 
     node = None
 

@@ -1,5 +1,6 @@
 """One rank's tensors by name: how they are listed, and how rank 0's values are written into them."""
 
+import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,9 +8,23 @@ import torch
 
 from averaging.ranks.layouts import is_sharded, local, part_of
 from averaging.replica import optimizer_state, portable
-from averaging.replica.replica import Part, Replica
+from averaging.replica.replica import Replica
 from averaging.replica.source import scalar_device
 from averaging.tensors.devices import copy_all
+
+
+class Part(enum.Flag):
+    """Of a replica's tensors."""
+
+    PARAMETERS = enum.auto()  # those that train, with the other tensors that rounds average
+    REMAINDER = enum.auto()
+    GRADIENTS = enum.auto()
+    STATE = enum.auto()  # the optimizer's
+    GLOBAL_STATE = enum.auto()  # what the optimizer keeps for no one parameter
+    UNSEEN = enum.auto()  # they may be written through `.data`, which leaves no trace
+    KEPT = PARAMETERS | REMAINDER | STATE
+    SAVED = KEPT | GLOBAL_STATE
+    UNKNOWN = PARAMETERS | GRADIENTS | STATE | UNSEEN
 
 
 class Key(NamedTuple):

@@ -11,15 +11,16 @@ from averaging.errors import AveragingError, RankError
 from averaging.ranks import messages
 from averaging.ranks.channel import Channel, Link
 from averaging.ranks.follower import replicated_gradients
+from averaging.ranks.holdings import Part
 from averaging.ranks.spread import SpreadReplica
-from averaging.replica.replica import Part, Replica
+from averaging.replica.replica import Replica
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch
 from averaging.training.resuming import Resume
 from averaging.training.trainer import Trainer
 from peers import Node
 from peers.loop import BackgroundThread
-from peers.transport.libp2p import HivemindDHT, PeerID
+from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ MakeTrainer = Callable[[Replica, Callable[[RoundResult], None]], tuple[Trainer, 
 
 
 class Leader:
-    """It has the members of `Trainer` that an attachment uses."""
+    """A `TrainingPeer` that wraps the real one."""
 
     def __init__(
         self, live: Replica, replica: SpreadReplica, links: list[Link], on_round: Callable[[RoundResult], None]

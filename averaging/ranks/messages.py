@@ -8,7 +8,7 @@ from averaging.replica.param_groups import Group
 from averaging.replica.schedules import Arguments
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch
-from peers.transport.libp2p import PeerID
+from peers.transport.hivemind_parts import PeerID
 
 
 @dataclass

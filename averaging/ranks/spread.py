@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch import optim
 from averaging.errors import RankError
 from averaging.ranks import messages
 from averaging.ranks.channel import Link
-from averaging.ranks.holdings import Holdings, Key, Write, entries
+from averaging.ranks.holdings import Holdings, Key, Part, Write, entries
 from averaging.ranks.layouts import is_sharded, local, part_of, reshard
 from averaging.ranks.mirror import Mirror
 from averaging.replica import optimizer_state, param_groups
 from averaging.replica.joint import members_of
-from averaging.replica.replica import Part, Replica
+from averaging.replica.replica import Replica
 from averaging.replica.schedules import Arguments
 from averaging.tensors.buffers import unshared_empty
+from averaging.transfer.state import OptimizerState, Tail
 
 _ELEMENTWISE = (
     optim.SGD,
@@ -30,6 +31,8 @@ _ELEMENTWISE = (
     optim.RAdam,
     optim.RMSprop,
 )
+
+_NAMED_PARTS = {"parameters": Part.PARAMETERS, "gradients": Part.GRADIENTS, "state": Part.STATE}
 
 _Mark = tuple[weakref.ref[torch.Tensor], int] | None
 
@@ -73,7 +76,35 @@ class SpreadReplica(Replica):
             if self._mirror and self._mirror.follow_structure():
                 self._gather(Part.PARAMETERS | Part.REMAINDER)
 
+    def export(self) -> OptimizerState:
+        self._refresh()
+        return super().export()
+
+    def install(self, state: OptimizerState, schedule: Mapping[str, Any]) -> None:
+        self.fetch(Part.SAVED)
+        super().install(state, schedule)
+
+    def install_tail(self, tail: Tail) -> None:
+        self.fetch(Part.PARAMETERS)
+        super().install_tail(tail)
+
+    def lend(self, uses: Collection[str] | None) -> None:
+        self.fetch(Part.UNKNOWN if uses is None else Part(sum(_NAMED_PARTS[name].value for name in set(uses))))
+
+    def heal(self) -> None:
+        self.fetch(Part.STATE)
+        super().heal()
+
+    def fingerprint(self) -> bytes:
+        self.fetch(Part.KEPT)
+        return super().fingerprint()
+
+    def fingerprint_of_remainder(self) -> bytes:
+        self.fetch(Part.REMAINDER)
+        return super().fingerprint_of_remainder()
+
     def fetch(self, parts: Part) -> None:
+        """The training thread is about to read or write these."""
         if parts in self._held:
             return
         with self.lock:
@@ -83,7 +114,8 @@ class SpreadReplica(Replica):
             self._marks |= {key: _mark(value) for key, value in entries(self, parts & ~self._held)}
             self._held |= parts
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
+        """Any thread is about to read all that a checkpoint holds."""
         with self.lock:
             try:
                 if self._mirror:
@@ -96,7 +128,7 @@ class SpreadReplica(Replica):
 
     def keep_whole(self) -> None:
         """The other ranks may exit next, and a checkpoint should still be possible."""
-        self.refresh()
+        self._refresh()
         self._is_final = True
 
     def publish(self, kept: Part | None = None) -> bool:

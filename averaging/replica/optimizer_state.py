@@ -13,7 +13,7 @@ from averaging.replica.source import OptimizerSource
 from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import AVERAGED, repeats_elements
 from averaging.tensors.snapshot import is_finite
-from averaging.transfer.image import State
+from averaging.transfer.state import OptimizerState
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
 # Attributes that torch, GradScaler or a launcher has set, and that say nothing about the run.
@@ -35,7 +35,7 @@ class _Ids(list[int]):
         return item in self._members
 
 
-def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]:
+def export(source: OptimizerSource) -> OptimizerState:
     """Raises UnsendableError."""
     optimizer = source.optimizer
     kind = name_of(optimizer)
@@ -45,16 +45,17 @@ def export(source: OptimizerSource) -> tuple[dict[str, Any], list[torch.Tensor]]
     # In a fixed order, so that equal states make equal snapshots.
     state = {key: _sorted(state) for key, state in _sorted(saved["state"]).items()} if is_usual else {}
     more = {key: value for key, value in saved.items() if not (is_usual and key in USUAL_ENTRIES)}
-    metadata = {
-        "optimizer": kind,
-        "names": list(source.shared_tensors()),
-        "state": portable.encode(state, f"The state of {kind}", package),
-        "groups": param_groups.options_of(optimizer, saved["param_groups"] if is_usual else None),
-        "group_sizes": _group_sizes(optimizer),
-        "more": portable.encode(more, f"The state_dict of {kind}", package),
-        "attributes": portable.encode(_counters(optimizer), f"An attribute of {kind}"),
-    }
-    return metadata, [tensor.detach() for tensor in source.shared_tensors().values()]
+    tensors = source.shared_tensors()
+    return OptimizerState(
+        tensors=[tensor.detach() for tensor in tensors.values()],
+        names=list(tensors),
+        optimizer=kind,
+        state=portable.encode(state, f"The state of {kind}", package),
+        groups=param_groups.options_of(optimizer, saved["param_groups"] if is_usual else None),
+        group_sizes=_group_sizes(optimizer),
+        more=portable.encode(more, f"The state_dict of {kind}", package),
+        attributes=portable.encode(_counters(optimizer), f"An attribute of {kind}"),
+    )
 
 
 def fits(source: OptimizerSource, name: str, own: torch.Tensor, theirs: object) -> bool:
@@ -68,22 +69,10 @@ def overwrite(own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
     copy_all([each if each.shape == value.shape else each.resize_(value.shape) for each, value in pairs], theirs)
 
 
-def validate(source: OptimizerSource, state: State) -> None:
+def validate(source: OptimizerSource, given: OptimizerState) -> None:
     """Raise ValueError unless `install` will succeed. The tensors may be on the meta device."""
-    metadata, tensors = state
-    match metadata:
-        case {
-            "optimizer": str(),
-            "state": dict(),
-            "groups": list(),
-            "group_sizes": list(),
-            "step": int(),
-            "names": list(),
-        }:
-            pass
-        case _:
-            raise ValueError("its state is not that of a TrainingAverager")
-    receivers = _receivers(source, metadata)
+    tensors = given.tensors
+    receivers = _receivers(source, given)
     for own, theirs in itertools.zip_longest(receivers.items(), tensors):
         if own is None or theirs is None:
             raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(receivers)}")
@@ -94,19 +83,19 @@ def validate(source: OptimizerSource, state: State) -> None:
             raise ValueError(f"{name} is {_kind(tensor)} here and {_kind(theirs)} there")
         if not tensor.is_contiguous() and repeats_elements(tensor):
             raise ValueError(f"{name} is an expanded view here, so it cannot be written")
-    for name, their_name in itertools.zip_longest(receivers, metadata["names"]):
+    for name, their_name in itertools.zip_longest(receivers, given.names):
         if name != their_name:
             raise ValueError(f"where this peer has {name}, it has {their_name}")
-    if metadata["optimizer"] != (kind := name_of(source.optimizer)):
-        raise ValueError(f"it uses {metadata['optimizer']}, and this peer uses {kind}")
-    sizes = metadata["group_sizes"]
-    has_options = len(metadata["groups"]) == len(sizes) and all(type(each) is dict for each in metadata["groups"])
+    if given.optimizer != (kind := name_of(source.optimizer)):
+        raise ValueError(f"it uses {given.optimizer}, and this peer uses {kind}")
+    sizes = given.group_sizes
+    has_options = len(given.groups) == len(sizes)
     if not (
         has_options and len(sizes) >= source.first_groups and sizes == _group_sizes(source.optimizer)[: len(sizes)]
     ):
         raise ValueError("its optimizer has other parameter groups")
-    _check_moments(source, metadata["state"])
-    states = [state for state in metadata["state"].values() if isinstance(state, dict)]
+    _check_moments(source, given.state)
+    states = [state for state in given.state.values() if isinstance(state, dict)]
     statistics = [item for state in states for item in state.items() if isinstance(item[1], torch.Tensor)]
     for name, tensor in [*zip(source.named_parameters(len(sizes)), tensors, strict=False), *statistics]:
         if not tensor.is_meta and tensor.dtype in AVERAGED and not is_finite(tensor):
@@ -114,32 +103,31 @@ def validate(source: OptimizerSource, state: State) -> None:
 
 
 @torch.no_grad()
-def install(source: OptimizerSource, state: State) -> None:
-    """Load the state whole, or raise ValueError and change nothing."""
-    validate(source, state)
-    metadata, tensors = state
+def install(source: OptimizerSource, given: OptimizerState) -> None:
+    """Load a state that has passed `validate` whole, or raise ValueError and change nothing."""
+    tensors = given.tensors
     if any(tensor.is_meta for tensor in tensors):
         raise ValueError("its tensors are on the meta device, so they have no values")
     optimizer = source.optimizer
     package = portable.package_of(optimizer)
-    receivers = _receivers(source, metadata)
+    receivers = _receivers(source, given)
     before = [(each, each.state, each.param_groups) for each in map(holder_of_state, members_of(optimizer))]
     copies: list[tuple[torch.Tensor, str, torch.Tensor]] = []
     try:
         own = optimizer.state_dict()
-        more = portable.decode(metadata.get("more", {}), package)
-        counters = _counters_from(metadata.get("attributes", {}), optimizer)
+        more = portable.decode(given.more, package)
+        counters = _counters_from(given.attributes, optimizer)
         if own.keys() >= USUAL_ENTRIES:
-            theirs = param_groups.decoded(optimizer, metadata["groups"])
+            theirs = param_groups.decoded(optimizer, given.groups)
             options = [{**ours, **other} for ours, other in zip(own["param_groups"], theirs, strict=False)]
             options += own["param_groups"][len(options) :]
             options = [{**group, "params": _Ids(group["params"])} for group in options]
-            saved, copies = _in_own_memory(source, _decoded_state(source, metadata, own["state"]))
+            saved, copies = _in_own_memory(source, _decoded_state(source, given, own["state"]))
             optimizer.load_state_dict({**own, **more, "state": saved, "param_groups": options})
             _restore_precision_and_format(source, saved)
         else:
             optimizer.load_state_dict(more)
-            param_groups.set_options(optimizer, metadata["groups"])
+            param_groups.set_options(optimizer, given.groups)
     except Exception as error:
         for holder, own_state, own_groups in before:
             holder.state = own_state
@@ -155,9 +143,9 @@ def install(source: OptimizerSource, state: State) -> None:
 
 def global_state(source: OptimizerSource) -> dict[str, Any]:
     """Return what the optimizer keeps besides its options and its parameters' state, as `export` gives it."""
-    metadata = export(source)[0]
-    loose = {key: each for key, each in metadata["state"].items() if key not in range(len(source.parameters()))}
-    return {"state": loose, "more": metadata["more"], "attributes": metadata["attributes"]}
+    given = export(source)
+    loose = {key: each for key, each in given.state.items() if key not in range(len(source.parameters()))}
+    return {"state": loose, "more": given.more, "attributes": given.attributes}
 
 
 def load_global_state(source: OptimizerSource, theirs: dict[str, Any]) -> None:
@@ -179,27 +167,27 @@ def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
     return [len(group["params"]) for group in optimizer.param_groups]
 
 
-def _receivers(source: OptimizerSource, metadata: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _receivers(source: OptimizerSource, given: OptimizerState) -> dict[str, torch.Tensor]:
     """Return our tensors in the donor's order, which differs if we have added a parameter group before it."""
     own = source.shared_tensors()
     sizes = _group_sizes(source.optimizer)
-    theirs = metadata["group_sizes"]
+    theirs = given.group_sizes
     if len(theirs) > len(sizes) and theirs[: len(sizes)] == sizes:
         raise MoreGroupsError("its optimizer has more parameter groups. Call add_param_group as the others did")
     if not source.first_groups <= len(theirs) < len(sizes):
         return own
     added = source.named_parameters().keys() - source.named_parameters(len(theirs)).keys()
-    places = {name: index for index, name in enumerate(metadata["names"])}
+    places = {name: index for index, name in enumerate(given.names)}
     names = sorted(own.keys() - (added - places.keys()), key=lambda name: places.get(name, len(places)))
     return {name: own[name] for name in names}
 
 
-def _decoded_state(source: OptimizerSource, metadata: dict[str, Any], own: dict[Any, Any]) -> dict[Any, Any]:
+def _decoded_state(source: OptimizerSource, given: OptimizerState, own: dict[Any, Any]) -> dict[Any, Any]:
     """Odd values go to their parameter's device here, and tensors when they are loaded."""
     package = portable.package_of(source.optimizer)
     devices = {index: each.device for index, each in enumerate(source.parameters())}
-    state = {key: each for key, each in own.items() if key in devices and key >= sum(metadata["group_sizes"])}
-    for key, entries in metadata["state"].items():
+    state = {key: each for key, each in own.items() if key in devices and key >= sum(given.group_sizes)}
+    for key, entries in given.state.items():
         if key in devices and isinstance(entries, dict):
             state[key] = {
                 name: each if isinstance(each, torch.Tensor) else portable.decode(each, package, devices[key])

@@ -1,10 +1,7 @@
 """This peer's copy of the run: the optimizer, the model around it and the scheduler."""
 
 import contextlib
-import enum
-import functools
-import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import blake3
@@ -12,7 +9,7 @@ import torch
 from torch import nn
 
 from averaging.limits import MAX_NAME
-from averaging.replica import names, portable
+from averaging.replica import names, optimizer_state, param_groups, portable, randomness
 from averaging.replica.schedules import Schedules
 from averaging.replica.source import OptimizerSource, Selection
 from averaging.tensors.buffers import bytes_to_read
@@ -20,34 +17,14 @@ from averaging.tensors.checksums import checksums
 from averaging.tensors.devices import HOST, common_device, moved
 from averaging.tensors.slots import AVERAGED, checked_slots, slot_for
 from averaging.tensors.snapshot import is_finite
-from averaging.torch_glue import randomness
-
-
-class Part(enum.Flag):
-    """Of a replica's tensors."""
-
-    PARAMETERS = enum.auto()  # those that train, with the other tensors that rounds average
-    REMAINDER = enum.auto()
-    GRADIENTS = enum.auto()
-    STATE = enum.auto()  # the optimizer's
-    GLOBAL_STATE = enum.auto()  # what the optimizer keeps for no one parameter
-    UNSEEN = enum.auto()  # they may be written through `.data`, which leaves no trace
-    KEPT = PARAMETERS | REMAINDER | STATE
-    SAVED = KEPT | GLOBAL_STATE
-    UNKNOWN = PARAMETERS | GRADIENTS | STATE | UNSEEN
-
-
-_NAMED_PARTS = {"parameters": Part.PARAMETERS, "gradients": Part.GRADIENTS, "state": Part.STATE}
-
-
-def parts_named(names: Collection[str]) -> Part:
-    if odd := set(names) - _NAMED_PARTS.keys():
-        raise ValueError(f"uses() may name {', '.join(_NAMED_PARTS)}, and not {odd.pop()!r}")
-    return functools.reduce(operator.or_, (_NAMED_PARTS[name] for name in names), Part(0))
+from averaging.transfer.state import OptimizerState, Tail
 
 
 class Replica(OptimizerSource):
-    """:param whole: gives the tensor that stands for one of the model's, where that is sharded."""
+    """A subclass gathers and hands out the tensors where they lie on several ranks.
+
+    :param whole: gives the tensor that stands for one of the model's, where that is sharded.
+    """
 
     has_ranks = False
 
@@ -84,13 +61,32 @@ class Replica(OptimizerSource):
         for name, tensor in self.shared_tensors().items():
             portable.check_tensor(tensor, name)
 
-    # Where the tensors lie on several ranks, a subclass moves them.
+    def export(self) -> OptimizerState:
+        """Return the live tensors and the optimizer's state. Any thread that holds `lock` may call it."""
+        return optimizer_state.export(self)
 
-    def fetch(self, parts: Part) -> None:
-        """The training thread is about to read or write these."""
+    def install(self, state: OptimizerState, schedule: Mapping[str, Any]) -> None:
+        """Load a state that has passed `optimizer_state.validate` whole, or raise and change nothing."""
+        before = self.schedule.entries()
+        try:
+            self.schedule.load(schedule)
+            optimizer_state.install(self, state)
+        except Exception:
+            self.schedule.load(before)
+            raise
+        self.schedule.resume(schedule)
 
-    def refresh(self) -> None:
-        """Any thread is about to read all that a checkpoint holds."""
+    def install_tail(self, tail: Tail) -> None:
+        own = self.remainder()
+        if not all(name in own and optimizer_state.fits(self, name, own[name], t) for name, t in tail.tensors.items()):
+            raise ValueError("its buffers do not fit this model")
+        self.schedule.load(tail.schedule)
+        param_groups.set_options(self.optimizer, tail.groups)
+        self.schedule.resume(tail.schedule)
+        optimizer_state.overwrite([own[name] for name in tail.tensors], list(tail.tensors.values()))
+
+    def lend(self, uses: Collection[str] | None) -> None:
+        """A strategy is about to read or write what it has named in `uses`. With None, that may be anything."""
 
     def check_ranks(self) -> None:
         """Raise if one has gone."""
@@ -99,10 +95,6 @@ class Replica(OptimizerSource):
         """Take an optimizer step that the user's loop has not asked for."""
         with randomness.step_scope(seed, self.optimizer):
             self.optimizer.step()
-
-    def heal(self) -> None:
-        self.fetch(Part.STATE)
-        super().heal()
 
     def arithmetic(self) -> str:
         """Return what decides the last bits of a step."""

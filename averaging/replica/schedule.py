@@ -12,8 +12,8 @@ import msgspec
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from averaging.overriding import override
 from averaging.replica import portable
-from averaging.torch_glue.overriding import override
 
 logger = logging.getLogger(__name__)
 

@@ -3,46 +3,41 @@
 import asyncio
 import contextlib
 import logging
-import random
+import secrets
 import time
 
 from averaging.codecs.sparse import codec_described_as
 from averaging.errors import AveragingError
 from averaging.limits import MAX_REASON
 from averaging.protocol.round.events import Begin
-from averaging.protocol.wire import encoding
+from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.messages import AveragingMode, Decline, MatchMessage, Offer
-from averaging.roles.gossip import StatusListener
-from averaging.roles.membership import Membership
+from averaging.rounds.aggregators import aggregator_named
+from averaging.rounds.attempt import RoundSettings, Work
 from averaging.rounds.compression import Compression
-from averaging.rounds.driver import RoundSettings
+from averaging.rounds.driver import Driver
 from averaging.rounds.specs import slots_from
-from averaging.rounds.telemetry import Telemetry
+from averaging.services import Service
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
-from averaging.transfer.donor import Sharing
-from peers import loop
-from peers.mesh.roster import Roster
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
 
-class Assisting(Membership):
-    def __init__(
-        self, roster: Roster, sharing: Sharing | None, telemetry: Telemetry, listener: StatusListener | None
-    ) -> None:
-        super().__init__(roster, sharing=sharing, telemetry=telemetry, listener=listener)
-        self.tasks = loop.Tasks()
+class Assistant(Service):
+    """It comes after its driver in the list of services, so that it wakes to what the driver has just heard."""
+
+    hears = RoundSpec | MatchMessage
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver.roster)
+        self._driver = driver
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
-
-    async def close(self) -> None:
-        await self.tasks.cancel()
-        await super().close()
 
     async def serve(self) -> None:
         current: tuple[Begin, Snapshot] | None = None
@@ -63,28 +58,26 @@ class Assisting(Membership):
                 current = None
                 await asyncio.sleep(ASSIST_RETRY_SECONDS)
 
-    def _dispatch(self, peer: str, message: encoding.AnyMessage, data: memoryview) -> None:
-        if isinstance(message, RoundSpec) and self._asked and self._asked[0] == peer and not self._asked[1].done():
-            self._asked[1].set_result(message)
-        elif not isinstance(message, AskSpec):
-            super()._dispatch(peer, message, data)
-        if isinstance(message, MatchMessage):
+    def on_message(self, peer: str, message: RoundSpec | MatchMessage, data: memoryview) -> None:
+        if not isinstance(message, RoundSpec):
             self._news.set()
+        elif self._asked and self._asked[0] == peer and not self._asked[1].done():
+            self._asked[1].set_result(message)
 
     def _decline(self, digest: bytes, reason: str) -> None:
-        for peer in self.driver.demand().get(digest, ()):
-            self.roster.send(peer, [encoding.encode(Decline(digest, reason[:MAX_REASON]))])
+        for peer in self._driver.participant.demand().get(digest, ()):
+            self.send(peer, Decline(digest, reason[:MAX_REASON]))
 
     def _most_wanted(self, current: bytes | None) -> bytes | None:
-        demand = self.driver.demand()
+        demand = self._driver.participant.demand()
         return max([current, *demand], key=lambda digest: len(demand.get(digest or b"", ())) if digest else -1)
 
     async def _fetch_spec(self, digest: bytes) -> RoundSpec:
-        peer, answer = self._asked = random.SystemRandom().choice(self.driver.demand()[digest]), asyncio.Future()
-        self.roster.send(peer, [encoding.encode(AskSpec(digest))])
+        peer, answer = self._asked = secrets.choice(self._driver.participant.demand()[digest]), asyncio.Future()
+        self.send(peer, AskSpec(digest))
         async with asyncio.timeout(SPEC_SECONDS):
             while not answer.done():
-                if peer not in self.driver.demand().get(digest, ()):
+                if peer not in self._driver.participant.demand().get(digest, ()):
                     raise TimeoutError
                 await asyncio.wait([answer], timeout=ASSIST_RETRY_SECONDS)
         return answer.result()
@@ -97,20 +90,21 @@ class Assisting(Membership):
         if spec.codec and not codec:
             raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
         compression = Compression(codec) if codec else None
-        self.driver.settings = RoundSettings(
-            compression=compression, clips=spec.clips, group_sizes=spec.sizes, audits=spec.audits
-        )
+        self._driver.settings = RoundSettings(ANY_SIZE, compression, aggregator_named(spec.aggregator), spec.audits)
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
-        return Begin(offer, spec.schema, digest, min_size=1), Snapshot(slots, BufferPool(), has_values=False)
+        return Begin(offer, ANY_SIZE, spec.schema, digest), Snapshot(slots, BufferPool(), has_values=False)
 
     async def _take_part(self, request: Begin, snapshot: Snapshot) -> None:
         """Hold one round, unless the members turn to other tensors first."""
-        step = asyncio.create_task(self.driver.run(request, snapshot, time.monotonic()))
+        step = asyncio.create_task(self._driver.run(request, Work(snapshot, BufferPool()), time.monotonic()))
         step.add_done_callback(lambda _: self._news.set())
         try:
             while not step.done():
                 await self._wait_for_news()
-                if self.driver.is_searching and self._most_wanted(request.schema_digest) != request.schema_digest:
+                if (
+                    self._driver.participant.is_searching
+                    and self._most_wanted(request.schema_digest) != request.schema_digest
+                ):
                     return
         finally:
             step.cancel()

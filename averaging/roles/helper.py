@@ -1,20 +1,29 @@
 """A node's part in a run for which it has no model: it assists, keeps the state, or does both."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Self
 
 from averaging import arguments
-from averaging.protocol.wire.messages import AveragingMode
-from averaging.roles.assistant import Assisting
+from averaging.roles.assistant import Assistant
+from averaging.roles.gossip import Gossip
 from averaging.roles.keeper import Keeper
+from averaging.roles.reporter import Reporter
+from averaging.rounds.attempt import RoundSettings
+from averaging.rounds.driver import Driver
 from averaging.rounds.telemetry import Telemetry
+from averaging.services import Service, Switchboard
 from averaging.timeouts import KEEP_SECONDS
 from averaging.transfer.archive import Archive
+from averaging.transfer.donor import Donor, Sharing, StateSource
+from averaging.transfer.download import Downloader
 from peers import loop
 from peers.admission.access import AccessKey, key_for
 from peers.errors import NodeError
+from peers.host import Host
 from peers.mesh.connector import Terms
 from peers.node import Node, running_host
 from peers.roles import Profile, Role
@@ -39,31 +48,40 @@ class Helper:
             )
         run = arguments.run_name(run, "The run's name")
         host = running_host(node)
-        terms = Terms(key_for(run, access_key), folders=() if keep_dir is None else (keep_dir.expanduser(),))
+        profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keep_dir is not None)
+        folders = () if keep_dir is None else (keep_dir.expanduser(),)
+        self._terms = Terms(run, profile, key_for(run, access_key), folders=folders)
+        self._tasks = loop.Tasks()
         with contextlib.ExitStack() as cleanup:
             archive = None if keep_dir is None else cleanup.enter_context(contextlib.closing(_opened(keep_dir, run)))
-
-            async def start() -> Assisting:
-                keeper = Keeper(archive, keep_every) if archive else None
-                profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keeper is not None)
-                telemetry = Telemetry(lambda: (AveragingMode.AUX, None), keeper.newest_copy if keeper else lambda: None)
-                membership = Assisting(
-                    host.roster(run, profile, terms), keeper.sharing if keeper else None, telemetry, keeper
-                )
-                if keeper:
-                    telemetry.place = keeper.place
-                    membership.gossip.post(keeper.status)
-                await membership.roster.open(membership)
-                if assists:
-                    membership.tasks.spawn(membership.serve())
-                if keeper:
-                    membership.tasks.spawn(keeper.run(membership.download, membership.gossip.post))
-                return membership
-
-            started = loop.run(start())
-            self.roster = started.roster
-            cleanup.callback(lambda: loop.run(started.close(), STOP_SECONDS))
+            switchboard = loop.run(self._start(host, Keeper(archive, keep_every) if archive else None))
+            self.roster = switchboard.roster
+            cleanup.callback(lambda: loop.run(switchboard.close(), STOP_SECONDS))
+            cleanup.callback(lambda: loop.run(self._tasks.cancel(), STOP_SECONDS))
             self._cleanup = cleanup.pop_all()
+
+    async def _start(self, host: Host, keeper: Keeper | None) -> Switchboard:
+        roster = host.roster(self._terms)
+        telemetry = Telemetry()
+        services: list[Service] = []
+        jobs: list[Callable[[], Coroutine[None, None, None]]] = []
+        if self._terms.profile.role is Role.ASSISTANT:
+            driver = Driver(roster, RoundSettings(), telemetry)
+            services += [driver, assistant := Assistant(driver)]
+            jobs.append(assistant.serve)
+        if keeper:
+            gossip, downloader = Gossip(roster, keeper.on_news), Downloader(roster)
+            donor = Donor(roster, StateSource(keeper.capture, keeper.progress), Sharing(allowed=True))
+            services += [gossip, donor, downloader, Reporter(roster, lambda: keeper.describe(telemetry.report()))]
+            jobs.append(functools.partial(keeper.run, downloader, gossip.post))
+            gossip.post(keeper.status)
+        else:
+            services.append(Reporter(roster, telemetry.report))
+        switchboard = Switchboard(roster, services)
+        await switchboard.open()
+        for job in jobs:
+            self._tasks.spawn(job())
+        return switchboard
 
     def shutdown(self) -> None:
         self._cleanup.close()

@@ -5,24 +5,24 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
 from averaging.background import in_thread
 from averaging.limits import MAX_NOTE_REASON
+from averaging.protocol.run.news import Gossip
 from averaging.protocol.run.positions import Position, Status, best_of, donor_progress
-from averaging.protocol.run.progress import progress_of
 from averaging.protocol.run.statuses import Statuses
 from averaging.protocol.wire.fields import NEVER
-from averaging.protocol.wire.report_messages import Copy, Place
+from averaging.protocol.wire.messages import Taken
+from averaging.protocol.wire.report_messages import Copy, Report, RunReport
 from averaging.timeouts import KEEP_RETRY_SECONDS
 from averaging.transfer.archive import Archive
-from averaging.transfer.donor import Sharing
-from averaging.transfer.download import DownloadRequest, NoStateError
-from averaging.transfer.image import Image, State
+from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
+from averaging.transfer.image import Contents, Image
+from averaging.transfer.state import Replay, State
 from averaging.transfer.stored import StoredImage
-from peers.roles import Departure
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ class Keeper:
     """Every method runs on the event loop."""
 
     def __init__(self, archive: Archive, every: float) -> None:
-        self.sharing = Sharing(self._capture, lambda: donor_progress(self.status, is_keeper=True), allowed=True)
         self._archive = archive
         self._every = every
         self._others = Statuses()
@@ -45,19 +44,23 @@ class Keeper:
         best = self._archive.best
         return Status(best.position if best else Position(0.0, 0, b""), is_loading=best is None)
 
-    def newest_copy(self) -> Copy:
-        best = self._archive.best
-        if best is None:
-            return Copy(None, None, self._problem)
-        return Copy(best.position.steps, max(0.0, time.time() - best.saved_at), self._problem)
+    def progress(self) -> tuple[int, int]:
+        return donor_progress(self.status, is_keeper=True)
 
-    def place(self) -> Place | None:
-        best = self._archive.best
-        return Place(best.position, order=best.progress.order, credit=best.progress.credit) if best else None
+    def capture(self, after: Position | None) -> Image:
+        """Any thread. A keeper has no log of rounds."""
+        if (best := self._archive.best) is None:
+            raise FileNotFoundError("The keeper has no copy yet")
+        return Image.of(*Replay().contents()) if after else best
 
-    async def run(
-        self, download: Callable[[DownloadRequest], Awaitable[State]], post: Callable[[Status], None]
-    ) -> None:
+    def describe(self, report: Report) -> Report:
+        if (best := self._archive.best) is None:
+            return replace(report, copy=Copy(None, None, self._problem))
+        copy = Copy(best.position.steps, max(0.0, time.time() - best.saved_at), self._problem)
+        run = RunReport(best.position, order=best.progress.order, credit=best.progress.credit)
+        return replace(report, copy=copy, run=run)
+
+    async def run(self, downloader: Downloader, post: Callable[[Status], None]) -> None:
         last_try = -NEVER
         failures = 0
         is_copying = False  # as the others know it: two copies in a row count as one
@@ -75,7 +78,7 @@ class Keeper:
                 is_copying = True
                 copying = replace(self.status, is_copying=True)
                 post(replace(copying, wants_seal=True))
-                await self._copy(download, list(donors), functools.partial(post, copying))
+                await self._copy(downloader, list(donors), functools.partial(post, copying))
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
                 continue
@@ -97,22 +100,12 @@ class Keeper:
         best = best_of(status.position for status in offers.values()) if offers else None
         return {peer: status for peer, status in offers.items() if status.position == best}
 
-    def on_member_up(self, peer: str, is_keeper: bool) -> None:
-        self._others.on_up(peer, is_keeper)
+    def on_news(self, news: Gossip | Taken) -> None:
+        if not isinstance(news, Taken):
+            self._others.on_news(news, time.monotonic())
+            self._news.set()
 
-    def on_member_down(self, peer: str, departure: Departure) -> None:
-        self._others.on_down(peer, time.monotonic(), has_left=True)
-
-    def on_status(self, peer: str, status: Status) -> None:
-        self._others.on_status(peer, status, time.monotonic())
-        self._news.set()
-
-    async def _copy(
-        self,
-        download: Callable[[DownloadRequest], Awaitable[State]],
-        donors: list[str],
-        on_believed: Callable[[], None],
-    ) -> None:
+    async def _copy(self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None]) -> None:
         # What has not changed since the last copy, such as a frozen base, comes from that one.
         request = DownloadRequest(
             self._validate,
@@ -124,7 +117,7 @@ class Keeper:
         )
         self._begun = None
         try:
-            await download(request)
+            await downloader.fetch(request)
             assert isinstance(request.image, StoredImage)
             await in_thread(functools.partial(self._archive.add, request.image), "keeper")
         except NoStateError as error:
@@ -144,12 +137,6 @@ class Keeper:
             logger.warning("The keeper has no new copy, and its older ones are as they were: %s", problem)
         self._problem = problem
 
-    def _validate(self, state: State) -> None:
-        if not self._archive.would_keep(progress_of(state[0]).position):
+    def _validate(self, contents: Contents) -> None:
+        if not self._archive.would_keep(State.read(contents).latest.position):
             raise ValueError("its state is no newer than the copy that is kept")
-
-    def _capture(self, query: bytes) -> Image:
-        best = self._archive.best
-        if best is None:
-            raise FileNotFoundError("The keeper has no copy yet")
-        return Image.of({"rounds": []}, []) if query else best

@@ -4,24 +4,29 @@ import asyncio
 import contextlib
 import heapq
 from collections.abc import Callable
+from typing import NamedTuple
 
 from averaging.limits import CREDIT_REPORTERS, MAX_LINKED_PEERS, MAX_WATCHED
-from averaging.protocol.wire import encoding
 from averaging.protocol.wire.report_messages import AskReport, Report
-from averaging.roles.membership import Membership
+from averaging.services import Service, Switchboard
 from averaging.timeouts import REPORT_SECONDS
-from averaging.watching.summary import Exit
 from peers.admission.access import RunKey
 from peers.host import Host
 from peers.mesh.connector import Terms
 from peers.roles import Departure, Profile, Role
 
 
-class Observer(Membership):
-    """Every method runs on the event loop."""
+class Exit(NamedTuple):
+    reason: str  # that the link closed
+    last_report: Report | None
+
+
+class Observer(Service):
+    hears = Report
 
     def __init__(self, host: Host, run: str, key: RunKey | None) -> None:
-        super().__init__(host.roster(run, Profile(Role.OBSERVER, listens=False), Terms(key)))
+        super().__init__(host.roster(Terms(run, Profile(Role.OBSERVER, listens=False), key)))
+        self.switchboard = Switchboard(self.roster, [self], _some_of)
         self.exits: dict[str, Exit] = {}  # since the caller last took them
         self._known: dict[str, Report | None] = {}  # each watched peer's latest
         self._reports: dict[str, Report | None] = {}
@@ -31,7 +36,7 @@ class Observer(Membership):
     @classmethod
     async def opened(cls, host: Host, run: str, key: RunKey | None) -> "Observer":
         observer = cls(host, run, key)
-        await observer.roster.open(observer)
+        await observer.switchboard.open()
         return observer
 
     @property
@@ -52,7 +57,7 @@ class Observer(Membership):
         self._all_in.clear()
         askers = {*heapq.nlargest(CREDIT_REPORTERS, self._reports, key=self._progress_of), *self.roster.keepers()}
         for peer in self._reports:
-            self.roster.send(peer, [encoding.encode(AskReport(wants_credit=peer in askers))])
+            self.send(peer, AskReport(wants_credit=peer in askers))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REPORT_SECONDS if self._reports else 0):
                 await self._all_in.wait()
@@ -66,17 +71,11 @@ class Observer(Membership):
         exits, self.exits = self.exits, {}
         return exits
 
-    def neighbourhood(self, others: set[str]) -> Callable[[str], bool]:
-        chosen = set(heapq.nsmallest(MAX_WATCHED, others))
-        return lambda peer: len(others) < MAX_WATCHED or peer in chosen
-
     def on_peer_up(self, peer: str) -> None:
-        super().on_peer_up(peer)
         if self.roster.profile_of(peer).role is not Role.OBSERVER:
             self._known[peer] = self.exits.pop(peer).last_report if peer in self.exits else None
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
-        super().on_peer_down(peer, reason, departure)
         if peer in self._known and len(self.exits) < MAX_LINKED_PEERS:
             self.exits[peer] = Exit(reason, self._known.pop(peer))
         self._known.pop(peer, None)
@@ -84,23 +83,25 @@ class Observer(Membership):
         self._check_all_in()
 
     def on_rerouted(self, peer: str) -> None:
-        super().on_rerouted(peer)
         if peer in self._reports and not self._reports[peer]:
-            self.roster.send(peer, [encoding.encode(AskReport(wants_credit=True))])
+            self.send(peer, AskReport(wants_credit=True))
 
     def _progress_of(self, peer: str) -> float:
         report = self._known.get(peer)
-        return report.place.position.samples if report and report.place else -1.0
+        return report.run.position.samples if report and report.run else -1.0
 
     def _check_all_in(self) -> None:
         if all(self._reports.values()):
             self._all_in.set()
 
-    def _dispatch(self, peer: str, message: encoding.AnyMessage, data: memoryview) -> None:
-        if not isinstance(message, Report):
-            super()._dispatch(peer, message, data)
-        elif peer in self._known:
+    def on_message(self, peer: str, message: Report, data: memoryview) -> None:
+        if peer in self._known:
             self._known[peer] = message
             if peer in self._reports:
                 self._reports[peer] = message
             self._check_all_in()
+
+
+def _some_of(others: set[str]) -> Callable[[str], bool]:
+    chosen = set(heapq.nsmallest(MAX_WATCHED, others))
+    return lambda peer: len(others) < MAX_WATCHED or peer in chosen

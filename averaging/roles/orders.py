@@ -1,11 +1,25 @@
 """An order as the organiser signs it, which is a decree on one subject."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from averaging.protocol.run.orders import NO_ORDER, Order
+from averaging.services import Service
 from peers.admission.invitations import Decree, Invitation, Organiser
+from peers.mesh.roster import Roster
 
 SUBJECT = "order"
+
+
+class Orders(Service):
+    def __init__(self, roster: Roster, listener: Callable[[Order], None]) -> None:
+        super().__init__(roster)
+        self._listener = listener
+
+    def on_decree(self, decree: Decree) -> None:
+        if decree.subject == SUBJECT:
+            self._listener(order_in(decree))
 
 
 def decree_for(organiser: Organiser, run: str, order: Order) -> Decree:

@@ -1,43 +1,134 @@
-"""A mean that a minority cannot drag far: CenteredClip, with a radius taken from the data."""
+"""What a reducer makes of the contributions to one chunk: their weighted mean, or a clipped one."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-RADIUS = 2.0  # times the median distance from the coordinate-wise median
-WEIGHT_CAP = 2.0  # times the median weight
-ITERATIONS = 4
-IDLE_SHARE = 1e-9  # a member with no samples counts for the medians, or the last peer to train would be unchecked
-FARTHEST = 1e150  # whose square float64 still holds
+from averaging.protocol.wire.messages import Plan
+from averaging.rounds import clipping
+from averaging.rounds.layout import Chunk, Layout
+from averaging.tensors.buffers import Buffer, copy_bytes
+from averaging.tensors.snapshot import is_finite
+
+TELLING_BYTES = 1024  # in fewer values, an honest member often lies far out by chance
+
+Contributions = Mapping[int, Sequence[memoryview]]  # by seat, as they travelled
 
 
-def capped(weights: Sequence[float]) -> list[float]:
-    real = [weight for weight in weights if weight]
-    usual = statistics.median_low(real) / 2 + statistics.median_high(real) / 2
-    return [min(weight, max(min(real), WEIGHT_CAP * usual)) for weight in weights]
+class NonFiniteContributionError(ArithmeticError):
+    def __init__(self, seat_id: int) -> None:
+        self.seat_id = seat_id
 
 
-def clipped_mean(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
-    """Return the mean of the float64 rows, and which of them were clipped. With none, it is the weighted mean."""
-    count = len(rows)
-    ordered = rows.sort(0).values
-    center = ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
-    radius = RADIUS * _offsets(rows, center).norm(dim=1).sort().values[count // 2]
-    for _ in range(ITERATIONS):
-        offsets = _offsets(rows, center)
-        distances = offsets.norm(dim=1)
-        is_far = distances > radius
-        # Plain clipping lets every outlier pull with the full radius. Squared, the pull fades with the distance.
-        pulls = torch.where(is_far, weights.clamp(max=weights.median()) * (radius / distances).square(), weights)
-        if is_far.all():
-            break
-        center = center + (pulls / pulls.sum()) @ offsets
-        if not is_far.any():
-            break
-    near = rows if is_far.all() else rows[~is_far]
-    return center.clamp_(near.amin(0), near.amax(0)), is_far.nonzero().flatten().tolist()
+class Aggregator:
+    """The weighted mean, for one attempt. It sums in a wider type and rounds once, so equal values stay as they are."""
+
+    name = "mean"
+    is_linear = True  # so an audit can check it by projections
+
+    def __init__(self, layout: Layout) -> None:
+        chunk_bytes = min(layout.chunk_bytes, layout.nbytes)
+        self._layout = layout
+        self._incoming = Buffer(chunk_bytes)  # received bytes are read-only and unaligned
+        self._term = Buffer(2 * chunk_bytes)
+        self._sum = Buffer(2 * chunk_bytes)
+
+    @classmethod
+    def weights(cls, plan: Plan) -> list[float]:
+        """Return what each seat counts with."""
+        weights = [seat.offer.counted_weight for seat in plan.seats]
+        return weights if any(weights) else [float(seat.offer.is_idle) for seat in plan.seats]
+
+    def exact(self, chunk: Chunk, terms: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """Return what `aggregate` has to round, in float64."""
+        total = torch.zeros(chunk.shape, dtype=torch.float64, device="cpu")
+        for seat_id, scale in chunk.scales.items():
+            total.add_(_finite(seat_id, terms[seat_id]), alpha=scale)
+        return total
+
+    def aggregate(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> tuple[int, ...]:
+        """Write the result to `out`, and return the seats whose values were cut down."""
+        if chunk.codec:
+            out.zero_()
+            for seat_id, scale in chunk.scales.items():
+                out.add_(_finite(seat_id, chunk.values_in(contributions[seat_id])), alpha=scale)
+        else:
+            self._average(chunk, contributions, out)
+        return ()
+
+    def _average(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> None:
+        wide = torch.float32 if chunk.dtype.itemsize == 2 else torch.float64
+        total = self._sum.tensor(0, wide, out.shape).zero_()
+        term = self._term.tensor(0, wide, out.shape)
+        bounds: tuple[torch.Tensor, torch.Tensor] | None = None
+        for seat_id, scale in chunk.scales.items():
+            values = self._stage(chunk, contributions[seat_id])
+            total.add_(term.copy_(values), alpha=scale)
+            if chunk.dtype is wide:
+                low, high = bounds or (values, values)
+                bounds = torch.minimum(low, values), torch.maximum(high, values)
+        if not is_finite(total):  # one pass over the sum is cheaper than one over each term
+            for seat_id in chunk.scales:
+                _finite(seat_id, self._stage(chunk, contributions[seat_id]))
+        if bounds is not None:
+            # float64 has no wider type, so rounding could carry the mean past every value, even to infinity.
+            low, high = bounds
+            if sum(chunk.scales.values()) < 1 - 1e-12:  # the members that lack this gradient count as zeros
+                low = low.clamp(max=0)
+                high = high.clamp(min=0)
+            total.clamp_(low, high)
+        # Adding zero turns -0.0 into 0.0, as a merge would on some members and not on others.
+        out.copy_(total).add_(0.0)
+
+    def _stage(self, chunk: Chunk, parts: Sequence[memoryview]) -> torch.Tensor:
+        position = 0
+        for part in parts:
+            copy_bytes(self._incoming.bytes[position : position + len(part)], part)
+            position += len(part)
+        return self._incoming.tensor(0, chunk.dtype, (position // chunk.dtype.itemsize,))
 
 
-def _offsets(rows: torch.Tensor, center: torch.Tensor) -> torch.Tensor:
-    return (rows - center).clamp_(-FARTHEST, FARTHEST)
+class ClippingAggregator(Aggregator):
+    name = "clip"
+    is_linear = False
+
+    @classmethod
+    def weights(cls, plan: Plan) -> list[float]:
+        if not any(seat.offer.counted_weight for seat in plan.seats):
+            return super().weights(plan)
+        capped = clipping.capped(super().weights(plan))
+        token = clipping.IDLE_SHARE * max(capped)
+        return [token if seat.offer.is_idle else weight for weight, seat in zip(capped, plan.seats, strict=True)]
+
+    def exact(self, chunk: Chunk, terms: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        return _clipped(chunk, terms)[0]
+
+    def aggregate(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> tuple[int, ...]:
+        mean, far = _clipped(chunk, {seat_id: chunk.values_in(contributions[seat_id]) for seat_id in chunk.scales})
+        out.copy_(mean).add_(0.0)
+        return far if chunk.nbytes >= min(TELLING_BYTES, self._layout.nbytes // 4) else ()
+
+
+def aggregator_named(name: object) -> type[Aggregator]:
+    for kind in (Aggregator, ClippingAggregator):
+        if isinstance(name, str) and name.strip().lower() == kind.name:
+            return kind
+    raise ValueError(f'aggregator must be "mean" or "clip", not {name!r}')
+
+
+def _clipped(chunk: Chunk, values: Mapping[int, torch.Tensor]) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """Return the mean, and the seats that were clipped."""
+    scales = chunk.scales | chunk.absent
+    rows = torch.zeros(len(scales), *chunk.shape, dtype=torch.float64, device="cpu")
+    for row, seat_id in zip(rows, chunk.scales, strict=False):
+        row.copy_(_finite(seat_id, values[seat_id]))
+    mean, far = clipping.clipped_mean(
+        rows.clamp_(min=0) if chunk.is_non_negative else rows, rows.new_tensor([*scales.values()])
+    )
+    return mean, tuple(seat_id for row, seat_id in enumerate(scales) if row in far)
+
+
+def _finite(seat_id: int, values: torch.Tensor) -> torch.Tensor:
+    if not is_finite(values):
+        raise NonFiniteContributionError(seat_id)
+    return values

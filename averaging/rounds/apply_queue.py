@@ -4,7 +4,9 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from averaging.errors import AveragingError
 from averaging.protocol.wire.messages import Plan
@@ -24,6 +26,7 @@ class CommittedRound:
     source: Source
     average: Average | None  # until nothing of it is left to apply
     error: AveragingError | None = None  # why it was not applied
+    changes: dict[str, torch.Tensor] = field(default_factory=dict)  # their means by name, once it is accepted
 
 
 class ApplyQueue:
@@ -67,9 +70,9 @@ class ApplyQueue:
             return
         with self.lock:
             while self._due:
-                self._apply(self._due[0], with_gradients=self._due[0] is wanted)
+                self._apply(self._due[0], with_steps=self._due[0] is wanted)
             if wanted and wanted.average:
-                self._apply(wanted, with_gradients=True)
+                self._apply(wanted, with_steps=True)
 
     def discard(self, committed: CommittedRound, reason: str) -> None:
         with self.lock:
@@ -81,7 +84,7 @@ class ApplyQueue:
             for committed in [*self._due, *self._undelivered]:
                 self.discard(committed, reason)
 
-    def _apply(self, committed: CommittedRound, *, with_gradients: bool) -> None:
+    def _apply(self, committed: CommittedRound, *, with_steps: bool) -> None:
         average = committed.average
         assert average is not None
         is_due = committed in self._due
@@ -89,7 +92,8 @@ class ApplyQueue:
         cause = "it was interrupted"
         try:
             average.remember()
-            average.apply(committed.source, [Kind.VALUE, Kind.STATISTIC] * is_due + [Kind.GRADIENT] * with_gradients)
+            average.apply(committed.source, [kind for kind in Kind if (with_steps if kind.is_step else is_due)])
+            committed.changes = average.changes
         except Exception as error:
             cause = str(error)
             logger.warning("A round was not applied: %s", cause)
@@ -97,7 +101,7 @@ class ApplyQueue:
             if average.writes_done == writes_before:
                 message = f"The other members applied the round, but this peer could not: {cause}"
                 committed.error = AveragingError(message)
-            if with_gradients or committed.error or not average.has_gradients:
+            if with_steps or committed.error or not average.has_steps:
                 self._retire(committed)
             else:
                 self._due.remove(committed)

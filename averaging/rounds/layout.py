@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from averaging.codecs.base import Codec, wide
+from averaging.codecs.base import Codec, decoded, wide
 from averaging.limits import MAX_GROUP
 from averaging.tensors.buffers import aligned
 from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, unpack_flags
@@ -53,6 +54,20 @@ class Chunk:
     def wire_bytes(self) -> int:
         return self.codec.nbytes(*self.shape, wide(self.dtype)) if self.codec else self.nbytes
 
+    def values_in(self, parts: Sequence[memoryview]) -> torch.Tensor:
+        """Return what travelled as these bytes. Those that a codec cannot read give NaN, so their sender is blamed."""
+        if self.codec is None:
+            return joined(parts).view(self.dtype)
+        try:
+            return decoded(self.codec, joined(parts), *self.shape, wide(self.dtype))
+        except (ValueError, LookupError, RuntimeError):
+            return torch.full(self.shape, torch.nan, device="cpu")
+
+
+def joined(parts: Sequence[memoryview]) -> torch.Tensor:
+    """Received bytes are read-only and unaligned, so they are copied."""
+    return torch.from_numpy(np.concatenate([np.frombuffer(part, np.uint8) for part in parts]))
+
 
 class Terms(NamedTuple):
     """What a plan says. The first three have an entry for each member. One that contributes nothing has weight 0."""
@@ -63,7 +78,7 @@ class Terms(NamedTuple):
     slowest_rate: float | None = None  # in bytes a second
     codec: Codec | None = None
     references: bytes | None = None  # a bit for each slot whose last average all members hold
-    clips: bool = False
+    is_linear: bool = True  # the aggregator
     is_partial: bool = False
 
 
@@ -92,7 +107,6 @@ class Layout:
         self.offsets: dict[int, int] = {}  # of each slot that takes part
         self.remembered: set[int] = set()  # slots whose average is the next round's reference
         self.with_feedback: set[int] = set()
-        self.clips = terms.clips
         self._for_second_moments = terms.codec.for_second_moments() if terms.codec else None
         # Groups change in every round, so they never come to share a reference.
         self._for_whole_values = terms.codec.for_whole_values() if terms.codec and terms.is_partial else None
@@ -116,7 +130,7 @@ class Layout:
             seconds = seconds if len(terms.shares) > 2 else PAIR_CHUNK_SECONDS
             wanted = min(wanted, self.nbytes * seconds / self.least_seconds)
         self.chunk_bytes = min(
-            MAX_CLIPPED_CHUNK if terms.clips else MAX_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT))
+            MAX_CHUNK if terms.is_linear else MAX_CLIPPED_CHUNK, max(MIN_CHUNK, aligned(int(wanted), SHARD_UNIT))
         )
         for section, indices in sections.items():
             self.chunks += self._cut(slots, indices, section, terms.weights)
@@ -135,7 +149,7 @@ class Layout:
             if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
                 coding = self._coding(index, slot, terms, bool(references[index]))
                 section = _Section(
-                    slot.dtype, contributors, counted, *coding, terms.clips and slot.floor is Floor.ALWAYS
+                    slot.dtype, contributors, counted, *coding, not terms.is_linear and slot.floor is Floor.ALWAYS
                 )
                 sections.setdefault(section, []).append(index)
         return sections
@@ -150,7 +164,7 @@ class Layout:
             return _Coding()
         if slot.floor is Floor.ALWAYS:
             return _Coding(self._for_second_moments)
-        if slot.kind is Kind.GRADIENT:
+        if slot.kind.is_step:
             coding = _Coding(codec, has_feedback=True)
         elif has_reference:
             coding = _Coding(codec, is_change=True, has_feedback=True)
@@ -158,7 +172,7 @@ class Layout:
             coding = _Coding(self._for_whole_values, has_feedback=True, is_whole_value=True)
         else:
             coding = _Coding()  # rounding whole weights would move even those that all members agree on
-        if slot.kind is not Kind.GRADIENT:
+        if not slot.kind.is_step:
             self.remembered.add(index)
         if coding.has_feedback:
             self.with_feedback.add(index)

@@ -1,71 +1,62 @@
-"""Whom a peer keeps links to: its cells of the grid, or the hubs."""
+"""Whom a member keeps links to: every peer if it is a hub, and otherwise the hubs, assistants and keepers."""
 
-import functools
+import math
 import time
 from collections.abc import Callable
 
 from averaging.limits import MAX_ASSISTANTS
-from averaging.protocol.round import events, grid, topology
+from averaging.protocol.round.topology import Topology, chosen
 from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Hubs, Plan
+from peers.mesh.relay import NEIGHBOURS_EACH_WAY
 from peers.mesh.roster import Roster
 from peers.roles import Role
 
 
 class Neighbours:
-    """Every method runs on the event loop. `tell` passes news to the rounds."""
+    """Every method runs on the event loop."""
 
-    def __init__(self, roster: Roster, tell: Callable[[events.Event], None]) -> None:
-        self.distant: frozenset[str] = frozenset()  # the run's members, as far as a peer that is no hub knows them
+    def __init__(self, roster: Roster, topology: Topology) -> None:
+        self.is_hub = True
+        self.distant: frozenset[str] = frozenset()  # the run's members, where this peer does not hear from them all
         self._roster = roster
-        self._tell = tell
-        self._gridded: object = None
-        self._depths = grid.UNDIVIDED
+        self._count = topology.hubs
         self._named: tuple[str, ...] = ()
-        self._named_at = float("-inf")
+        self._named_at = -math.inf
         self._assistants: tuple[str, ...] = ()
-        self._seated: frozenset[str] = frozenset()  # in our last round
-        self._is_hub = True
+        self._seated: frozenset[str] = frozenset()  # in our last round, if that was of the whole run
 
-    def on_the_grid(self, others: set[str], sizes: tuple[int, int] | None) -> Callable[[str], bool]:
-        if (others, sizes) != self._gridded:
-            self._gridded = others, sizes
-            depths = grid.depths_for(self._roster.me, others, *sizes) if sizes else grid.UNDIVIDED
-            if depths != self._depths:
-                self._depths = depths
-                self._tell(events.Regridded(depths))
-        return functools.partial(grid.are_neighbours, self._roster.me, self._depths)
-
-    def among_hubs(self, others: set[str], count: int, *, listens: bool) -> Callable[[str], bool]:
+    def choose(self, listeners: set[str]) -> Callable[[str], bool]:
+        """Given the other peers that accept connections, return a test for whom to dial."""
         me = self._roster.me
         helpers = {*self._roster.peers(Role.ASSISTANT), *self._roster.keepers(), *self._assistants}
-        candidates = (others | {me} if listens else others) - helpers
-        chosen = topology.chosen(self._named, candidates, count)
-        is_small = len(candidates) <= count
-        is_hub = is_small or me in chosen
-        self.distant = frozenset() if is_hub else self._seated or frozenset(candidates)
-        if is_hub != self._is_hub:
-            self._is_hub = is_hub
-            self._tell(events.Reseated(is_hub))
-        return lambda peer: is_hub or peer in chosen or peer in helpers
+        candidates = (listeners | {me} if self._roster.is_reachable else listeners) - helpers
+        hubs = chosen(self._named, candidates, self._count)
+        is_hub = self.is_hub = len(candidates) <= self._count or me in hubs
+        hears_all = is_hub and (self._roster.is_reachable or len(self._seated) <= 2 * NEIGHBOURS_EACH_WAY + 1)
+        self.distant = frozenset() if hears_all else self._seated or frozenset(candidates)
+        return lambda peer: is_hub or peer in hubs or peer in helpers
 
     def on_committed(self, plan: Plan) -> None:
-        self._seated = frozenset(seat.peer for seat in plan.seats if not seat.offer.is_assistant)
+        seated = frozenset(seat.peer for seat in plan.seats if not seat.offer.is_assistant)
+        self._seated = frozenset() if plan.is_partial else seated
         named = tuple(plan.seats[seat_id].peer for seat_id in plan.hubs)
         has_changed = set(named) != set(self._named)
         self._named = named
         self._named_at = time.monotonic()
-        for peer in self._roster.links.keys() - self._seated if has_changed else ():
-            self.on_peer_up(peer)
+        if has_changed:
+            for peer in self._roster.links.keys() - seated:
+                self.tell(peer)
 
-    def on_peer_up(self, peer: str) -> None:
-        if self._named and self._roster.profile_of(peer).role is Role.MEMBER:
-            assistants = tuple(self._roster.peers(Role.ASSISTANT)[:MAX_ASSISTANTS])
-            self._roster.send(peer, [encoding.encode(Hubs(self._named, time.monotonic() - self._named_at, assistants))])
+    def tell(self, peer: str) -> None:
+        """Tell a member which peers it needs links to."""
+        assistants = tuple(self._roster.peers(Role.ASSISTANT)[:MAX_ASSISTANTS])
+        if (self._named or assistants) and self._roster.profile_of(peer).role is Role.MEMBER:
+            age = time.monotonic() - self._named_at if self._named else None
+            self._roster.send(peer, [encoding.encode(Hubs(self._named, age, assistants))])
 
     def on_hubs(self, message: Hubs) -> None:
-        named_at = time.monotonic() - message.age
-        if named_at > self._named_at:
+        self._assistants = message.assistants or self._assistants
+        if message.age is not None and (named_at := time.monotonic() - message.age) > self._named_at:
             self._named = message.peers
             self._named_at = named_at
-            self._assistants = message.assistants

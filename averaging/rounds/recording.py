@@ -56,9 +56,8 @@ def recorded_bytes(parts: Sequence[Any]) -> int:
     return sum(data.nbytes for *_, data in parts)
 
 
-def means_in(recording: object, slots: Sequence[Slot], codec: Codec | None) -> dict[str, torch.Tensor]:
-    """Raises ValueError unless they fit `slots`, and are finite."""
-    known = {slot.name: slot for slot in slots}
+def means_in(recording: object, known: Mapping[str, Slot], codec: Codec | None) -> dict[str, torch.Tensor]:
+    """Raises ValueError unless they fit the `known` slots, and are finite."""
     means: dict[str, torch.Tensor] = {}
     filled: dict[str, int] = {}
     for part in msgspec.convert(recording, list[_Part]):

@@ -8,7 +8,7 @@ from typing import Any
 from averaging.protocol.wire.messages import Plan, Seat
 from averaging.tensors import trees
 from peers.text import printable
-from peers.transport.libp2p import PeerID
+from peers.transport.hivemind_parts import PeerID
 
 logger = logging.getLogger(__name__)
 

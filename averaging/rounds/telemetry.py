@@ -4,13 +4,12 @@ import collections
 import math
 import os
 import time
-from collections.abc import Callable
 
 import msgspec
 
 from averaging.limits import MAX_DEPARTURES, MAX_NOTE_REASON, MAX_NOTES
 from averaging.protocol.wire.messages import AveragingMode, Plan
-from averaging.protocol.wire.report_messages import Copy, Gone, Note, Place, Report
+from averaging.protocol.wire.report_messages import Gone, Note, Report
 from averaging.rounds.result import RoundResult
 from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS, WAITING_SECONDS
 
@@ -18,15 +17,9 @@ LARGEST = 1e18
 
 
 class Telemetry:
-    def __init__(
-        self,
-        mode_and_step: Callable[[], tuple[AveragingMode, int | None]],
-        copy: Callable[[], Copy | None] = lambda: None,
-    ) -> None:
-        self.place: Callable[[], Place | None] = lambda: None
+    def __init__(self) -> None:
+        self.link_rate: float | None = None
         self._gone: collections.deque[tuple[float, str, str]] = collections.deque(maxlen=MAX_DEPARTURES)
-        self._mode_and_step = mode_and_step
-        self._copy = copy
         self._rounds = self._failures = 0
         self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
         self._bad: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
@@ -71,28 +64,24 @@ class Telemetry:
         )
         self._failures += 1
 
-    def report(self, bandwidth: float | None, *, with_credit: bool = False) -> Report:
+    def report(self) -> Report:
+        """Return what the rounds show. The role adds the rest."""
         now = time.monotonic()
-        (mode, step) = self._mode_and_step()
         notes = tuple(
             msgspec.structs.replace(note, age=now - when) for when, note in [*self._good.copy(), *self._bad.copy()]
         )
         waiting = self._waited / (self._waited + self._trained) if self._trained else None
-        rate = self._samples_per_second(now)
-        place = self.place()
         return Report(
-            mode,
-            step,
-            rate,
-            bandwidth,
+            AveragingMode.AUX,
+            None,
+            self._samples_per_second(now),
+            self.link_rate,
             self._rounds,
             self._failures,
             notes,
-            self._copy(),
-            self._pace,
-            waiting,
-            place if with_credit or place is None else msgspec.structs.replace(place, credit={}),
-            gone=tuple(Gone(peer, now - when, reason) for when, peer, reason in self._gone),
+            pace=self._pace,
+            waiting=waiting,
+            gone=tuple(Gone(peer, now - when, reason) for when, peer, reason in self._gone.copy()),
         )
 
     def _samples_per_second(self, now: float) -> float | None:

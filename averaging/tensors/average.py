@@ -1,7 +1,7 @@
 """A committed result, and how it joins the training that went on meanwhile."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from averaging.errors import AveragingError
 from averaging.tensors import devices
 from averaging.tensors.buffers import Buffer
-from averaging.tensors.slots import Floor, Kind, Slot, Source
+from averaging.tensors.slots import Floor, Kind, Slot, Source, write_means
 from averaging.tensors.snapshot import Snapshot
 
 LARGE = 1 << 17  # elements
@@ -28,11 +28,12 @@ class Average:
     on_remember: Callable[[], None] | None
     record: Callable[[], list[Any]]  # a copy for joiners, which must come before any merge too
     delivered: Callable[[], Buffer]  # `buffer`, or the same on the snapshot's device where that saves traffic
+    changes: dict[str, torch.Tensor] = field(default_factory=dict)  # their means, once they have been applied
     writes_done: int = 0  # tells a caller that was interrupted whether the tensors changed
 
     @property
-    def has_gradients(self) -> bool:
-        return any(self.snapshot.slots[index].kind is Kind.GRADIENT for index in self.offsets)
+    def has_steps(self) -> bool:
+        return any(self.snapshot.slots[index].kind.is_step for index in self.offsets)
 
     def remember(self) -> None:
         """Let the next round's compression build on this one. It comes before any merge, which changes the buffer."""
@@ -46,7 +47,6 @@ class Average:
         live = {slot.name: slot for slot in source.slots()}
         targets = {}
         values = {}
-        missing = {}
         self.snapshot.stream.join()
         for index, slot, average in self._tensors():
             if slot.kind not in kinds:
@@ -54,11 +54,9 @@ class Average:
             now = live.get(slot.name)
             if now is None or (now.shape, now.dtype) != (slot.shape, slot.dtype):
                 raise AveragingError(f"{slot.name} changed its shape or dtype during the round")
-            if now.tensor is None:
-                missing[slot.name] = average
-            else:
+            values[index] = average
+            if now.tensor is not None and now.kind is not Kind.CHANGE:
                 targets[index] = now.tensor
-                values[index] = average
         # All merging happens in our own buffers, so nothing is written until nothing more can fail.
         merging = [index for index in targets if self._needs_merge(index)]
         averages = devices.moved([values[index] for index in merging], self.snapshot.device)
@@ -66,11 +64,11 @@ class Average:
         for index, average, local in zip(merging, averages, locals_, strict=True):
             values[index] = average if average.is_cpu else self.snapshot.tensor(index)
             self._merge(index, average, local, out=values[index])
-        writes = list(targets.values()), list(values.values())
+        means = {self.snapshot.slots[index].name: value for index, value in values.items()}
         try:
-            self._write(source, *writes, missing)
+            self._write(source, live, means)
         except KeyboardInterrupt:
-            self._write(source, *writes, missing)
+            self._write(source, live, means)
             raise
 
     @torch.no_grad()
@@ -79,7 +77,7 @@ class Average:
         positions = {slot.name: index for index, slot in enumerate(later.slots)}
         for index, slot, average in self._tensors():
             position = positions.get(slot.name)
-            if position is None or slot.kind is Kind.GRADIENT or later.slots[position].shape != slot.shape:
+            if position is None or slot.kind.is_step or later.slots[position].shape != slot.shape:
                 continue
             if position in later:
                 self._merge(index, average, later.tensor(position), out=later.tensor(position))
@@ -93,7 +91,7 @@ class Average:
             yield index, slot, buffer.tensor(offset, slot.dtype, slot.shape)
 
     def _needs_merge(self, index: int) -> bool:
-        may_have_moved = self.snapshot.slots[index].kind is not Kind.GRADIENT and not self.snapshot.borrows
+        may_have_moved = not self.snapshot.slots[index].kind.is_step and not self.snapshot.borrows
         return index in self.snapshot and not self.heals and (may_have_moved or self.alpha != 1)
 
     def _merge(self, index: int, average: torch.Tensor, local: torch.Tensor, out: torch.Tensor) -> None:
@@ -104,18 +102,13 @@ class Average:
             if self.alpha != 1:
                 merged = torch.lerp(before, average, self.alpha)
             # On a device, asking would cost a wait.
-            if slot.kind is not Kind.GRADIENT and not (
-                before.is_cpu and _same_bits(local := devices.dense(local), before)
-            ):
+            if not slot.kind.is_step and not (before.is_cpu and _same_bits(local := devices.dense(local), before)):
                 merged = _with_progress(merged, devices.dense(local), before, slot.floor)
         if merged is not out:
             out.copy_(merged)
 
-    def _write(
-        self, source: Source, targets: list[torch.Tensor], values: list[torch.Tensor], missing: dict[str, torch.Tensor]
-    ) -> None:
-        devices.copy_all(targets, values)
-        source.adopt(missing, self.templates)
+    def _write(self, source: Source, live: dict[str, Slot], means: dict[str, torch.Tensor]) -> None:
+        self.changes |= write_means(source, live, means, self.templates)
         if self.heals:
             source.heal()
         self.writes_done += 1

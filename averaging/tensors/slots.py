@@ -1,7 +1,7 @@
 """The tensors that a peer averages, and how peers compare them."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from averaging.limits import MAX_TENSORS
+from averaging.tensors.devices import copy_all
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 AVERAGED = (*FLOATS, torch.complex32, torch.complex64, torch.complex128)  # a complex number travels as two floats
@@ -20,6 +21,12 @@ class Kind(enum.Enum):
     VALUE = enum.auto()  # every trainer has it
     GRADIENT = enum.auto()  # zero on a peer that lacks it, and replaced by the average instead of merged
     STATISTIC = enum.auto()  # averaged among the peers that have it
+    CHANGE = enum.auto()  # a strategy's own tensor. It counts as a gradient does, and its mean is returned by name.
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it belongs to one round, and does not last from round to round."""
+        return self in (Kind.GRADIENT, Kind.CHANGE)
 
 
 class Floor(enum.Enum):
@@ -69,6 +76,17 @@ def checked_slots(source: Source) -> list[Slot]:
     if len(slots) > MAX_TENSORS:
         raise ValueError(f"There are {len(slots)} tensors to average, and the limit is {MAX_TENSORS}")
     return slots
+
+
+def write_means(
+    source: Source, slots: Mapping[str, Slot], means: dict[str, torch.Tensor], templates: Sequence[bytes]
+) -> dict[str, torch.Tensor]:
+    """Write each mean into the tensor of its name, and return those of the changes, which have no tensor."""
+    changes = {name: mean for name, mean in means.items() if slots[name].kind is Kind.CHANGE}
+    targets = {name: tensor for name in means if name not in changes and (tensor := slots[name].tensor) is not None}
+    copy_all(list(targets.values()), [means[name] for name in targets])
+    source.adopt({name: mean for name, mean in means.items() if name not in changes and name not in targets}, templates)
+    return changes
 
 
 def slot_for(

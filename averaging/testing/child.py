@@ -14,7 +14,6 @@ import torch
 
 from averaging.testing.fault_targets import NodeTarget
 from averaging.testing.peer import Mailbox, Peer
-from peers import Node
 
 
 def main(talk: int, control: int, stacks: int) -> None:
@@ -43,8 +42,10 @@ def main(talk: int, control: int, stacks: int) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // max(1, size)))  # the peers share the cores
         function, arguments = pickle.loads(packed_call)
-        with Node(**node_options) as node:
-            target = NodeTarget(node, lambda: threading.Thread(target=tell, args=["stalled"], daemon=True).start())
+        target = NodeTarget(
+            lambda: threading.Thread(target=tell, args=["stalled"], daemon=True).start(), **node_options
+        )
+        with target.node as node:
             threading.Thread(target=_obey, args=[Connection(control), target], daemon=True).start()
             tell("started", target.name)
             mailbox.releases.get()  # once the faults that were ordered beforehand are in place

@@ -3,16 +3,18 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from averaging.protocol.round.shares import BYTES_A_MEGABIT
 from averaging.protocol.wire import encoding, messages, state_messages
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
-from peers.tap import Tap
-from peers.transport.link import Transport
+from peers.transport.link import Connection, Ends, Link
+from peers.transport.network import Network, Stream
 from peers.transport.packets import Buffer
 
 PHASES: dict[str, type[messages.Message]] = {
@@ -26,21 +28,43 @@ PHASES: dict[str, type[messages.Message]] = {
 }
 
 
-class Conditions(Tap):
-    """Every method runs on the event loop."""
+class Conditions:
+    """It stands in for a node's `Network`, and passes on what it does not spoil. It runs on the event loop."""
 
-    def __init__(self, on_stalled: Callable[[], None]) -> None:
+    def __init__(self, network: Network) -> None:
         self.delay = 0.0
-        self._on_stalled = on_stalled
+        self.on_stalled: Callable[[], None] = lambda: None
+        self.on_sent: Callable[[messages.Message], None] | None = None
+        self._network = network
         self._rate: float | None = None  # in bytes a second
         self._busy_until = {"up": 0.0, "down": 0.0}
         self._out_of_reach: Collection[str] = ()
         self._is_frozen = self._is_dead = False
-        self._lies = False
         self._changed = asyncio.Event()
         self._aim: tuple[type[messages.Message], int] | None = None
         self._held: list[Callable[[], None]] | None = None
-        self._transports: weakref.WeakSet[_Shaped] = weakref.WeakSet()
+        self._connections: weakref.WeakKeyDictionary[_Shaped, None] = weakref.WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)
+
+    async def dial(self, peer: str, addresses: Iterable[str], protocol: str) -> Stream:
+        if not self._admits(peer):
+            raise LinkError("the network is partitioned")
+        return await self._network.dial(peer, addresses, protocol)
+
+    async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
+        await self._network.listen(
+            protocol, lambda stream: handler(stream) if self._admits(stream.peer) else stream.close()
+        )
+
+    async def store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
+        if not self._is_dead:  # or it would take its record back
+            await self._network.store(key, subkey, value, expiration)
+
+    def link(self, connection: Connection, ends: Ends) -> Link:
+        self._connections[shaped := _Shaped(self, ends.peer, connection)] = None
+        return _WatchedLink(self, shaped, ends)
 
     def shape(self, mbit: float | None, delay: float) -> None:
         self._rate = mbit and mbit * BYTES_A_MEGABIT
@@ -54,22 +78,15 @@ class Conditions(Tap):
         self._is_frozen = is_frozen
         self._wake()
 
-    def lie(self) -> None:
-        self._lies = True
-
-    def forge(self, mean: memoryview) -> memoryview | None:
-        """Zeros are finite under every built-in codec, so only an audit can tell."""
-        return memoryview(bytes(mean.nbytes)) if self._lies else None
-
     def die(self) -> None:
         self._is_dead = True
         self.disconnect()
 
     def disconnect(self) -> None:
         self._held = None
-        for transport in self._transports:
-            transport.is_broken = True
-        self._closing = asyncio.gather(*(transport.close() for transport in self._transports))
+        for connection in self._connections:
+            connection.is_broken = True
+        self._closing = asyncio.gather(*(connection.close() for connection in self._connections))
         self._wake()
 
     def aim(self, phase: str, after: int) -> None:
@@ -82,26 +99,25 @@ class Conditions(Tap):
         for send in held or ():
             send()
 
-    def admits(self, peer: str) -> bool:
+    def _admits(self, peer: str) -> bool:
         return not (self._is_frozen or self._is_dead or peer in self._out_of_reach)
 
-    def wrap(self, peer: str, transport: Transport) -> Transport:
-        self._transports.add(shaped := _Shaped(self, peer, transport))
-        return shaped
-
-    def on_message(self, parts: Sequence[Buffer], send: Callable[[], None]) -> None:
-        if self._aim and self._is_of_kind(parts[0], self._aim[0]):
+    def on_send(self, parts: Sequence[Buffer], send: Callable[[], None]) -> None:
+        message = _message_in(parts) if self._aim or self._held is not None or self.on_sent else None
+        if message and self.on_sent:
+            self.on_sent(message)
+        if self._aim and isinstance(message, self._aim[0]):
             self._aim = self._aim[0], self._aim[1] - 1
             if self._aim[1] < 0:
                 self._stall()
-        if self._held is None:
+        if self._held is None or message is None:
             send()
         else:
             self._held.append(send)
 
     async def carry(self, link: "_Shaped", direction: str, nbytes: int) -> None:
         """Wait as TCP would: for the way to be open, and for this peer's share of the link."""
-        while link.is_broken or not self.admits(link.peer):
+        while link.is_broken or not self._admits(link.peer):
             if link.is_broken or self._is_dead:
                 raise LinkError("its connection closed")
             await self._changed.wait()
@@ -113,21 +129,32 @@ class Conditions(Tap):
     def _stall(self) -> None:
         self._aim = None
         self._held = self._held or []
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS + self.delay, self._on_stalled)
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS + self.delay, self.on_stalled)
 
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    @staticmethod
-    def _is_of_kind(header: Buffer, kind: type[messages.Message]) -> bool:
+
+def _message_in(parts: Sequence[Buffer]) -> messages.Message | None:
+    """Return a member's message, which follows the roster's own headers. The roster's own messages give None."""
+    for part in parts[1:3]:
         with contextlib.suppress(encoding.MalformedError):
-            return isinstance(encoding.decode(memoryview(header))[0], kind)
-        return False
+            return encoding.decode(memoryview(part))[0]
+    return None
+
+
+class _WatchedLink(Link):
+    def __init__(self, conditions: Conditions, connection: Connection, ends: Ends) -> None:
+        super().__init__(connection, ends)
+        self._conditions = conditions
+
+    def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        self._conditions.on_send(parts, functools.partial(super().send, parts, bulk_tag))
 
 
 class _Shaped:
-    def __init__(self, conditions: Conditions, peer: str, inner: Transport) -> None:
+    def __init__(self, conditions: Conditions, peer: str, inner: Connection) -> None:
         self.route = inner.route
         self.peer = peer
         self.is_broken = False

@@ -4,11 +4,15 @@ import abc
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+import torch
 
 from averaging.testing.conditions import Conditions
+from averaging.testing.liars import corrupt
 from peers import Node, loop
-from peers.node import running_host
+from peers.transport.dhts import OwnNetwork
+from peers.transport.network import MakeNetwork, Network, Settings
 
 
 class FaultTarget(abc.ABC):
@@ -53,29 +57,40 @@ class FaultTarget(abc.ABC):
 
 
 class NodeTarget(FaultTarget):
-    """Its threads go on running, so these faults only make it look dead or frozen to the others."""
+    """Starts a node. Its threads go on running, so these faults only make it look dead or frozen to the others."""
 
-    def __init__(self, node: Node, on_stalled: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, on_stalled: Callable[[], None] | None = None, network: MakeNetwork = OwnNetwork, **node_options: Any
+    ) -> None:
+        def spoilable(settings: Settings) -> Network:
+            self.conditions = Conditions(network(settings))
+            self.conditions.on_stalled = on_stalled or self._on_stalled
+            return cast(Network, self.conditions)
+
         super().__init__()
-        self._node = node
         self.was_killed = False
-        self._conditions = running_host(node).site.tap = Conditions(on_stalled or self._on_stalled)
+        self.node = Node(network=spoilable, **node_options)
 
     @property
     def name(self) -> str | None:
-        return str(self._node.peer_id) if self._node.is_alive() else None
+        return str(self.node.peer_id) if self.node.is_alive() else None
 
     def command(self, method: str, *arguments: Any) -> None:
         async def call() -> None:
-            getattr(self._conditions, method)(*arguments)
+            getattr(self if method == "lie" else self.conditions, method)(*arguments)
 
         loop.run(call())
+
+    def lie(self, forge: Callable[[torch.Tensor], object] = torch.Tensor.zero_) -> None:
+        """Zeros are finite under every built-in codec, so only an audit can tell. Peers that come later lie too."""
+        self.conditions.on_sent = lambda message: corrupt(self.node.host, forge)
+        corrupt(self.node.host, forge)
 
     def kill(self) -> None:
         self.was_killed = True
         self.command("die")
         self._call_off()
-        self._node.shutdown()
+        self.node.shutdown()
 
     def freeze(self) -> None:
         self.command("freeze", True)

@@ -15,6 +15,7 @@ from averaging.testing.process import PeerProcess
 from averaging.testing.runners import Job, PeerFailedError, PeerThread, Runner
 from averaging.timeouts import PEER_FUNCTION_SECONDS, WITNESS_SECONDS
 from peers import Node
+from peers.transport.memory import Internet
 
 AnyPeer = int | Node | PeerProcess  # a rank, or what `add_node` or `add_peer` returned
 Struck = concurrent.futures.Future[None]
@@ -29,19 +30,25 @@ class LocalSwarm:
 
     :param peers: how many peers `run` starts, and how many `nodes` there are.
     :param processes: give each peer of `run` a process. Otherwise it gets a thread and one of `nodes`.
+    :param internet: run every node in memory, on a public machine of this `Internet` unless its `network` says where.
     :param node_options: arguments for every `peers.Node`.
     :ivar bootstrap: the node that all the others join.
     :ivar initial_peers: its addresses.
     """
 
-    def __init__(self, peers: int = 4, *, processes: bool = False, **node_options: Any) -> None:
+    def __init__(
+        self, peers: int = 4, *, processes: bool = False, internet: Internet | None = None, **node_options: Any
+    ) -> None:
         self.size = arguments.count(peers, "peers", least=0)
         self._processes = processes
-        self.bootstrap = Node()
+        if processes and internet:
+            raise ValueError("An Internet lies within one process, so it does not go with processes=True.")
+        self.internet = internet
+        self._started: dict[Node, NodeTarget] = {}
+        self.bootstrap = self._start_node({})
         self.initial_peers = [str(address) for address in self.bootstrap.get_visible_maddrs()]
         self._node_options = {"initial_peers": self.initial_peers, **node_options}
         self._nodes: list[Node] = []
-        self._started: dict[Node, NodeTarget] = {self.bootstrap: NodeTarget(self.bootstrap)}
         self._runners: list[Runner] = []
         self._by_rank: dict[int, PeerProcess] = {}
         self._unborn: dict[int, list[Callable[[FaultTarget], object]]] = {}  # faults for ranks that have no process yet
@@ -59,8 +66,7 @@ class LocalSwarm:
 
     def add_node(self, **node_options: Any) -> Node:
         """Start one more node in this process."""
-        node = Node(**{**self._node_options, **node_options})
-        self._started[node] = NodeTarget(node)
+        node = self._start_node(self._node_options | node_options)
         if self._sides:
             self._enforce_partition()
         return node
@@ -200,6 +206,13 @@ class LocalSwarm:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _start_node(self, options: dict[str, Any]) -> Node:
+        if self.internet and "network" not in options:
+            options = options | {"network": self.internet.server()}
+        target = NodeTarget(**options)
+        self._started[target.node] = target
+        return target.node
 
     def _spawn(self, rank: int, job: Job, node_options: dict[str, Any], launcher: Sequence[str]) -> PeerProcess:
         child = PeerProcess(rank, job, {**self._node_options, **node_options}, launcher, self._enforce_partition)

@@ -9,21 +9,22 @@ import torch
 
 from averaging import arguments
 from averaging.codecs.base import Codec
-from averaging.limits import MAX_DATASET_SIZE, MAX_GROUP, MAX_MEMBERS
+from averaging.limits import MAX_DATASET_SIZE
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.progress import Rules
+from averaging.replica import randomness
 from averaging.replica.joint import JointOptimizer, members_of
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch, Strategy
-from averaging.torch_glue import randomness
 from averaging.torch_glue.gradients import Scaling
 from averaging.torch_glue.joint_gate import JointGate
 from averaging.torch_glue.step_gate import StepGate, StepListener
-from averaging.training.entering import Entry, Peer, Setup, enter
+from averaging.training.entering import Entry, Setup, TrainingPeer, enter
 from peers import Node
 from peers.addresses import Addresses
 from peers.admission.access import AccessKey
-from peers.transport.libp2p import HivemindDHT, PeerID
+from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
 
 def attach(
@@ -91,11 +92,9 @@ def attach(
         has an organiser.
     """
     is_in_groups = target_group_size is not None and not getattr(strategy, "needs_one_group", True)
-    largest = MAX_GROUP if is_in_groups else MAX_MEMBERS
-    least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size, largest)
+    least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
     rules = Rules(
-        min_peers=least,
-        target_group_size=target,
+        topology=Topology(least, target, is_in_groups),
         straggler_wait=arguments.amount(min_matchmaking_time, "min_matchmaking_time"),
         timeout=arguments.seconds(timeout, "timeout"),
         may_start_run=bool(start_run),
@@ -231,6 +230,6 @@ class Attachment:
             self._trainer.after_step(is_local=self._is_local)
 
 
-def trainer_of(attachment: Attachment) -> Peer:
+def trainer_of(attachment: Attachment) -> TrainingPeer:
     """For the callbacks and hivemind's `Optimizer`."""
     return attachment._trainer  # noqa: SLF001

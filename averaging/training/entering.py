@@ -7,12 +7,13 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from averaging import arguments
+from averaging.codecs.choosing import codec_for
 from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE
 from averaging.protocol.run.progress import Rules
 from averaging.ranks import layouts
@@ -24,7 +25,7 @@ from averaging.replica.joint import joined, members_of
 from averaging.replica.replica import Replica
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
-from averaging.strategies import Strategy
+from averaging.strategies import Batch, Strategy
 from averaging.tensors.sources import as_tuple
 from averaging.torch_glue.hooks import stepping_part
 from averaging.training import refusals, resuming
@@ -32,14 +33,36 @@ from averaging.training.trainer import Trainer
 from peers import Node
 from peers.addresses import Addresses, is_loopback, parse_peers
 from peers.admission import access
-from peers.transport.libp2p import HivemindDHT
+from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
 
-Peer = Trainer | Leader | Follower
 OnRound = Callable[[RoundResult], None]
 
 _attached: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+class TrainingPeer(Protocol):
+    """What an attachment drives: a `Trainer`, or with several ranks a `Leader` or a `Follower`."""
+
+    @property
+    def last_round(self) -> RoundResult | None: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def peer_id(self) -> PeerID: ...
+    @property
+    def node(self) -> Node | HivemindDHT | None: ...
+    @property
+    def has_company(self) -> bool: ...
+    @property
+    def is_stepping_by_itself(self) -> bool: ...
+    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None: ...
+    def after_step(self, *, is_local: bool) -> None: ...
+    def flush(self, timeout: float | None) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None: ...
+    def sampler(self, size: int, seed: int) -> torch.utils.data.Sampler[int]: ...
 
 
 class Setup:
@@ -104,7 +127,7 @@ class Entry:
                 f"strategy must be like SyncGradients(), LocalSGD(every=20) or DiLoCo(every=100), not {self.strategy!r}"
             )
         if codec := self.strategy.codec():
-            if arguments.codec(self.options.compression):
+            if codec_for(self.options.compression):
                 raise ValueError(f"{self.strategy.name} compresses by itself, so leave out compression=.")
             self.options = dataclasses.replace(self.options, compression=codec)
         self.options = _with_launchers_options(self.options)
@@ -118,7 +141,7 @@ class Entry:
 
 def enter(
     setup: Setup, entry: Entry, on_round: OnRound, group: "dist.ProcessGroup | None", cleanup: contextlib.ExitStack
-) -> Peer:
+) -> TrainingPeer:
     def make_trainer(replica: Replica, on_round: OnRound) -> tuple[Trainer, resuming.Resume | None]:
         replica.check()
         refusals.check(replica, entry.strategy)

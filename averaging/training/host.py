@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
-from averaging.protocol.run.history import History
 from averaging.replica.replica import Replica
-from averaging.training.historian import Controller
+from averaging.training.historian import Historian
 
 
 class AttachedHost:
-    def __init__(self, replica: Replica, history: History, controller: Controller) -> None:
+    def __init__(self, replica: Replica, historian: Historian) -> None:
         self._replica = replica
-        self._history = history
-        self._controller = controller
+        self._historian = historian
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -29,23 +27,21 @@ class AttachedHost:
 
     @property
     def rounds(self) -> int:
-        return self._history.progress.position.rounds
+        return self._historian.view.progress.position.rounds
 
     @property
     def steps_since_round(self) -> int:
-        return self._history.progress.steps_since_round
+        return self._historian.view.progress.steps_since_round
 
     @property
     def is_flushing(self) -> bool:
-        return self._history.is_flushing
+        return self._historian.view.status.is_flushing
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return self._replica.named_parameters()
 
     def has_trained_for(self, seconds: float) -> bool:
-        with self._controller.history() as history:
-            return history.has_trained_for(seconds)
+        return self._historian.ask(lambda history: history.has_trained_for(seconds))
 
     def has_gathered(self, samples: float, target: float) -> bool:
-        with self._controller.history() as history:
-            return history.has_gathered(float(samples), target)
+        return self._historian.ask(lambda history: history.has_gathered(float(samples), target))

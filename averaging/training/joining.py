@@ -1,96 +1,58 @@
 """How an attached peer fetches what a donor gives, and makes it its own."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
 
-import msgspec
 import torch
+from msgspec.structs import replace
 
 from averaging.futures import LoopFuture
+from averaging.protocol.run import news
 from averaging.protocol.run.actions import StartDownload
-from averaging.protocol.run.catch_up import DownloadFailure, Fetched
+from averaging.protocol.run.news import DownloadFailure, Fetched
 from averaging.protocol.run.orders import NO_ORDER
 from averaging.protocol.run.positions import Position
-from averaging.protocol.run.progress import Progress, progress_in
-from averaging.protocol.wire.fields import Amount, Count
+from averaging.protocol.run.progress import Progress
 from averaging.replica import optimizer_state, param_groups
-from averaging.replica.replica import Part
-from averaging.roles.member import Session
 from averaging.rounds import recording
-from averaging.strategies import Batch, Outcome
+from averaging.strategies import Batch
+from averaging.tensors.slots import write_means
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
 from averaging.training import saved_state
-from averaging.training.historian import Controller
-from averaging.training.safepoints import Safepoints
-from averaging.training.saved_state import Unsent, as_value_error
-from averaging.training.worker import Worker
+from averaging.training.parts import Parts
+from averaging.training.round_log import RoundLog
+from averaging.training.saved_state import Unsent
 from averaging.transfer.download import DownloadRequest, NoStateError
-from averaging.transfer.image import State
+from averaging.transfer.image import Contents
+from averaging.transfer.state import LoggedRound, Replay, State, as_value_error
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
 
 
-class _Round(msgspec.Struct):
-    progress: dict[str, Any]
-    samples: Amount
-    means: Any
-    templates: list[bytes]
-    groups: list[dict[str, Any]]
-    averaged_groups: Count = 0
-
-
-class _Tail(msgspec.Struct):
-    progress: dict[str, Any]
-    groups: list[dict[str, Any]]
-    schedule: dict[str, Any]
-    tensors: dict[str, Any]
-
-
-class _Replay(msgspec.Struct):
-    rounds: list[_Round] = []
-    is_level: bool = False
-    is_head: bool = True
-    rate: Amount = 0.0
-    changing_bytes: Count = 0
-    tail: _Tail | None = None
-
-
 class Joining:
     """Its methods run on the training thread."""
 
-    def __init__(
-        self,
-        session: Session,
-        controller: Controller,
-        worker: Worker,
-        safepoints: Safepoints,
-        on_installed: Callable[[], None],
-    ) -> None:
-        self._session = session
-        self._controller = controller
-        self._worker = worker
-        self._safepoints = safepoints
-        self._on_installed = on_installed
-        self._download: LoopFuture[State] | None = None
-        self._request: DownloadRequest | None = None
+    def __init__(self, parts: Parts, log: RoundLog) -> None:
+        self.installs = 0  # how often the weights have been replaced
+        self.is_replaying = False
+        self._session, self._historian, self._worker, self._safepoints = parts
+        self._log = log
+        self._download: tuple[int, LoopFuture[State | Replay]] | None = None  # with its number
+        self._request: DownloadRequest[State | Replay] | None = None
 
     def start(self, action: StartDownload, timeout: float | None) -> None:
         objections: list[ValueError] = []
 
-        def validate(state: State) -> None:
+        def read(contents: Contents) -> State | Replay:
             try:
-                with as_value_error():
-                    _fetched(state, action.after, 0)
-                    if action.after is None:
-                        saved_state.validate(self._worker, state)
+                return _replay_after(action.after, contents) if action.after else self._state_in(contents)
             except ValueError as error:
                 objections.append(error)
                 raise
 
-        def report(download: Future[State]) -> None:
+        def report(download: Future[State | Replay]) -> None:
             if download.cancelled():
                 return
             end: Fetched | DownloadFailure
@@ -103,31 +65,25 @@ class Joining:
                 end = DownloadFailure(str(error), is_busy=error.is_busy, distrusted=error.distrusted)
             else:
                 end = DownloadFailure(str(error))
-            with self._controller.history() as history:
-                if download is self._download:
-                    history.catch_up.on_download_ended(end)
-
-        def note_believed() -> None:
-            with self._controller.history() as history:
-                history.catch_up.on_believed()
+            self._historian.post(news.DownloadEnded(action.number, end))
 
         request = self._request = DownloadRequest(
-            validate,
-            self._session.state_limit(sum(each.nbytes for each in self._worker.replica.shared_tensors().values())),
+            read,
+            self._session.state_limit(sum(each.nbytes for each in self._own_tensors())),
             stall_seconds=min(DONOR_STALL_SECONDS, max(LEAST_STALL_SECONDS, timeout or DONOR_STALL_SECONDS)),
             donors=action.donors,
-            query=msgspec.msgpack.encode(action.after) if action.after else b"",
+            after=action.after,
             own_tensors=tuple if action.after else self._own_tensors,
             is_witnessed=self._session.audits,
-            on_believed=note_believed,
+            on_believed=lambda: self._historian.post(news.DonorBelieved()),
             image=self._request.image if self._request else None,  # what a download that broke had brought
         )
-        self._download = self._session.download(request)
-        self._download.add_done_callback(report)
+        self._download = action.number, self._session.download(request)
+        self._download[1].add_done_callback(report)
 
     def drop(self) -> None:
         if self._download:
-            self._download.cancel()
+            self._download[1].cancel()
         self._download = None
 
     def forget(self) -> None:
@@ -135,45 +91,58 @@ class Joining:
         self._request = None
 
     def install_download(self, keeps_work: bool) -> None:
-        assert self._download is not None and self._request is not None
-        state = self._download.result()
+        assert self._download is not None
+        number, download = self._download
         try:
-            if self._request.query:
-                self._replay(msgspec.convert(state[0], _Replay))
+            if isinstance(found := download.result(), Replay):
+                self._replay(found)
             else:
-                self.install(state, None if keeps_work else Unsent(Batch(), None))
-                logger.info("Loaded the swarm's state at step %d", state[0]["step"])
+                self.install(found, None if keeps_work else Unsent(Batch(), None))
+                logger.info("Loaded the swarm's state at step %d", found.progress.steps)
         except ValueError as error:
-            with self._controller.history() as history:
-                history.catch_up.on_download_ended(_unfit(error))
+            self._historian.post(news.DownloadEnded(number, _unfit(error)))
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
-        self._worker.replica.fetch(Part.SAVED)
         with self._session.replacing_state(unsent.compression if unsent else self._session.compression):
-            with as_value_error():
-                replay = msgspec.convert({"rounds": state[0].get("rounds", [])}, _Replay)
             saved_state.install(self._worker, state, unsent)
-            self._move_to(state[0])
+            self.move_to(state.progress)
         try:
-            self._replay(replay)
+            self._replay(Replay(state.rounds))
         except ValueError as error:
             logger.warning("The state was loaded without the last round that it holds: %s", printable(error))
+
+    def move_to(self, progress: Progress) -> None:
+        """The weights are those of this point now. The caller holds the session's lock."""
+        self.installs += 1
+        self._worker.round = None
+        self._log.clear()
+        self._historian.post(news.StateInstalled(self._checked(progress)))
+        self._safepoints.touch()
+
+    def _state_in(self, contents: Contents) -> State:
+        saved_state.validate(self._worker, state := State.read(contents))
+        return state
 
     def _own_tensors(self) -> Iterator[torch.Tensor]:
         yield from self._worker.replica.shared_tensors().values()
 
-    def _replay(self, replay: _Replay) -> None:
+    def _replay(self, replay: Replay) -> None:
         """Each round is applied whole, so one that does not fit leaves this peer at the round before."""
-        with as_value_error():
-            for each in replay.rounds:
-                with self._session.lock:
-                    self._replay_round(each)
-            if replay.tail and replay.is_level:
-                with self._session.lock:
-                    self._install_tail(replay.tail)
+        self.is_replaying = True
+        try:
+            with as_value_error():
+                for each in replay.rounds:
+                    with self._session.lock:
+                        self._replay_round(each)
+                if replay.tail and replay.is_level:
+                    with self._session.lock:
+                        self._worker.replica.install_tail(replay.tail)
+                        self.move_to(replay.tail.progress)
+        finally:
+            self.is_replaying = False
 
-    def _replay_round(self, logged: _Round) -> None:
+    def _replay_round(self, logged: LoggedRound) -> None:
         worker = self._worker
         compression = self._session.compression
         worker.strategy.load_unsent_state(None)
@@ -181,55 +150,37 @@ class Joining:
         worker.begin_idle_step()
         try:
             tensors, _ = worker.contribute(logged.averaged_groups)
-            means = recording.means_in(logged.means, tensors.slots(), compression.codec if compression else None)
+            slots = {slot.name: slot for slot in tensors.slots()}
+            means = recording.means_in(logged.means, slots, compression.codec if compression else None)
         except BaseException:
             worker.abort()
             worker.cancel_step()
             raise
-        tensors.replace_with(means, logged.templates)
-        worker.apply(Outcome(tensors.means, logged.samples, is_excluded=False))
-        if logged.groups:
-            param_groups.set_options(worker.replica.optimizer, logged.groups)
-        worker.seed_step(progress_in(logged.progress).position.id)
+        worker.apply(
+            tensors, write_means(tensors, slots, means, logged.templates), logged.samples, logged.progress.position.id
+        )
+        param_groups.set_options(worker.replica.optimizer, logged.groups)
         has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
-        self._move_to({**logged.progress, "step": logged.progress["step"] + has_stepped})
+        self.move_to(replace(logged.progress, steps=logged.progress.steps + has_stepped))
 
-    def _install_tail(self, tail: _Tail) -> None:
-        replica = self._worker.replica
-        replica.fetch(Part.PARAMETERS)
-        own = replica.remainder()
-        if not all(
-            name in own and optimizer_state.fits(replica, name, own[name], each) for name, each in tail.tensors.items()
-        ):
-            raise ValueError("its buffers do not fit this model")
-        replica.schedule.load(tail.schedule)
-        param_groups.set_options(replica.optimizer, tail.groups)
-        replica.schedule.resume(tail.schedule)
-        optimizer_state.overwrite([own[name] for name in tail.tensors], list(tail.tensors.values()))
-        self._move_to(tail.progress)
-
-    def _move_to(self, progress: dict[str, Any]) -> None:
-        self._on_installed()
-        checked = self._checked(progress)
-        with self._controller.history() as history:
-            history.on_installed(checked)
-        self._safepoints.touch()
-
-    def _checked(self, entries: dict[str, Any]) -> Progress:
+    def _checked(self, progress: Progress) -> Progress:
         """An order counts only if this run's organiser has signed it."""
-        progress = progress_in(entries)
-        is_genuine = self._session.is_genuine(progress.order)
-        return progress if is_genuine else msgspec.structs.replace(progress, order=NO_ORDER)
+        return progress if self._session.is_genuine(progress.order) else replace(progress, order=NO_ORDER)
 
 
 def _unfit(error: ValueError) -> DownloadFailure:
     return DownloadFailure(printable(error), is_unfit=True, is_early=isinstance(error, optimizer_state.MoreGroupsError))
 
 
-def _fetched(state: State, after: Position | None, nbytes: int) -> Fetched:
-    replay = msgspec.convert(state[0] if after else {"rounds": state[0].get("rounds", [])}, _Replay)
-    positions = [progress_in(each.progress).position for each in replay.rounds]
-    if replay.tail and replay.is_level and progress_in(replay.tail.progress).position != after:
+def _replay_after(position: Position, contents: Contents) -> Replay:
+    replay = Replay.read(contents)
+    if replay.tail and replay.is_level and replay.tail.progress.position != position:
         raise ValueError("it answered for another position")
-    start = progress_in(state[0]).position if after is None else after if replay.is_level else None
-    return Fetched(positions[-1] if positions else start, nbytes, replay.is_head, replay.rate, replay.changing_bytes)
+    return replay
+
+
+def _fetched(found: State | Replay, after: Position | None, nbytes: int) -> Fetched:
+    if isinstance(found, State):
+        return Fetched(found.latest.position, nbytes)
+    position = found.rounds[-1].progress.position if found.rounds else after if found.is_level else None
+    return Fetched(position, nbytes, found.is_head, found.rate, found.changing_bytes)

@@ -5,7 +5,6 @@ import logging
 import os
 import pickle
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,18 @@ import torch
 from msgspec.structs import replace
 
 from averaging.protocol.run.positions import Position
-from averaging.protocol.run.progress import Progress, progress_entries, progress_in
-from averaging.replica import names, optimizer_state
+from averaging.protocol.run.progress import Progress
+from averaging.replica import names
 from averaging.replica.replica import Replica
 from averaging.replica.source import steps_taken
 from averaging.rounds.compression import Compression
 from averaging.strategies import Batch
 from averaging.training import saved_state
-from averaging.training.saved_state import Unsent, as_value_error
+from averaging.training.saved_state import Unsent
 from averaging.training.worker import Worker
 from averaging.transfer import stored
 from averaging.transfer.archive import best_copy
-from averaging.transfer.image import State
+from averaging.transfer.state import State, as_value_error
 from averaging.transfer.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -32,12 +31,7 @@ logger = logging.getLogger(__name__)
 _LACKS_BULK = "lacks_bulk"
 
 
-@dataclass
-class Kept:
-    state: State
-
-
-Resume = Mapping[str, Any] | Kept | Weights
+Resume = Mapping[str, Any] | State | Weights
 
 
 def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bool = False) -> Progress:
@@ -66,23 +60,23 @@ def opened(resume: str | os.PathLike[str] | Mapping[str, Any], run: str) -> Resu
 def read(saved: Resume, worker: Worker, run: str, compression: Compression | None) -> tuple[State, Unsent]:
     """Return it as a state to install. Raises ValueError if it is malformed."""
     with as_value_error():
-        if isinstance(saved, Kept):
-            state, unsent = saved.state, Unsent(Batch(), None)
+        if isinstance(saved, State):
+            state, unsent = saved, Unsent(Batch(), None)
         elif isinstance(saved, Weights):
             state, unsent = _with_own_optimizer(saved, worker), Unsent(Batch(), None)
         else:
             state, unsent = saved_state.from_checkpoint(saved, compression)
             state = _with_own_bulk(state, worker) if saved.get(_LACKS_BULK) else state
-        progress = progress_in(state[0])
+        progress = state.progress
         position = progress.position
-        if state[0].get("run", run) != run:
+        if state.run not in (None, run):
             # In this run it has no past, and a round of the other's must not bring that back.
             position = Position(0.0, 0, position.id, steps=position.steps, is_loaded=True, is_foreign=True)
-            state[0]["rounds"] = []
+            state = replace(state, rounds=[])
             progress = replace(progress, next_check=0)
         elif not position.is_trained:
             position = replace(position, is_loaded=True)
-        return ({**state[0], **progress_entries(replace(progress, position=position))}, state[1]), unsent
+        return replace(state, progress=replace(progress, position=position)), unsent
 
 
 def without_bulk(saved: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -> dict[str, Any]:
@@ -93,13 +87,13 @@ def without_bulk(saved: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -
 
 
 def _with_own_bulk(state: State, worker: Worker) -> State:
-    metadata, own = optimizer_state.export(worker.replica)
-    by_name = dict(zip(metadata["names"], own, strict=True))
-    tensors = [by_name[name] if each is None else each for name, each in zip(state[0]["names"], state[1], strict=True)]
-    return {**state[0], "state": metadata["state"], "more": metadata["more"]}, tensors
+    own, saved = worker.replica.export(), state.optimizer
+    by_name = dict(zip(own.names, own.tensors, strict=True))
+    tensors = [by_name[name] if each is None else each for name, each in zip(saved.names, saved.tensors, strict=True)]
+    return replace(state, optimizer=replace(saved, tensors=tensors, state=own.state, more=own.more))
 
 
-def _from_folder(folder: Path, run: str) -> Kept:
+def _from_folder(folder: Path, run: str) -> State:
     copies = stored.copies_in(folder)
     runs = {copy.run for copy in copies}
     if run not in runs and len(runs) > 1:
@@ -107,7 +101,7 @@ def _from_folder(folder: Path, run: str) -> Kept:
     copies = [copy for copy in copies if copy.run == run or run not in runs]
     while copy := best_copy(copies):
         try:
-            return Kept(copy.load())
+            return State.read(copy.load())
         except ValueError as error:
             logger.warning("%s is passed over, because %s", copy.path, error)
             copies.remove(copy)
@@ -118,7 +112,7 @@ def _from_file(path: Path) -> Resume:
     with path.open("rb") as file:
         head = file.read(len(stored.MAGIC))
     if head == stored.MAGIC:
-        return Kept(stored.StoredImage.open(path).load())
+        return State.read(stored.StoredImage.open(path).load())
     if head[8:9] == b"{":
         return Weights.load(path)
     with contextlib.suppress(pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
@@ -142,6 +136,8 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
         raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
     # With no rounds it gives way to a state that has the optimizer's too.
     position = replace(weights.position, rounds=0, id=weights.fingerprint())
-    metadata, _ = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
-    schedule = {key: value for key, value in weights.schedule.items() if key in ("groups", "scheduler", "pace")}
-    return {**metadata, "state": {}, **schedule}, [tensors[name] for name in own]
+    state = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
+    groups = weights.schedule.get("groups", state.optimizer.groups)
+    optimizer = replace(state.optimizer, tensors=[tensors[name] for name in own], state={}, groups=groups)
+    schedule = state.schedule | {key: weights.schedule[key] for key in ("scheduler", "pace") if key in weights.schedule}
+    return replace(state, optimizer=optimizer, schedule=schedule)

@@ -3,10 +3,10 @@
 import collections
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from averaging.limits import LEAST_LOG_BYTES, REPLAY_BYTES, REPLAY_PARTS
 from averaging.protocol.run.positions import Position
+from averaging.transfer.state import LoggedRound
 
 OVERHEAD_BYTES = 512  # of an entry, so that empty ones count too
 LEAST_ENTRIES = 2
@@ -15,7 +15,7 @@ LEAST_ENTRIES = 2
 @dataclass(frozen=True)
 class Entry:
     before: Position
-    content: dict[str, Any]  # as it travels
+    round: LoggedRound
     nbytes: int
     parts: int  # the tensors that it names, which fill the metadata
 

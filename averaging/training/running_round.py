@@ -3,59 +3,37 @@
 import concurrent.futures
 import os
 from collections.abc import Callable
-from typing import Any
-
-import msgspec
-import torch
 
 from averaging.errors import AveragingError
-from averaging.protocol.round.events import Begin
-from averaging.protocol.run.actions import StartRound
 from averaging.protocol.run.orders import latest_of
-from averaging.protocol.run.positions import MOST_SAMPLES, Claim, RoundRecord
-from averaging.protocol.wire.messages import Offer, Plan, Seat
+from averaging.protocol.run.positions import MOST_SAMPLES, RoundRecord
+from averaging.protocol.run.progress import Progress
+from averaging.protocol.wire.messages import Plan, Seat
 from averaging.roles.member import Session
 from averaging.rounds import recording
 from averaging.rounds.apply_queue import CommittedRound
-from averaging.rounds.pending import PendingRound
+from averaging.rounds.pending import RoundRequest
 from averaging.rounds.result import RoundResult
-from averaging.tensors import trees
-from averaging.tensors.slots import checked_slots
-from averaging.tensors.snapshot import Storage
-from averaging.training.worker import Worker
+from averaging.training.round_log import Entry
+from averaging.training.round_tensors import Means, RoundTensors
+from averaging.transfer.state import LoggedRound
 
 End = RoundRecord | AveragingError | None  # None if it was cancelled
 
 MAX_TEMPLATES = 2  # any one will do, and they differ only in their step counts
-_NO_GATHER = trees.pack(None)
 
 
-class Attempt:
-    def __init__(self, session: Session, worker: Worker, action: StartRound, groups: int) -> None:
+class RunningRound:
+    def __init__(self, session: Session, tensors: RoundTensors, request: RoundRequest, *, is_alone: bool) -> None:
+        """A round that `is_alone` needs no network, and has committed already."""
+        self.tensors = tensors
         self._session = session
-        self._tensors, batch = worker.contribute(groups)
-        claim = _completed(action, worker, batch.samples)
-        claim = msgspec.structs.replace(claim, name=session.name, has_bad_loss=batch.has_bad_loss)
-        offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), claim=claim)
-        self._pending: PendingRound | None = None
-        if action.is_alone and not worker.strategy.codec():
-            if claim.seniority < 2:
-                checked_slots(self._tensors)  # or it would first find out when another peer joins
-            self._tensors.average_alone()
-            self._plan = Plan(os.urandom(16), (Seat(str(session.node.peer_id), bytes(16), offer, 1.0),))
+        self._pending = None if is_alone else session.start(request)
+        if is_alone:
+            self._changes = tensors.own_changes()
+            self._plan = Plan(os.urandom(16), (Seat(str(session.node.peer_id), bytes(16), request.begin.offer, 1.0),))
             self._result = RoundResult(self._plan, os.urandom(32))
             session.telemetry.note_round(self._plan, self._result)
-            return
-        request = Begin(
-            offer,
-            min_size=action.min_size,
-            target_size=action.target_size,
-            straggler_wait=0.0 if action.is_alone else action.straggler_wait,
-            timeout=action.timeout,
-            avoided=action.avoided,
-            largest=action.largest,
-        )
-        self._pending = session.start(self._tensors, request, Storage(worker.replica.device, action.is_awaited))
 
     def when_ended(self, report: Callable[[End], None]) -> None:
         """`report` may be called at once, or later on any thread."""
@@ -69,33 +47,31 @@ class Attempt:
         if self._pending:
             self._pending.cancel()
 
-    def recording(self) -> tuple[list[Any], list[bytes]]:
-        """Return the committed means as a joiner gets them, and the members' state templates."""
-        if self._pending is None:
-            return recording.record_whole(self._tensors.held()), [self._tensors.template()]
-        average = self._pending.result().average
-        if average is None:
-            raise self._pending.result().error or AveragingError("The round has already been applied.")
-        return average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
-
-    def accept(self) -> tuple[RoundResult, dict[str, torch.Tensor]]:
-        """Write the averages in place, and return the means of the strategy's own tensors."""
+    def resize(self, min_size: int) -> None:
         if self._pending:
-            self._session.accept(self._pending.result())
-            self._result = self._pending.result().result
-        return self._result, self._tensors.means
+            self._session.resize(self._pending, min_size)
 
+    def entry(self, before: Progress, record: RoundRecord) -> Entry:
+        """Copy it for the log. That must come before `accept`, which changes its means."""
+        if self._pending is None:
+            means, templates = (
+                recording.record_whole(self._changes | self.tensors.in_place()),
+                [self.tensors.template()],
+            )
+        elif average := self._pending.result().average:
+            means, templates = average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
+        else:
+            raise self._pending.result().error or AveragingError("The round has already been applied.")
+        logged = LoggedRound(before.after(record), record.samples, means, templates, averaged_groups=before.groups)
+        nbytes = recording.recorded_bytes(means) + sum(map(len, before.credit))
+        return Entry(before.position, logged, nbytes, len(before.credit) + sum(len(part[0]) for part in means))
 
-def _completed(action: StartRound, worker: Worker, samples: float) -> Claim:
-    """Add what depends on the tensors. Hashing is slow, and a peer that is alone has nobody to compare with."""
-    remainder = fingerprint = b""
-    if action.claim.is_flushing and not action.is_alone:
-        remainder = worker.replica.fingerprint_of_remainder()
-    if action.checks_weights and not action.is_alone:
-        fingerprint = worker.replica.checksum() + remainder * action.checks_remainder
-    return worker.completed(
-        msgspec.structs.replace(action.claim, samples=samples, fingerprint=fingerprint, remainder=remainder)
-    )
+    def accept(self) -> tuple[RoundResult, Means]:
+        """Write the averages in place, and return the means of the strategy's own tensors."""
+        if self._pending is None:
+            return self._result, self._changes
+        committed = self._pending.result()
+        return committed.result, self._session.accept(committed)
 
 
 def _end_of(session: Session, pending: concurrent.futures.Future[CommittedRound]) -> End:

@@ -11,6 +11,7 @@ from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS,
 from averaging.transfer.donor import BusyError
 from averaging.transfer.image import Image
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 SAMPLED_TENSORS = 3
@@ -70,14 +71,15 @@ class Safepoints:
                 pass
 
     def capture(self, current_state: Callable[[], Any]) -> Image:
-        return self.read(current_state, Image.of)
+        """`current_state` returns the metadata and the tensors, and may return more."""
+        return self.read(current_state, lambda state: Image.of(state[0], state[1]))
 
-    def read(self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]) -> T:
+    def read(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T:
         """Raises BusyError."""
         with self._reader:
             return self._read(current_state, copy)
 
-    def _read(self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]) -> T:
+    def _read(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T:
         deadline = time.monotonic() + SAFEPOINT_SECONDS
         wait = self._last_step + min(NEXT_STEP_SECONDS, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
         self._parked.clear()
@@ -93,16 +95,14 @@ class Safepoints:
         finally:
             self._may_go.set()
 
-    def _copy_if_still(
-        self, current_state: Callable[[], Any], copy: Callable[[Any, Sequence[torch.Tensor]], T]
-    ) -> T | None:
+    def _copy_if_still(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T | None:
         before = self._mark()
         if self._in_step or not self._has_training_weights():
             return None
         try:
-            metadata, tensors, *_ = current_state()
+            state = current_state()
             with self._lock:
-                image = copy(metadata, tensors) if self._mark() == before else None
+                image = copy(state) if self._mark() == before else None
                 return image if self._mark() == before and self._has_training_weights() else None
         except Exception:
             if self._mark() == before:

@@ -1,9 +1,8 @@
 """An attached peer's whole state, as it goes to a joiner or into a checkpoint."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING
 from typing import Any
 
@@ -11,31 +10,17 @@ import msgspec
 import numpy as np
 
 from averaging.data.sampler import SavedPlaces
-from averaging.protocol.run.progress import Progress, progress_entries, progress_in
-from averaging.protocol.wire.fields import Count
+from averaging.protocol.run.progress import Progress
 from averaging.replica import optimizer_state
 from averaging.rounds.compression import Compression
-from averaging.settings import describe, settings_of
+from averaging.settings import settings_of
 from averaging.strategies import Batch, Strategy
 from averaging.tensors import trees
 from averaging.training import migrations
 from averaging.training.worker import Worker
-from averaging.transfer.image import State
+from averaging.transfer.state import State, StrategySettings, as_value_error
 
 FORMAT_VERSION = 2
-
-
-class Settings(msgspec.Struct):
-    name: str
-    version: Count
-    values: dict[str, Any]
-
-    @classmethod
-    def of(cls, strategy: Strategy) -> "Settings":
-        return cls(strategy.name, strategy.version, settings_of(strategy))
-
-    def __str__(self) -> str:
-        return describe(self.name, self.version, self.values)
 
 
 @dataclasses.dataclass
@@ -50,34 +35,26 @@ class Unsent:
 
 
 def export(worker: Worker, progress: Progress, run: str) -> State:
-    metadata, tensors = optimizer_state.export(worker.replica)
-    return {
-        **metadata,
-        **progress_entries(progress),
-        "run": run,
-        "full_names": worker.replica.full_names(),
-        "settings": msgspec.structs.asdict(Settings.of(worker.settings)),
-        "strategy": worker.strategy.state_dict(),
-        **worker.replica.schedule.entries(),
-    }, tensors
+    replica = worker.replica
+    optimizer, schedule = replica.export(), replica.schedule.entries()
+    settings = _settings_of(worker.settings)
+    return State(optimizer, schedule, progress, settings, worker.strategy.state_dict(), run, replica.full_names())
 
 
 def check_sendable(worker: Worker) -> None:
     """Raise TypeError now, and not when somebody joins."""
-    trees.pack([optimizer_state.export(worker.replica)[0], worker.replica.schedule.entries()], [])
+    trees.pack([worker.replica.export().entries(), worker.replica.schedule.entries()], [])
 
 
 def validate(worker: Worker, state: State) -> None:
     """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
+    theirs, own = state.settings, _settings_of(worker.settings)
+    if theirs.name == own.name:  # a setting that is newer than the state had its default then
+        theirs = msgspec.structs.replace(theirs, values=_defaults(worker.settings) | theirs.values)
     with as_value_error():
-        progress_in(state[0])
-        theirs = msgspec.convert(state[0]["settings"], Settings)
-        own = Settings.of(worker.settings)
-        if theirs.name == own.name:  # a setting that is newer than the state had its default then
-            theirs.values = _defaults(worker.settings) | theirs.values
         if str(theirs) != str(own):
             raise ValueError(f"it runs {theirs}, and this peer runs {own}")
-        optimizer_state.validate(worker.replica, state)
+        optimizer_state.validate(worker.replica, state.optimizer)
 
 
 def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
@@ -85,15 +62,7 @@ def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
     validate(worker, state)
     with as_value_error():
         _load_strategy(worker.fresh_strategy(), state, unsent)
-        schedule = worker.replica.schedule
-        before = schedule.entries()
-        try:
-            schedule.load(state[0])
-            optimizer_state.install(worker.replica, state)
-        except Exception:
-            schedule.load(before)
-            raise
-        schedule.resume(state[0])
+        worker.replica.install(state.optimizer, state.schedule)
     _load_strategy(worker.strategy, state, unsent)
     if unsent:
         worker.restart(unsent.batch)
@@ -107,7 +76,8 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
         "compression": unsent.compression and unsent.compression.state_dict(),
         "data": unsent.data,
     }
-    return {"version": FORMAT_VERSION, "metadata": _without_numpy(state[0]), "tensors": state[1], "unsent": own}
+    metadata, tensors = state.contents()
+    return {"version": FORMAT_VERSION, "metadata": _without_numpy(metadata), "tensors": tensors, "unsent": own}
 
 
 def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:
@@ -129,26 +99,15 @@ def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -
             compression and compression.restored(own["compression"]),
             msgspec.convert(own.get("data", {}), SavedPlaces),
         )
-        return (metadata, list(saved["tensors"])), unsent
+        return State.read((metadata, list(saved["tensors"]))), unsent
 
 
-@contextlib.contextmanager
-def as_value_error() -> Iterator[None]:
-    """A malformed state can trip a scheduler or a user's strategy in any way."""
-    try:
-        yield
-    except msgspec.ValidationError as error:
-        raise ValueError(f"it is malformed ({error})") from error
-    except ValueError:
-        raise
-    except KeyError as error:
-        raise ValueError(f"it lacks the entry {error}") from error
-    except Exception as error:
-        raise ValueError(f"it is malformed ({type(error).__name__}: {error})") from error
+def _settings_of(strategy: Strategy) -> StrategySettings:
+    return StrategySettings(strategy.name, strategy.version, settings_of(strategy))
 
 
 def _load_strategy(strategy: Strategy, state: State, unsent: Unsent | None) -> None:
-    strategy.load_state_dict(dict(state[0]["strategy"]))
+    strategy.load_state_dict(dict(state.strategy))
     if unsent:
         strategy.load_unsent_state(None if unsent.strategy is None else dict(unsent.strategy))
 

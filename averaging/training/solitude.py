@@ -5,13 +5,11 @@ import math
 import time
 
 from averaging.limits import MAX_NOTE_REASON
-from averaging.protocol.run.statuses import Statuses
+from averaging.protocol.run.statuses import JOINING
 from averaging.timeouts import WAITING_REPORT_SECONDS
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
-
-JOINING = "the other peers are still loading the run's state"
 
 
 class Solitude:
@@ -33,18 +31,3 @@ class Solitude:
         elif topic not in self._logged and not is_usual:
             self._logged.add(topic)
             logger.warning("This peer trains alone, because %s.", self.reason)
-
-
-def reason_for(others: Statuses, obstacles: list[str]) -> str:
-    """Return why a round had no other member. `obstacles` are those that the network has shown."""
-    training = {peer for peer in others.members if not (peer in others.latest and others.latest[peer].has_flushed)}
-    joining = {peer for peer, status in others.latest.items() if status.is_away or status.is_loading}
-    if obstacles:
-        return obstacles[0]
-    if training - joining - others.unfit:
-        return f"the other peers did not come to the round in time: it waited for {len(training - joining)}"
-    if training & others.unfit:
-        return "the other peers have another model or other settings"
-    if training:
-        return JOINING
-    return f"it has lost contact with the other peers: {len(others.lost)} went without a goodbye" if others.lost else ""

@@ -8,9 +8,10 @@ from averaging.limits import UNLIKE_CHECK_INTERVAL
 from averaging.protocol.run.positions import Claim, RoundRecord
 from averaging.replica import param_groups
 from averaging.replica.replica import Replica
-from averaging.strategies import Batch, Outcome, Strategy, StrategyHost
+from averaging.strategies import Batch, Strategy, StrategyHost
 from averaging.torch_glue.gradients import Hidden
-from averaging.training.worker import RoundTensors, Worker
+from averaging.training.round_tensors import Means, RoundTensors
+from averaging.training.worker import Worker
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -60,9 +61,12 @@ class SynchronousWorker(Worker):
         options = param_groups.pack(param_groups.numbers_of(self.replica.optimizer))
         return replace(claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples)
 
-    def apply(self, outcome: Outcome) -> None:
-        super().apply(outcome)
-        self.is_stepping = bool(outcome.samples)
+    def apply(
+        self, tensors: RoundTensors, changes: Means, samples: float, seed: bytes, is_excluded: bool = False
+    ) -> None:
+        super().apply(tensors, changes, samples, seed, is_excluded)
+        self.is_stepping = bool(samples)
+        self._seed = seed
         self._had_round = True
 
     def begin_idle_step(self) -> None:
@@ -82,9 +86,6 @@ class SynchronousWorker(Worker):
         self.is_stepping = False
         self._had_round = False
         return has_stepped
-
-    def seed_step(self, seed: bytes) -> None:
-        self._seed = seed
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
         """For the length of this step, use the rates and the like of the member that has been here the longest."""

@@ -2,25 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
+from msgspec.structs import replace
 
 from averaging.background import finished_before_exit
 from averaging.limits import MAX_SEALS
-from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import Position
-from averaging.protocol.run.progress import progress_in
 from averaging.protocol.wire.state_messages import AskSeal, Testimony
 from averaging.timeouts import POLL_SECONDS, WITNESS_LAG_SECONDS
 from averaging.training.donation import Donation, mark_of
+from averaging.training.parts import Parts
 from averaging.training.round_log import Entry
-from averaging.training.safepoints import Safepoints, sample_of
+from averaging.training.safepoints import sample_of
 from averaging.transfer import seals
 from averaging.transfer.donor import BusyError
 from averaging.transfer.image import hash_of_tensor
+from averaging.transfer.state import State
 
 
 @dataclass
@@ -33,17 +31,11 @@ class _Memory:
 
 
 class Witness:
-    def __init__(
-        self,
-        donation: Donation,
-        safepoints: Safepoints,
-        lock: contextlib.AbstractContextManager[Any],
-        history: Callable[[], contextlib.AbstractContextManager[History]],
-    ) -> None:
+    def __init__(self, parts: Parts, donation: Donation) -> None:
         self._donation = donation
-        self._safepoints = safepoints
-        self._lock = lock
-        self._history = history
+        self._safepoints = parts.safepoints
+        self._lock = parts.session.lock
+        self._historian = parts.historian
         self._memories: dict[Position, _Memory] = {}
         self._frozen: dict[str, tuple[object, bytes]] = {}  # hashes by name, for as long as the mark holds
 
@@ -51,9 +43,9 @@ class Witness:
         """The training thread is about to apply a round, and holds the lock."""
         memory = self._memories.setdefault(before, _Memory())
         memory.next_position = after
-        memory.next_round = seals.round_digest(entry.content) if entry else None
+        memory.next_round = seals.round_digest(entry.round) if entry else None
         if seals_state and memory.state is None:
-            memory.state = self._digests(*self._donation.snapshot())[1]
+            memory.state = self._digests(self._donation.snapshot())[1]
         self._memories.setdefault(after, _Memory())
         while len(self._memories) > MAX_SEALS:
             del self._memories[next(iter(self._memories))]
@@ -75,7 +67,8 @@ class Witness:
     def _rounds_from(self, position: Position, count: int) -> list[bytes | None] | None:
         """Return their digests, or None if this peer has not seen that stretch of history."""
         with self._lock:
-            applied, shared, _ = self._donation.moment(with_entry=False)
+            view = self._historian.view
+            applied, shared = view.progress, view.shared
             if position not in self._memories and position not in (applied.position, shared.position):
                 return None
             digests: list[bytes | None] = []
@@ -84,17 +77,15 @@ class Witness:
                 if memory.next_position:
                     digests.append(memory.next_round)
                     position = memory.next_position
-                elif position == applied.position and (pending := self._donation.moment()[2]):
-                    digests.append(seals.round_digest(pending.content))
+                elif position == applied.position and (pending := self._donation.pending(view)):
+                    digests.append(seals.round_digest(pending.round))
                     position = shared.position
                 else:
                     return None
             return digests
 
     def _state_at(self, position: Position) -> list[bytes] | None:
-        with self._history() as history:
-            is_current = history.progress.position == position
-        if is_current:  # afresh, because an idle trainer may have changed its frozen weights
+        if self._historian.view.progress.position == position:  # afresh, because its frozen weights may have changed
             with contextlib.suppress(BusyError):
                 found, digests = self._safepoints.read(self._donation.snapshot, self._digests)
                 if found == position:
@@ -109,12 +100,15 @@ class Witness:
         return oldest.descends_from(position) and position.rounds < oldest.rounds and position.samples <= oldest.samples
 
     @finished_before_exit()
-    def _digests(self, metadata: Any, tensors: Sequence[torch.Tensor]) -> tuple[Position, list[bytes]]:
-        hashed: list[Any] = list(tensors)
-        for index in metadata["sealed"]["frozen"]:
-            name = metadata["names"][index]
+    def _digests(self, state: State) -> tuple[Position, list[bytes]]:
+        tensors = state.optimizer.tensors
+        hashed = list(tensors)
+        for index in state.sealed.frozen if state.sealed else ():
+            name = state.optimizer.names[index]
             mark = *mark_of(tensors[index]), hash_of_tensor(sample_of(tensors[index]))  # `.data` leaves no version
             if name not in self._frozen or self._frozen[name][0] != mark:
                 self._frozen[name] = mark, hash_of_tensor(tensors[index])
             hashed[index] = self._frozen[name][1]
-        return progress_in(metadata).position, seals.state_digests(metadata, hashed)
+        return state.progress.position, seals.state_digests(
+            replace(state, optimizer=replace(state.optimizer, tensors=hashed))
+        )

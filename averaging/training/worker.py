@@ -1,93 +1,19 @@
 """A strategy at work on a replica: its steps, what it sends, and what it makes of a mean."""
 
 import copy
-from collections.abc import Sequence
 
 import torch
 from msgspec.structs import replace
 
-from averaging.limits import MAX_NAME
 from averaging.protocol.run.positions import Claim, RoundRecord
 from averaging.replica.param_groups import ScaledRates
-from averaging.replica.replica import Part, Replica, parts_named
-from averaging.replica.source import Selection
+from averaging.replica.replica import Replica
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
-from averaging.tensors.buffers import empty_on
-from averaging.tensors.devices import copy_all, moved
-from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
+from averaging.training.round_tensors import Means, RoundTensors
+from averaging.training.running_round import RunningRound
 
 _HOOKS = {"uses", "is_due", "before_step", "after_step", "contribute", "apply"}
-
-
-class RoundTensors:
-    """One round's `Source`: the strategy's own tensors, which it does not write to, and then the replica's."""
-
-    def __init__(self, replica: Replica, payload: Payload, groups: int | None) -> None:
-        replica.selection = Selection(
-            payload.parameters,
-            payload.gradients,
-            tuple(payload.statistics),
-            payload.statistics_are_due,
-            payload.statistics_may_be_absent,
-            groups,
-            payload.buffers_are_due,
-        )
-        self.means: dict[str, torch.Tensor] = {}
-        self._replica = replica
-        self._slots = {
-            name: _slot_for(name, tensor, payload.origins.get(name)) for name, tensor in payload.tensors.items()
-        }
-        self._complex = {name for name, each in payload.tensors.items() if each.is_complex()}
-        self._devices = {
-            name: replica.device if each.is_meta else payload.origins.get(name, each).device
-            for name, each in payload.tensors.items()
-        }
-
-    def slots(self) -> list[Slot]:
-        # A snapshot empties our own slots, so their means come to `adopt`.
-        return [*self._slots.values(), *self._replica.slots()]
-
-    def template(self) -> bytes:
-        return self._replica.template()
-
-    def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
-        own = {name: values[slot.name] for name, slot in self._slots.items() if slot.name in values}
-        means = moved(own.values(), (self._devices[name] for name in own))
-        self.means = {name: self._as_given(name, mean) for name, mean in zip(own, means, strict=True)}
-        self._replica.adopt(values, templates)
-
-    def heal(self) -> None:
-        self._replica.heal()
-
-    def average_alone(self) -> None:
-        """With no other member, the means are our own values."""
-        own = {name: slot for name, slot in self._slots.items() if slot.tensor is not None}
-        values = moved(
-            (slot.tensor for slot in own.values() if slot.tensor is not None), map(self._devices.__getitem__, own)
-        )
-        for (name, slot), value in zip(own.items(), values, strict=True):
-            mean = empty_on(value.device, slot.shape, slot.dtype)
-            mean.copy_(value.detach() if slot.origin is None else change_from(slot.origin, value.detach()))
-            self.means[name] = self._as_given(name, mean)
-        for slot in own.values():
-            slot.tensor = None
-
-    def held(self) -> dict[str, torch.Tensor]:
-        """Return the means of a round that this peer has held alone, by slot."""
-        own = {self._slots[name].name: as_real(mean) for name, mean in self.means.items()}
-        return own | {
-            slot.name: slot.tensor for slot in self._replica.slots() if slot.active and slot.tensor is not None
-        }
-
-    def replace_with(self, means: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
-        """Take the means of a round that this peer was not in."""
-        live = {slot.name: slot.tensor for slot in self._replica.slots() if slot.tensor is not None}
-        names = [name for name in live if name in means]
-        copy_all([live[name] for name in names], (means[name] for name in names))
-        self.adopt({name: mean for name, mean in means.items() if name not in live}, templates)
-
-    def _as_given(self, name: str, mean: torch.Tensor) -> torch.Tensor:
-        return torch.complex(*mean.unbind(-1)) if name in self._complex else mean
+_USES = ("parameters", "gradients", "state")
 
 
 class Worker:
@@ -96,6 +22,7 @@ class Worker:
     def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
         self.replica = replica
         self.rates = ScaledRates(replica.optimizer)
+        self.round: RunningRound | None = None  # until it is applied or dropped
         self.unsent = Batch()
         self._sent = Batch()  # in the round that runs
         self.settings = strategy  # as the user gave it
@@ -126,7 +53,7 @@ class Worker:
 
     def begin_step(self, batch: Batch, *, is_local: bool) -> None:
         self.unsent += batch
-        self.replica.fetch(self._used(in_round=False))
+        self._lend(in_round=False)
         self.strategy.before_step(batch)
 
     def step_seed(self) -> bytes | None:
@@ -145,7 +72,7 @@ class Worker:
 
     def tell_of_step(self) -> None:
         if type(self.strategy).after_step is not Strategy.after_step:
-            self.replica.fetch(self._used(in_round=False))
+            self._lend(in_round=False)
         self.strategy.after_step()
 
     def begin_idle_step(self) -> None:
@@ -157,12 +84,13 @@ class Worker:
 
     # A round
 
-    def fetch_for_round(self) -> None:
-        self.replica.fetch(Part.PARAMETERS | self._used(in_round=True))
+    def lend_for_round(self) -> None:
+        self.replica.lend(["parameters"])
+        self._lend(in_round=True)
 
     def contribute(self, groups: int) -> tuple[RoundTensors, Batch]:
         """`groups` of the optimizer's are averaged in place, or all if it is 0."""
-        self.fetch_for_round()
+        self.lend_for_round()
         payload = self.strategy.contribute()
         if not isinstance(payload, Payload):
             raise TypeError(f"{self.strategy.name}.contribute must return a Payload, not {type(payload).__name__}")
@@ -177,38 +105,28 @@ class Worker:
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
         """Make the coming step the same as the other members'."""
 
-    def seed_step(self, seed: bytes) -> None:
-        """Other peers will take the coming step too, and must draw the same random numbers."""
+    def apply(
+        self, tensors: RoundTensors, changes: Means, samples: float, seed: bytes, is_excluded: bool = False
+    ) -> None:
+        """Let the strategy finish a round, live or replayed, whose means are in the replica's tensors.
 
-    def apply(self, outcome: Outcome) -> None:
+        :param seed: for the coming step, which other peers take too. It is empty if none will.
+        """
         self._sent = Batch()
         with torch.no_grad():
-            self.strategy.apply(outcome)
+            self.strategy.apply(Outcome(tensors.as_given(changes), samples, is_excluded))
 
     def abort(self) -> None:
         self.restart(self.unapplied)
         self.strategy.abort()
 
-    def _used(self, *, in_round: bool) -> Part:
-        """What a parent class says may not hold for its subclass."""
+    def _lend(self, *, in_round: bool) -> None:
+        """What a parent class says that it uses may not hold for its subclass."""
         kind = type(self.strategy)
         nearest = next(each for each in kind.__mro__ if _HOOKS & vars(each).keys())
         if nearest is not Strategy and "uses" in vars(nearest):
-            return parts_named(self.strategy.uses(in_round))
-        watches_steps = (kind.before_step, kind.after_step) != (Strategy.before_step, Strategy.after_step)
-        return Part.UNKNOWN if in_round or watches_steps else Part(0)
-
-
-def _slot_for(name: str, tensor: torch.Tensor, origin: torch.Tensor | None) -> Slot:
-    label = f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
-    if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-        return absent_slot(label, tensor, Kind.GRADIENT)
-    slot = slot_for(label, tensor, kind=Kind.GRADIENT)
-    if not slot.active:
-        raise TypeError(f"{label} has dtype {tensor.dtype}, and only floats can be averaged")
-    if origin is not None:
-        slot.origin = as_real(origin.detach())
-        slot.dtype = slot.origin.dtype
-        if slot.origin.shape != slot.shape or torch.promote_types(tensor.dtype, origin.dtype) != origin.dtype:
-            raise TypeError(f"{label} needs an origin of its own shape, and of a dtype that is no narrower")
-    return slot
+            if odd := set(uses := self.strategy.uses(in_round)).difference(_USES):
+                raise ValueError(f"uses() may name {', '.join(_USES)}, and not {odd.pop()!r}")
+            self.replica.lend(uses)
+        elif in_round or (kind.before_step, kind.after_step) != (Strategy.before_step, Strategy.after_step):
+            self.replica.lend(None)

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 
 from averaging.background import finished_before_exit, in_thread
 from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
+from averaging.protocol.run.positions import Position
 from averaging.protocol.wire import state_messages as messages
-from averaging.protocol.wire import encoding
+from averaging.services import Service
 from averaging.timeouts import LEASE_SECONDS
 from averaging.transfer.image import Image
-from averaging.transfer.seals import Testify, sealed
+from averaging.transfer.seals import sealed
 from peers.loop import Tasks
 from peers.mesh.roster import Roster
-from peers.roles import Role
+from peers.roles import Departure, Role
 
 logger = logging.getLogger(__name__)
 
@@ -25,15 +26,21 @@ class BusyError(Exception):
     """The state cannot be copied now, but it can later. The message goes to the joiner."""
 
 
+@dataclass(frozen=True)
+class StateSource:
+    """Whoever has the state. `capture` and `testify` run on threads of their own, and may block."""
+
+    capture: Callable[[Position | None], Image]  # the whole state, or the rounds since that position
+    progress: Callable[[], tuple[int, int]]
+    testify: Callable[[messages.AskSeal], messages.Testimony] = messages.Testimony
+
+
 @dataclass
 class Sharing:
-    """What the averager tells its donor. Any thread may change it."""
+    """What the user allows. Any thread may change it."""
 
-    capture: Callable[[bytes], Image]  # given the joiner's query, which is empty for the whole state
-    progress: Callable[[], tuple[int, int]]
     allowed: bool | None  # None is for a client: only while the run has an assistant
     priority: float = 0.0
-    testify: Testify | None = None
 
     def is_on(self, roster: Roster | None) -> bool:
         return bool(roster and roster.peers(Role.ASSISTANT)) if self.allowed is None else self.allowed
@@ -42,16 +49,19 @@ class Sharing:
 @dataclass(eq=False)
 class _Lease:
     download: bytes
-    query: bytes
+    after: Position | None
     image: Image | None = None
     digest: bytes = b""
     served: set[int] = field(default_factory=set)
     expiry: asyncio.TimerHandle | None = None
 
 
-class Donor:
-    def __init__(self, roster: Roster, sharing: Sharing) -> None:
-        self._roster = roster
+class Donor(Service):
+    hears = messages.ToDonor | messages.AskSeal
+
+    def __init__(self, roster: Roster, source: StateSource, sharing: Sharing) -> None:
+        super().__init__(roster)
+        self._source = source
         self._sharing = sharing
         self._leases: dict[str, _Lease] = {}
         self._broken: tuple[str, _Lease] | None = None  # the last lease whose link broke, kept for its return
@@ -59,30 +69,32 @@ class Donor:
         self._questions: dict[str, messages.AskSeal] = {}  # each asker's latest, until it is answered
         self._tasks = Tasks()
 
-    def on_message(self, peer: str, message: messages.ToDonor) -> None:
+    def on_message(self, peer: str, message: messages.ToDonor | messages.AskSeal, data: memoryview) -> None:
         lease = self._leases.get(peer)
         if lease and lease.download != message.download:
             lease = None
         match message:
+            case messages.AskSeal():
+                self._on_question(peer, message)
             case messages.LetGo():
                 if lease:
                     self._release(peer)
-            case _ if not self._sharing.is_on(self._roster):
-                self._send(peer, messages.Refusal(message.download, "it does not share its state"))
+            case _ if not self._sharing.is_on(self.roster):
+                self.send(peer, messages.Refusal(message.download, "it does not share its state"))
             case messages.AskPriority() if lease:  # it is still busy with the manifest
                 self._renew(peer, lease)
             case messages.AskPriority():
                 is_half_done = self._broken is not None and self._broken[0] == peer  # so it should come back to us
-                progress = (messages.MOST_PROGRESS, 0) if is_half_done else self._sharing.progress()
-                self._send(peer, messages.Priority(message.download, self._sharing.priority, progress))
+                progress = (messages.MOST_PROGRESS, 0) if is_half_done else self._source.progress()
+                self.send(peer, messages.Priority(message.download, self._sharing.priority, progress))
             case messages.AskSnapshot() if lease is None:
                 self._on_ask(peer, message)
             case messages.AskPiece(_, first, count) if lease and lease.image:
                 self._serve(peer, lease, lease.image, range(first, first + count))
             case messages.AskPiece():
-                self._send(peer, messages.Refusal(message.download, "it no longer holds that snapshot"))
+                self.send(peer, messages.Refusal(message.download, "it no longer holds that snapshot"))
 
-    def on_question(self, peer: str, question: messages.AskSeal) -> None:
+    def _on_question(self, peer: str, question: messages.AskSeal) -> None:
         if peer not in self._questions:
             self._tasks.spawn(self._answer(peer))
         self._questions[peer] = question
@@ -91,15 +103,17 @@ class Donor:
         answered = None
         while (question := self._questions[peer]) is not answered:
             testimony = messages.Testimony(question)
-            if testify := self._sharing.testify:
-                with contextlib.suppress(Exception):  # a state that cannot be read is no evidence
-                    testimony = await in_thread(functools.partial(testify, question), "witness")
-            self._send(peer, sealed(self._roster, testimony))
+            with contextlib.suppress(Exception):  # a state that cannot be read is no evidence
+                testimony = await in_thread(functools.partial(self._source.testify, question), "witness")
+            self.send(peer, sealed(self.roster, testimony))
             answered = question
         del self._questions[peer]
 
-    def on_peer_down(self, peer: str) -> None:
-        if (lease := self._release(peer)) and lease.image and not lease.query:
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
+        self.on_rerouted(peer)
+
+    def on_rerouted(self, peer: str) -> None:
+        if (lease := self._release(peer)) and lease.image and not lease.after:
             self._broken = peer, lease
             asyncio.get_running_loop().call_later(LEASE_SECONDS, self._forget_broken, lease.download)
 
@@ -111,9 +125,9 @@ class Donor:
 
     def _on_ask(self, peer: str, message: messages.AskSnapshot) -> None:
         self._release(peer)
-        lease = self._leases[peer] = _Lease(message.download, message.query)
+        lease = self._leases[peer] = _Lease(message.download, message.after)
         broken = self._broken
-        if broken and (broken[0] == peer or (not message.query and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
+        if broken and (broken[0] == peer or (not message.after and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
             self._broken = None
         if broken and broken[1].image and (broken[0], broken[1].digest) == (peer, message.begun):
             self._grant(peer, lease, broken[1].image)
@@ -125,61 +139,61 @@ class Donor:
             span.stop > len(image.pieces)
             or sum(image.pieces[each].nbytes for each in span) > messages.STATE_CHUNK_BYTES
         ):
-            self._send(peer, messages.Refusal(lease.download, "it has no such pieces"))
+            self.send(peer, messages.Refusal(lease.download, "it has no such pieces"))
         elif lease.served.isdisjoint(span):
             lease.served.update(span)
             self._renew(peer, lease)
             data = image.piece(span.start) if len(span) == 1 else b"".join(map(image.piece, span))
-            self._roster.send(peer, [encoding.encode(messages.Piece(lease.download, span.start)), data], lease)
+            self.send(peer, messages.Piece(lease.download, span.start), [data], lease)
 
     async def _capture_all(self) -> None:
         """One at a time, and once for all the joiners that ask the same."""
         while waiting := [lease for lease in self._leases.values() if lease.image is None]:
-            query = waiting[0].query
+            after = waiting[0].after
             try:
-                await self._capture(query)
+                await self._capture(after)
             except BusyError as error:
-                self._refuse_all(query, str(error), is_busy=True)
+                self._refuse_all(after, str(error), is_busy=True)
             except Exception as error:  # get_current_state is the user's code
                 logger.warning("Could not take a snapshot of the state for a joining peer", exc_info=True)
-                self._refuse_all(query, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)
+                self._refuse_all(after, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)
 
-    async def _capture(self, query: bytes) -> None:
+    async def _capture(self, after: Position | None) -> None:
         held = self._held()
         if (
-            query
-            and len({lease.image for lease in self._leases.values() if lease.query and lease.image}) >= MAX_REPLAYS
+            after
+            and len({lease.image for lease in self._leases.values() if lease.after and lease.image}) >= MAX_REPLAYS
         ):
             raise BusyError("it is serving as many joiners as it can")
-        if query or len(held) < MAX_SNAPSHOTS:
-            fresh = await in_thread(functools.partial(self._hashed_capture, query), "snapshot")
+        if after or len(held) < MAX_SNAPSHOTS:
+            fresh = await in_thread(functools.partial(self._hashed_capture, after), "snapshot")
             image = next((other for other in held if other.manifest == fresh.manifest), fresh)
         else:
             image = held[-1]
         for peer, lease in self._leases.items():
-            if lease.image is None and lease.query == query:
+            if lease.image is None and lease.after == after:
                 self._grant(peer, lease, image)
 
-    def _hashed_capture(self, query: bytes) -> Image:
-        image = self._sharing.capture(query)
+    def _hashed_capture(self, after: Position | None) -> Image:
+        image = self._source.capture(after)
         if not image.manifest.hashes:
             with finished_before_exit():
                 image.hash_pieces()
         return image
 
     def _held(self) -> list[Image]:
-        return list(dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.query))
+        return list(dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.after))
 
     def _grant(self, peer: str, lease: _Lease, image: Image) -> None:
         lease.image = image
         lease.digest = image.digest
         self._renew(peer, lease)
-        self._send(peer, messages.SnapshotTaken(lease.download, image.manifest))
+        self.send(peer, messages.SnapshotTaken(lease.download, image.manifest))
 
-    def _refuse_all(self, query: bytes, reason: str, *, is_busy: bool) -> None:
+    def _refuse_all(self, after: Position | None, reason: str, *, is_busy: bool) -> None:
         for peer, lease in list(self._leases.items()):
-            if lease.image is None and lease.query == query:
-                self._send(peer, messages.Refusal(lease.download, reason[:MAX_REASON], is_busy))
+            if lease.image is None and lease.after == after:
+                self.send(peer, messages.Refusal(lease.download, reason[:MAX_REASON], is_busy))
                 self._release(peer)
 
     def _renew(self, peer: str, lease: _Lease) -> None:
@@ -189,7 +203,7 @@ class Donor:
 
     def _release(self, peer: str) -> _Lease | None:
         if lease := self._leases.pop(peer, None):
-            self._roster.discard(lease)
+            self.roster.discard(lease)
             if lease.expiry:
                 lease.expiry.cancel()
         return lease
@@ -197,6 +211,3 @@ class Donor:
     def _forget_broken(self, download: bytes) -> None:
         if self._broken and self._broken[1].download == download:
             self._broken = None
-
-    def _send(self, peer: str, message: messages.ToJoiner) -> None:
-        self._roster.send(peer, [encoding.encode(message)])

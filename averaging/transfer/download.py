@@ -10,21 +10,23 @@ import os
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from averaging.background import compute, finished_before_exit, in_thread
 from averaging.limits import MAX_DONOR_CHANGES, MAX_DONORS, MAX_PIECES_AT_ONCE
-from averaging.protocol.wire import state_messages as messages
+from averaging.protocol.run.positions import Position
 from averaging.protocol.run.seals import Verdict
 from averaging.protocol.wire import encoding
+from averaging.protocol.wire import state_messages as messages
+from averaging.services import Service
 from averaging.timeouts import DONOR_STALL_SECONDS, LEASE_SECONDS, PRIORITY_SECONDS
-from averaging.transfer.image import Image, State
+from averaging.transfer.image import Contents, Image
 from averaging.transfer.report import DownloadReport
 from averaging.transfer.seals import Inquiry
 from peers.mesh.roster import Roster
-from peers.roles import Role
+from peers.roles import Departure, Role
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ logger = logging.getLogger(__name__)
 SPANS_IN_FLIGHT = 16  # from each donor
 RELAYED_SPANS_IN_FLIGHT = 4  # because they wait in the relay's memory
 
-Validate = Callable[[State], None]  # raises ValueError if the state does not suit this peer
+T = TypeVar("T")
 
 
 class NoStateError(Exception):
@@ -43,15 +45,15 @@ class NoStateError(Exception):
 
 
 @dataclass
-class DownloadRequest:
+class DownloadRequest(Generic[T]):
     """What to download. It keeps what has come, so a second download with the same request goes on from there."""
 
-    validate: Validate
+    read: Callable[[Contents], T]  # raises ValueError if the state does not suit this peer. It sees a preview first.
     max_bytes: float = math.inf
     timeout: float | None = None
     stall_seconds: float = DONOR_STALL_SECONDS
     donors: Collection[str] | None = None
-    query: bytes = b""  # for the donor's `Sharing.capture`. Without one, it is the whole state.
+    after: Position | None = None  # fetch the rounds since then, and not the whole state
     own_tensors: Callable[[], Iterable[torch.Tensor]] = tuple  # what these hold is not downloaded
     allocate: Callable[[messages.Manifest, float], Image] = Image
     is_witnessed: bool = False  # the other members are asked whether the donor's state is the run's
@@ -69,8 +71,56 @@ class _Donor:
     manifest: messages.Manifest | None = None  # until it has been looked at
 
 
-class Download:
-    def __init__(self, roster: Roster, request: DownloadRequest) -> None:
+class Downloader(Service):
+    """Runs one download at a time, because a donor keeps one snapshot for each joiner."""
+
+    hears = messages.ToJoiner
+
+    def __init__(self, roster: Roster) -> None:
+        super().__init__(roster)
+        self._download: Download[Any] | None = None
+        self._turn = asyncio.Lock()
+
+    @property
+    def progress(self) -> float | None:
+        return self._download.progress if self._download else None
+
+    async def fetch(self, request: DownloadRequest[T]) -> T:
+        """Raises NoStateError with each donor's reason."""
+        download = Download(self.roster, request)
+        try:
+            async with asyncio.timeout(request.timeout) as limit, self._turn:
+                if not self._donors():
+                    await self.roster.refresh()
+                self._download = download
+                try:
+                    return await download.run(
+                        p for p in self._donors() if request.donors is None or p in request.donors
+                    )
+                finally:
+                    self._download = None
+        except TimeoutError:
+            if not limit.expired():  # a disk can time out too
+                raise
+            raise NoStateError(f"the timeout of {request.timeout:.3g} s ran out ({download.problems()})") from None
+
+    def on_message(self, peer: str, message: messages.ToJoiner, data: memoryview) -> None:
+        if self._download and self._download.id == message.download:
+            self._download.on_message(peer, message, data)
+
+    def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
+        if self._download:
+            self._download.on_peer_down(peer, reason)
+
+    def on_rerouted(self, peer: str) -> None:
+        self.on_peer_down(peer, "the way to it has changed", Departure.CLOSED)
+
+    def _donors(self) -> list[str]:
+        return [*self.roster.peers(Role.MEMBER), *self.roster.keepers()]
+
+
+class Download(Generic[T]):
+    def __init__(self, roster: Roster, request: DownloadRequest[T]) -> None:
         self.id = os.urandom(16)
         self._roster = roster
         self._request = request
@@ -95,7 +145,7 @@ class Download:
     @property
     def progress(self) -> float | None:
         """The part of a whole state that has come."""
-        is_whole = self._image and self._image.nbytes and not self._request.query
+        is_whole = self._image and self._image.nbytes and not self._request.after
         return min(1.0, self._done_bytes / self._image.nbytes) if self._image and is_whole else None
 
     def on_message(self, peer: str, message: messages.ToJoiner, data: memoryview) -> None:
@@ -130,15 +180,15 @@ class Download:
         listed = "; ".join(f"{peer}: {problem}" for peer, problem in list(self._problems.items())[:8])
         return listed or ("no donor finished" if self._roster.peers(Role.MEMBER) else "no other peer is in this run")
 
-    async def run(self, candidates: Iterable[str]) -> State:
+    async def run(self, candidates: Iterable[str]) -> T:
         try:
             await self._collect_priorities(candidates)
             for _ in range(MAX_DONOR_CHANGES):
                 if not self._priorities:
                     break
                 self._ask_for_snapshots()
-                if state := await self._fetch():
-                    return state
+                if found := await self._fetch():
+                    return found[0]
             raise NoStateError(self.problems(), self._is_anyone_busy, self._distrusted)
         finally:
             self._report.close()
@@ -162,9 +212,9 @@ class Download:
         begun = self._request.image.digest if self._request.image else b""
         for peer in [peer for peer, priority in self._priorities.items() if priority == best][:MAX_DONORS]:
             self._donors[peer] = _Donor(time.monotonic())
-            self._send(peer, messages.AskSnapshot(self.id, self._request.query, begun))
+            self._send(peer, messages.AskSnapshot(self.id, self._request.after, begun))
 
-    async def _fetch(self) -> State | None:
+    async def _fetch(self) -> tuple[T] | None:
         """Work with the present donors until the state is whole or none is left."""
         while self._donors:
             for peer, donor in list(self._donors.items()):
@@ -216,7 +266,7 @@ class Download:
         if not request.is_witnessed or (request.image and request.image.manifest == manifest):
             return
         image = await compute(lambda: Image(manifest, request.max_bytes))
-        verdict = await self._inquiry.verdict(peer, image, request.query)
+        verdict = await self._inquiry.verdict(peer, image, request.after)
         self._is_anyone_busy |= verdict is Verdict.UNCONFIRMED
         if verdict is Verdict.INVENTED:
             self._distrusted.append(peer)
@@ -263,16 +313,15 @@ class Download:
         waits = [time.monotonic() - donor.heard for donor in self._donors.values() if donor.asked]
         return max(waits, default=math.inf) > PRIORITY_SECONDS
 
-    async def _finish(self, image: Image, holders: list[str]) -> State | None:
+    async def _finish(self, image: Image, holders: list[str]) -> tuple[T] | None:
         try:
-            state = await compute(image.state)
-            await compute(functools.partial(self._request.validate, state))
+            state = await compute(lambda: self._request.read(image.contents()))
         except ValueError as error:
             for peer in holders:
                 self.on_peer_down(peer, str(error))
             return None
         logger.info("Downloaded %.1f MB of state from %s", self._request.fetched_bytes / 1e6, ", ".join(holders))
-        return state
+        return (state,)
 
     def _dismiss(self, peer: str) -> None:
         if donor := self._donors.pop(peer, None):
@@ -289,10 +338,10 @@ class Download:
         self._roster.send(peer, [encoding.encode(message)])
 
 
-def _prepared(request: DownloadRequest, manifest: messages.Manifest) -> Image:
+def _prepared(request: DownloadRequest[Any], manifest: messages.Manifest) -> Image:
     if request.image and request.image.manifest == manifest:
         return request.image
-    request.validate(Image(manifest, request.max_bytes).preview())
+    request.read(Image(manifest, request.max_bytes).preview())
     image = request.allocate(manifest, request.max_bytes)
     image.reuse([request.image] if request.image else [], request.own_tensors())
     return image

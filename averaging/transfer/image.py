@@ -15,7 +15,7 @@ from averaging.tensors import trees
 from averaging.tensors.buffers import bytes_to_read, copy_bytes, tensor_in, unshared_bytes
 from averaging.tensors.devices import HOST, copy_all, moved
 
-State = tuple[Any, list[torch.Tensor]]
+Contents = tuple[Any, list[torch.Tensor]]  # metadata, which may hold more tensors, and then the main ones
 
 _NAMES = """
     bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
@@ -117,20 +117,20 @@ class Image:
                 for index in wanted.pop(_hash(data), ()):
                     self.fill(index, data)
 
-    def preview(self) -> State:
+    def preview(self) -> Contents:
         """Return the state with tensors on the meta device, to check it before it is downloaded."""
         blanks = {(dtype, shape): torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in set(self.kinds)}
-        return self._state([blanks[kind] for kind in self.kinds])
+        return self._contents([blanks[kind] for kind in self.kinds])
 
     def outline(self) -> tuple[Any, list[Any]]:
         """Return the state with `hash_of_tensor` in place of each tensor. That needs only the manifest."""
         hashers = [_hasher_for(*kind) for kind in self.kinds]
         for index, piece in enumerate(self.pieces):
             hashers[piece.tensor].update(self.hash_of(index))
-        return self._state([hasher.digest(HASH_BYTES) for hasher in hashers])
+        return self._contents([hasher.digest(HASH_BYTES) for hasher in hashers])
 
-    def state(self) -> State:
-        return self._state(self._tensors())
+    def contents(self) -> Contents:
+        return self._contents(self._tensors())
 
     def _write(self, index: int, data: memoryview) -> None:
         copy_bytes(self.piece(index), data)
@@ -144,7 +144,7 @@ class Image:
     def _tensors(self) -> list[torch.Tensor]:
         return [tensor_in(self._memory_of(index), shape, dtype) for index, (dtype, shape) in enumerate(self.kinds)]
 
-    def _state(self, everything: list[Any]) -> State:
+    def _contents(self, everything: list[Any]) -> Contents:
         match trees.unpack(self.manifest.metadata, everything):
             case [metadata, int(count)]:
                 return metadata, everything[:count]

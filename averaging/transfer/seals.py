@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import blake3
 import msgspec
@@ -11,31 +10,30 @@ import torch
 
 from averaging.background import compute
 from averaging.protocol.run.positions import Position
-from averaging.protocol.run.progress import progress_in
 from averaging.protocol.run.seals import Verdict, is_confirmed, verdict_on
 from averaging.protocol.wire import encoding
 from averaging.protocol.wire.state_messages import AskSeal, Seal, Testimony
 from averaging.tensors import trees
 from averaging.timeouts import DONOR_STALL_SECONDS
 from averaging.transfer.image import Image, hash_of_tensor
+from averaging.transfer.state import LoggedRound, Replay, State
 from peers.mesh.roster import Roster
 from peers.roles import Role
 from peers.transport.identity import signer
 
-Testify = Callable[[AskSeal], Testimony]  # which may block
 
-
-def state_digests(metadata: Mapping[str, Any], tensors: Sequence[Any]) -> list[bytes]:
+def state_digests(state: State) -> list[bytes]:
     """A tensor may stand as its hash. The frozen part is judged apart, because it is alike on any hardware."""
-    sealed = metadata["sealed"]
-    trained, frozen = (
-        {metadata["names"][index]: tensors[index] for index in sealed[part]} for part in ("trained", "frozen")
-    )
-    return [_digest([trained, {key: metadata[key] for key in sealed["entries"]}]), _digest(frozen)]
+    if state.sealed is None:
+        return [b"", b""]
+    names, tensors = state.optimizer.names, state.optimizer.tensors
+    trained, frozen = ({names[i]: tensors[i] for i in part} for part in (state.sealed.trained, state.sealed.frozen))
+    alike = {"strategy": state.strategy, "state": state.optimizer.state}
+    return [_digest([trained, {key: alike[key] for key in state.sealed.entries}]), _digest(frozen)]
 
 
-def round_digest(content: Mapping[str, Any]) -> bytes:
-    return _digest([content["progress"]["position"], content["samples"], content["means"]])
+def round_digest(logged: LoggedRound) -> bytes:
+    return _digest([msgspec.structs.astuple(logged.progress.position), logged.samples, logged.means])
 
 
 def chain_of(round_digests: Sequence[bytes]) -> bytes:
@@ -43,7 +41,7 @@ def chain_of(round_digests: Sequence[bytes]) -> bytes:
 
 
 def sealed(roster: Roster, testimony: Testimony) -> Seal:
-    identity = roster.site.records.identity
+    identity = roster.identity
     signed = (identity.public_key, identity.sign(_statement(testimony))) if identity else (b"", b"")
     return Seal(testimony.question.download, testimony, *signed)
 
@@ -59,12 +57,12 @@ class Inquiry:
         self._testimonies: list[Testimony] = []
         self._news = asyncio.Event()
 
-    async def verdict(self, donor: str, image: Image, query: bytes) -> Verdict:
+    async def verdict(self, donor: str, image: Image, after: Position | None) -> Verdict:
         """Raises ValueError if the offer is malformed."""
         witnesses = set(self._roster.peers(Role.MEMBER)) - {donor}
-        if not witnesses or self._roster.gatekeeper.is_organisers(donor):
+        if not witnesses or self._roster.is_organisers(donor):
             return Verdict.BELIEVED
-        question, offered = await compute(lambda: self._claim(image, query))
+        question, offered = await compute(lambda: self._question_on(image, after))
         if question is None:
             return Verdict.BELIEVED
         self._question = question
@@ -90,16 +88,15 @@ class Inquiry:
         self._awaited.discard(peer)
         self._news.set()
 
-    def _claim(self, image: Image, query: bytes) -> tuple[AskSeal | None, list[bytes]]:
-        metadata, hashes = image.outline()
+    def _question_on(self, image: Image, after: Position | None) -> tuple[AskSeal | None, list[bytes]]:
         try:
-            rounds = metadata.get("rounds", [])
-            chain = chain_of([round_digest(each) for each in rounds])
-            if query:
-                after = msgspec.msgpack.decode(query, type=Position)
-                return AskSeal(self._download, after, False, len(rounds)) if rounds else None, [chain]
-            parts = state_digests(metadata, hashes) if "sealed" in metadata else [b"", b""]
-            return AskSeal(self._download, progress_in(metadata).position, True, len(rounds)), [*parts, chain]
+            if after:
+                rounds = Replay.read(image.outline()).rounds
+                question = AskSeal(self._download, after, False, len(rounds)) if rounds else None
+                return question, [chain_of(list(map(round_digest, rounds)))]
+            state = State.read(image.outline())
+            question = AskSeal(self._download, state.progress.position, True, len(state.rounds))
+            return question, [*state_digests(state), chain_of(list(map(round_digest, state.rounds)))]
         except (AttributeError, LookupError, TypeError, RecursionError):
             raise ValueError("its state is malformed") from None
 

@@ -14,10 +14,11 @@ import blake3
 import msgspec
 import torch
 
-from averaging.protocol.run.progress import progress_of
 from averaging.protocol.wire.state_messages import Manifest
 from averaging.tensors.buffers import Buffer, copy_bytes
-from averaging.transfer.image import Image, State
+from averaging.transfer.image import Contents, Image
+from averaging.transfer.state import State
+from peers import files
 from peers.limits import MAX_MESSAGE
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class StoredImage(Image):
         super().__init__(header.manifest, max_bytes)
         self.path = path
         self.run = header.run
-        self.progress = progress_of(self.preview()[0])
+        self.progress = State.read(self.preview()).latest
         self.position = self.progress.position
         self._descriptor = descriptor
         self._start = start
@@ -88,7 +89,7 @@ class StoredImage(Image):
         piece = self.pieces[index]
         return memoryview(os.pread(self._descriptor, piece.nbytes, self._start + piece.offset))
 
-    def state(self) -> State:
+    def contents(self) -> Contents:
         """The tensors stay on disk."""
         return self.preview()
 
@@ -96,17 +97,15 @@ class StoredImage(Image):
         if not all(self.is_promised(index, self.piece(index)) for index in range(len(self.pieces))):
             raise ValueError("it is cut short or damaged")
 
-    def load(self) -> State:
+    def load(self) -> Contents:
         image = Image(self.manifest)
         if not all(image.fill(index, self.piece(index)) for index in range(len(self.pieces))):
             raise ValueError("it is cut short or damaged")
-        return image.state()
+        return image.contents()
 
     def publish(self, path: Path) -> None:
-        """Give it its name only once all of it is on the disk."""
-        os.fsync(self._descriptor)
-        self.path = self.path.replace(path)
-        sync_folder(path.parent)
+        files.publish(self.path, path)
+        self.path = path
 
     def write_at(self, offset: int, data: memoryview) -> None:
         while data:
@@ -136,11 +135,3 @@ def copies_in(folder: Path) -> list[StoredImage]:
         except (OSError, ValueError) as error:
             logger.warning("%s is passed over, because %s", path, error)
     return copies
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

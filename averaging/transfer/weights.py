@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Progress, progress_entries, progress_in
 from averaging.tensors import trees
-from averaging.transfer.stored import sync_folder
+from peers import files
 from peers.text import printable
 
 FORMAT_VERSION = "1"
@@ -60,27 +59,18 @@ class Weights:
         return hasher.digest(16)
 
     def save(self, path: Path) -> None:
-        """Replace the file in one step, so that a crash leaves either the old one or the new one."""
-        path = path.resolve()
-        draft = path.with_name(f".peermean-{os.urandom(4).hex()}.part")
         metadata = {"format": "pt", "peermean_version": FORMAT_VERSION, "run": self.run, "step": str(self.step)}
         metadata["place"] = json.dumps(progress_entries(Progress(self.position)))
         with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
             metadata["schedule"] = trees.pack(self.schedule).hex()
         try:
-            draft.touch()
-            mode = draft.stat().st_mode  # as the umask has it, which safetensors ignores
-            safetensors.torch.save_file(self.tensors, draft, metadata)
-            with contextlib.suppress(PermissionError):  # some drives have no modes
-                draft.chmod(mode)
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
-            draft.replace(path)
-            sync_folder(path.parent)
+            with files.replacing(path.resolve()) as draft:
+                mode = draft.stat().st_mode  # as the umask has it, which safetensors ignores
+                safetensors.torch.save_file(self.tensors, draft, metadata)
+                with contextlib.suppress(PermissionError):  # some drives have no modes
+                    draft.chmod(mode)
         except safetensors.SafetensorError as error:
             raise OSError(printable(error)) from error
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def unplaced(step: int) -> Position:

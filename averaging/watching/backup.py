@@ -14,12 +14,13 @@ from averaging.protocol.run.positions import best_of
 from averaging.protocol.run.progress import progress_in
 from averaging.roles.observer import Observer
 from averaging.transfer.archive import label_of
-from averaging.transfer.download import DownloadRequest, NoStateError
-from averaging.transfer.image import State
+from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
+from averaging.transfer.image import Contents
 from averaging.transfer.weights import Weights, unplaced
+from peers import files
 
 
-async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
+async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes: int) -> Weights:
     """Raises NoStateError with the reason."""
     if not observer.watched:
         await observer.roster.refresh()
@@ -28,9 +29,7 @@ async def fetch(observer: Observer, run: str, max_bytes: int) -> Weights:
     observer.take_exits()
     reports = [report for report in (await observer.poll()).values() if report]
     reported = [report.step or 0 for report in reports]
-    state = await observer.download(
-        DownloadRequest(_validate, max_bytes, is_witnessed=any(each.place for each in reports))
-    )
+    state = await downloader.fetch(DownloadRequest(_checked, max_bytes, is_witnessed=any(each.run for each in reports)))
     metadata = state[0] if isinstance(state[0], dict) else {}
     step = metadata["step"] if type(metadata.get("step")) is int else max(reported, default=0)
     position = unplaced(step)
@@ -72,15 +71,12 @@ def _prefix(weights: Weights, path: Path) -> str:
 
 def _set_aside(kept: Weights, path: Path) -> None:
     aside = path.with_name(f"{_prefix(kept, path)}{kept.step}{path.suffix}")
-    draft = path.with_name(f".peermean-{os.urandom(4).hex()}.part")
-    try:
+    with files.replacing(aside) as draft:
         try:
+            draft.unlink()
             os.link(path, draft)
         except OSError:  # FAT and some network drives have no links
             shutil.copyfile(path, draft)
-        draft.replace(aside)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _prune(newest: Weights, path: Path) -> None:
@@ -93,7 +89,7 @@ def _prune(newest: Weights, path: Path) -> None:
         path.with_name(name).unlink(missing_ok=True)
 
 
-def _named(state: State) -> dict[str, torch.Tensor]:
+def _named(state: Contents) -> dict[str, torch.Tensor]:
     metadata, tensors = state
     names = metadata.get("full_names", metadata.get("names")) if isinstance(metadata, dict) else None
     if isinstance(names, list) and all(isinstance(name, str) and name != "__metadata__" for name in names):
@@ -103,7 +99,8 @@ def _named(state: State) -> dict[str, torch.Tensor]:
     return {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
 
 
-def _validate(state: State) -> None:
+def _checked(state: Contents) -> Contents:
     for name, tensor in _named(state).items():
         if not tensor.is_meta and tensor.is_floating_point() and tensor.isnan().any():
             raise ValueError(f"its {name} holds NaN")
+    return state

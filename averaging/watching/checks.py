@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from averaging import arguments
 from averaging.roles.observer import Observer
 from peers import addresses, loop
-from peers.admission import access, handshake
+from peers.addresses import peer_id_in
+from peers.admission import access
 from peers.discovery import directory, reach
 from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
+from peers.roles import PROTOCOL_VERSION
 from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
 from peers.transport import grpc_link
-from peers.transport.overlays import peer_id_in
 
 SLOW_ROUND_TRIP = 0.5
 NO_HELPER = "no initial peer runs peermean, so none could tell"
@@ -75,7 +76,7 @@ class Examination:
             yield loop.run(self._bootstrap(host))
             key_check = self._look_at_run(host)
             yield self._reachability(node)
-            yield loop.run(self._direct_link())
+            yield loop.run(self._direct_link(host))
             yield from (self._latency(), self._clock(), self._version(), key_check)
             if self._run:
                 yield loop.run(self._peers(host, self._run, is_client=node.client_mode))
@@ -85,14 +86,14 @@ class Examination:
         for address in self._initial_peers:
             peer = str(peer_id_in(address))
             try:
-                seconds = await host.overlay.round_trip(peer, [address])
+                seconds = await host.network.round_trip(peer, [address])
             except (OSError, EOFError):
                 dead.append(address)
                 continue
             self._round_trip = max(self._round_trip, seconds)
             with contextlib.suppress(OSError):
                 if self._answer is None:
-                    self._answer = await host.site.reach.ask(peer, [address])
+                    self._answer = await host.reach.ask(peer, [address])
                     self._skew = time.time() - self._answer.clock - seconds / 2
                     self._helper_host = addresses.host_of(address) or ""
         if dead:
@@ -118,7 +119,7 @@ class Examination:
         if observer.watched:
             return Check("key", Verdict.OK, "the run accepts this key" if key else "the run needs none")
         for reason in observer.roster.problems.locked.values():
-            is_needless = reason == directory.key_mismatch(we_have_one=True)
+            is_needless = reason == access.key_mismatch(we_have_one=True)
             remedy = "Unset PEERMEAN_ACCESS_KEY, or give the key to every peer." if is_needless else remedy
             return Check("key", Verdict.FAIL, f"a peer of this run is listed, but {reason}", remedy)
         return Check("key", Verdict.SKIP, "there is no peer to try it on")
@@ -135,7 +136,7 @@ class Examination:
             return Check("reachability", Verdict.SKIP, NO_HELPER)
         return Check("reachability", Verdict.OK, f"a peer dialed back to {self._answer.host}")
 
-    async def _direct_link(self) -> Check:
+    async def _direct_link(self, host: Host) -> Check:
         slower = "so tensors take the slower libp2p route"
         if obstacle := grpc_link.obstacle():
             return Check("direct link", Verdict.WARN, f"gRPC cannot be used, {slower}", obstacle)
@@ -147,7 +148,7 @@ class Examination:
             return Check("direct link", Verdict.WARN, finding, remedy)
         if answer and answer.open_ports and not answer.is_grpc_open:
             return Check("direct link", Verdict.WARN, f"this machine's gRPC port is blocked, {slower}", remedy)
-        if routes or (answer and await reach.knock(self._helper_host, answer.own_grpc_port)):
+        if routes or (answer and await host.reach.knock_on_grpc(self._helper_host, answer.own_grpc_port)):
             return Check("direct link", Verdict.OK, "gRPC connects")
         return Check("direct link", Verdict.SKIP, "there is no peer of a run to try it with")
 
@@ -171,7 +172,7 @@ class Examination:
 
     def _version(self) -> Check:
         observer = self._observer
-        own = handshake.PROTOCOL_VERSION
+        own = PROTOCOL_VERSION
         remedy = "Install the same release of peermean everywhere."
         if observer and (others := observer.roster.problems.other_versions()):
             return Check("version", Verdict.WARN if observer.watched else Verdict.FAIL, others[0], remedy)
@@ -197,6 +198,6 @@ class Examination:
         if is_client:
             remedy = "Check the run's name, and start `peermean node --assist RUN` on a machine with open ports."
             return Check("run", Verdict.FAIL, "no peer of it can be reached, and nobody can reach this one", remedy)
-        others = [name for name in await directory.run_names(host.site.records) if name != run]
+        others = [name for name in await directory.run_names(host.records) if name != run]
         finding = f"no peer of it answers{f'; the swarm also names {others[:8]}' * bool(others)}"
         return Check("run", Verdict.WARN, finding, "Check its name. If it is right, this machine would be the first.")

@@ -17,15 +17,15 @@ class Steering:
     """Its methods raise ValueError with what went wrong."""
 
     def __init__(self, organiser: Organiser, run: str, observer: Observer) -> None:
+        self._invitation = organiser.invite(run)
         self._organiser = organiser
         self._run = run
         self._observer = observer
-        assert observer.roster.gatekeeper.decrees is not None
-        self._decrees = observer.roster.gatekeeper.decrees.latest
+        self._decrees = observer.roster.decrees
 
     def revoke(self, name: str) -> str:
         subject = revocation_of(name)
-        places = [report.place for report in loop.run(self._reports()) if report.place]
+        places = [report.run for report in loop.run(self._reports()) if report.run]
         earlier = self._decrees[subject].serial if subject in self._decrees else 0
         told = loop.run(self._proclaim(self._organiser.decree(self._run, subject, after=earlier)))
         if subject in {revocation_of(each) for place in places for each in [place.name, *place.credit]}:
@@ -41,7 +41,7 @@ class Steering:
             raise ValueError("The run has held no round yet, so it cannot take an order. Try again once it has.")
         stored = self._stored
         lineage = position.lineage.hex() if position and position.rounds else stored.lineage
-        places = [each.place for each in reports if each.place and each.place.position.lineage.hex() == lineage]
+        places = [each.run for each in reports if each.run and each.run.position.lineage.hex() == lineage]
         in_force = [each.order for each in places if self._is_genuine(each.order)]
         last = latest_of([*in_force, stored if stored.lineage == lineage else None])
         order = Order(lineage, last.lr_scale if lr_scale is None else lr_scale, state or last.state)
@@ -56,7 +56,7 @@ class Steering:
         return orders.order_in(self._decrees.get(orders.SUBJECT))
 
     def _is_genuine(self, order: Order) -> bool:
-        return orders.is_genuine(order, self._observer.roster.gatekeeper.invitation)
+        return orders.is_genuine(order, self._invitation)
 
     async def _reports(self, *, may_be_empty: bool = False) -> list[Report]:
         observer = self._observer

@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
@@ -13,6 +12,7 @@ from averaging.protocol.run.orders import Order, latest_of
 from averaging.protocol.run.positions import Position, best_of
 from averaging.protocol.wire.messages import AveragingMode
 from averaging.protocol.wire.report_messages import Gone, Note, Report
+from averaging.roles.observer import Exit
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 from peers.transport.link import LEFT
@@ -21,11 +21,6 @@ MAX_FAILURES = 10
 MUCH_WAITING = 0.25  # of a peer's time
 MUCH_SLOWER = 1.5
 ROLES = {AveragingMode.NODE: "trainer", AveragingMode.CLIENT: "client", AveragingMode.AUX: "auxiliary"}
-
-
-class Exit(NamedTuple):
-    reason: str  # that the link closed
-    last_report: Report | None
 
 
 class Round(msgspec.Struct):
@@ -143,17 +138,17 @@ def summarise(
 
 def leading_position(reports: Iterable[Report]) -> Position | None:
     """A keeper's copy is of the run's past, so it counts only while no trainer has held a round."""
-    placed = [(each.place.position, each.copy is None) for each in reports if each.place]
+    placed = [(each.run.position, each.copy is None) for each in reports if each.run]
     live = [position for position, is_trainer in placed if is_trainer and position.rounds]
     return best_of(live or [position for position, _ in placed]) if placed else None
 
 
 def _order_in_force(reports: Iterable[Report]) -> Order:
-    return latest_of(each.place.order for each in reports if each.place)
+    return latest_of(each.run.order for each in reports if each.run)
 
 
 def _is_of(best: Position | None, report: Report) -> bool:
-    return best is None or report.place is None or best.descends_from(report.place.position)
+    return best is None or report.run is None or best.descends_from(report.run.position)
 
 
 def _counts(note: Note, peer: str, leader: str | None) -> bool:
@@ -181,7 +176,7 @@ def _loss(trainers: Collection[Report]) -> float | None:
 def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool) -> str:
     if order.state != "running":
         return order.state
-    if any(each.place and each.place.activity == "finished" for each in trainers):
+    if any(each.run and each.run.activity == "finished" for each in trainers):
         return "finished"
     if any(each.parting is None for each in trainers):
         return "training"
@@ -191,7 +186,7 @@ def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool)
 def _contributors(reports: Iterable[Report]) -> list[Contributor]:
     """A total only grows, so the highest is the latest."""
     credit: dict[str, float] = {}
-    for place in filter(None, (each.place for each in reports)):
+    for place in filter(None, (each.run for each in reports)):
         for name, samples in [*place.credit.items(), (place.name or ANONYMOUS, place.samples)]:
             credit[name] = max(samples, credit.get(name, 0.0))
     ranked = sorted(credit.items(), key=lambda item: (-item[1], item[0]))[: MAX_CREDITED + 1]
@@ -199,7 +194,7 @@ def _contributors(reports: Iterable[Report]) -> list[Contributor]:
 
 
 def _departed(peer: str, exit: Exit, witnesses: Iterable[Report]) -> Departed:
-    place = exit.last_report.place if exit.last_report else None
+    place = exit.last_report.run if exit.last_report else None
     parting = exit.last_report.parting if exit.last_report else None
     seen = min((each for report in witnesses for each in report.gone if each.peer == peer), key=_age, default=None)
     cause = (seen.reason if seen and seen.age < SILENCE_SECONDS else exit.reason) if parting is None else parting
@@ -261,10 +256,10 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
         report.rounds,
         report.failures,
         report.waiting,
-        (report.place and _shown(report.place.name)) or None,
-        report.place.activity if report.place else None,
+        (report.run and _shown(report.run.name)) or None,
+        report.run.activity if report.run else None,
         report.downloaded,
-        (report.place and printable(report.place.alone)) or None,
+        (report.run and printable(report.run.alone)) or None,
     )
 
 

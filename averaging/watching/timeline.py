@@ -1,7 +1,6 @@
 """What the dashboard remembers of each run, in memory and in one file of bounded size."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from averaging.timeouts import REFRESH_SECONDS, SAVE_HISTORY_SECONDS, STALL_SECO
 from averaging.watching import events
 from averaging.watching.curves import Curve, Point
 from averaging.watching.summary import Round, RunStatus
+from peers import files
 
 logger = logging.getLogger(__name__)
 
@@ -107,11 +107,8 @@ class Timeline:
         with self._lock:
             content = msgspec.json.encode(_Saved(FORMAT_VERSION, list(self._stories.values())))
         try:
-            with self._path.with_suffix(".part").open("wb") as draft:
-                draft.write(content)
-                draft.flush()
-                os.fsync(draft.fileno())
-            os.replace(draft.name, self._path)
+            with files.replacing(self._path) as draft:
+                draft.write_bytes(content)
         except OSError as error:
             if not self._has_complained:
                 logger.warning("The dashboard's history cannot be saved in %s: %s", self._path, error.strerror)

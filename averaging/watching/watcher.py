@@ -43,7 +43,7 @@ class Watcher:
 
     def __exit__(self, *_: object) -> None:
         for observer in self._observers.values():
-            loop.run(observer.close(), STOP_SECONDS)
+            loop.run(observer.switchboard.close(), STOP_SECONDS)
 
     async def _look(self) -> list[RunStatus]:
         running_host(self._node)  # which raises once the daemon has died
@@ -64,18 +64,18 @@ class Watcher:
         names = [self._run] if self._run else list(self._observers)
         if not self._run:
             with contextlib.suppress(Exception):  # anyone can write there, and the next try may work
-                names = await directory.run_names(running_host(self._node).site.records)
+                names = await directory.run_names(running_host(self._node).records)
         busy = [name for name, observer in self._observers.items() if observer.watched or observer.exits]
         names = list(dict.fromkeys([*busy, *names]))[:MAX_WATCHED_RUNS]
         for name in list(self._observers):
             if name not in names or (self._secret and name not in busy):
-                await self._observers.pop(name).close()
+                await self._observers.pop(name).switchboard.close()
         await asyncio.gather(*(self._enter(name) for name in names if name not in self._observers))
 
     async def _enter(self, run: str) -> None:
         host = running_host(self._node)
         key = await in_thread(functools.partial(self._key_for, run), "key") if self._secret else None
         observer = self._observers[run] = await Observer.opened(host, run, key)
-        if observer.obstacle == directory.key_mismatch(we_have_one=True):
-            await observer.close()
+        if observer.obstacle == access.key_mismatch(we_have_one=True):
+            await observer.switchboard.close()
             self._observers[run] = await Observer.opened(host, run, None)

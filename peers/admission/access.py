@@ -22,6 +22,17 @@ NONCE_BYTES = 12
 AccessKey = str | bytes | os.PathLike[str] | None
 
 
+WRONG_KEY = "it uses another access key than this peer"
+
+
+def key_mismatch(*, we_have_one: bool) -> str:
+    return (
+        "it has no access key, and this peer has one"
+        if we_have_one
+        else "it needs an access key, and this peer has none"
+    )
+
+
 def generate() -> str:
     return PREFIX + secrets.token_hex(32)
 

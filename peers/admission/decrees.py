@@ -3,13 +3,13 @@
 import contextlib
 import hashlib
 import logging
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 import platformdirs
 
+from peers import files
 from peers.admission.invitations import Decree, Invitation
 from peers.errors import LinkError
 from peers.limits import MAX_DECREES
@@ -57,6 +57,5 @@ class Decrees:
 def _store(folder: Path, decrees: Iterable[Decree]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for decree in decrees:
-        draft = folder / f".{os.urandom(4).hex()}.part"
-        draft.write_bytes(msgspec.msgpack.encode(decree))
-        draft.replace(folder / f"{hashlib.sha256(decree.subject.encode()).hexdigest()[:16]}{SUFFIX}")
+        with files.replacing(folder / f"{hashlib.sha256(decree.subject.encode()).hexdigest()[:16]}{SUFFIX}") as draft:
+            draft.write_bytes(msgspec.msgpack.encode(decree))

@@ -1,7 +1,8 @@
-"""From a libp2p stream to the best transport that the two peers can get."""
+"""From a new stream to the best connection that the two peers can get."""
 
 import asyncio
 import contextlib
+import enum
 import os
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeVar
@@ -9,22 +10,26 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 
 from peers import addresses
-from peers.admission.access import RunKey
+from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
 from peers.admission.gatekeeper import Badge, Gatekeeper, Rejection
-from peers.discovery.directory import WRONG_KEY, key_mismatch
 from peers.errors import LinkError
 from peers.limits import MAX_GREETING
-from peers.roles import Profile
+from peers.roles import PROTOCOL_VERSION, Profile
 from peers.text import printable
 from peers.timeouts import HANDSHAKE_SECONDS
-from peers.transport import grpc_link
-from peers.transport.libp2p import Stream
-from peers.transport.link import StreamTransport, Transport
-
-PROTOCOL_VERSION = 3  # covers everything that travels on a link
+from peers.transport.link import Connection
+from peers.transport.network import DirectOffer, DirectRoute, Stream
 
 T = TypeVar("T")
 _Short = Annotated[bytes, msgspec.Meta(max_length=32)]
+
+
+class Busy(enum.Enum):
+    """Why a peer takes no link just now."""
+
+    LINKED = "it already has a link to this peer id"
+    DIALING = "it is dialing this peer itself"
+    FULL = "it has as many links as it can hold"
 
 
 class Greeting(msgspec.Struct):
@@ -32,12 +37,13 @@ class Greeting(msgspec.Struct):
 
     version: int
     refusal: Annotated[str, msgspec.Meta(max_length=500)] = ""
-    invitation: grpc_link.Invitation | None = None
+    direct: DirectOffer | None = None
     profile: Profile = Profile()
     nonce: _Short = b""  # from a peer that has an access key
     proof: _Short = b""
     badge: Badge | None = None  # with the proof, in a run that has an organiser
     rejection: Rejection | None = None
+    busy: Busy | None = None
 
 
 class Choice(msgspec.Struct):
@@ -61,13 +67,19 @@ class Credentials:
 
 
 class Meeting(NamedTuple):
-    transport: Transport
+    connection: Connection
     profile: Profile
     badge: Badge | None
 
 
 class RefusedError(LinkError):
     """The peer answered, so it is alive, but there will be no link this time."""
+
+
+class BusyError(RefusedError):
+    def __init__(self, busy: Busy) -> None:
+        super().__init__(f"it refused the link: {busy.value}")
+        self.busy = busy
 
 
 class RejectedError(RefusedError):
@@ -86,87 +98,91 @@ class VersionError(RefusedError):
         )
 
 
-async def dial(stream: Stream, own: Credentials, *, direct: bool) -> Meeting:
-    fallback = StreamTransport(stream.reader, stream.writer)
+async def dial(stream: Stream, own: Credentials, direct: DirectRoute | None) -> Meeting:
     nonce = os.urandom(32) if own.key else b""
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
-        on_failure.push_async_callback(fallback.close)
-        answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, profile=own.profile, nonce=nonce))
+        on_failure.push_async_callback(stream.close)
+        answer = await _ask(stream, Greeting(PROTOCOL_VERSION, profile=own.profile, nonce=nonce))
         if own.key:
             challenge = answer.nonce
             proof = own.key.proof(own.me, stream.peer, nonce, challenge)
             if challenge:
-                answer = await _ask(fallback, Greeting(PROTOCOL_VERSION, proof=proof, badge=own.badge))
+                answer = await _ask(stream, Greeting(PROTOCOL_VERSION, proof=proof, badge=own.badge))
             if not own.key.is_proof(answer.proof, stream.peer, own.me, challenge, nonce):
                 raise RefusedError(WRONG_KEY if challenge else key_mismatch(we_have_one=True))
         if rejection := own.judge(stream.peer, answer.badge, answer.profile):
-            await _say_last(fallback, Choice(False, rejection))
+            await _say_last(stream, Choice(False, rejection))
             raise RefusedError(rejection.reason)
-        chosen: Transport = fallback
+        chosen: Connection = stream
         # We dial only the host that libp2p has authenticated, never one that the peer names.
         host = addresses.host_of(stream.address)
-        if direct and answer.invitation and host and not stream.is_relayed:
+        if direct and answer.direct and host and not addresses.is_circuit(stream.address):
             with contextlib.suppress(LinkError, TimeoutError):
-                chosen = await grpc_link.dial(host, answer.invitation)
+                chosen = await direct.dial(host, answer.direct)
                 on_failure.push_async_callback(chosen.close)
-        await _say(fallback, Choice(direct=chosen is not fallback))
-        await _hear(fallback, Choice)
+        await _say(stream, Choice(direct=chosen is not stream))
+        await _hear(stream, Choice)
         on_failure.pop_all()
-    if chosen is not fallback:
-        await fallback.close()
+    if chosen is not stream:
+        await stream.close()
     return Meeting(chosen, answer.profile, answer.badge)
 
 
-async def accept(stream: Stream, own: Credentials, listener: grpc_link.Listener | None, refusal: str) -> Meeting:
-    fallback = StreamTransport(stream.reader, stream.writer)
+async def accept(stream: Stream, own: Credentials, direct: DirectRoute | None, busy: Busy | None) -> Meeting:
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
-        on_failure.push_async_callback(fallback.close)
-        hello = shown = await _hear(fallback, Greeting)
+        on_failure.push_async_callback(stream.close)
+        hello = shown = await _hear(stream, Greeting)
         proof = b""
-        if stream.is_relayed:
+        refusal = ""
+        if addresses.is_circuit(stream.address):
             refusal = "it is reached only through a relay, and relays cut long transfers short"
         elif bool(hello.nonce) != bool(own.key):
             refusal = key_mismatch(we_have_one=bool(hello.nonce))
-        elif own.key and not refusal and hello.version == PROTOCOL_VERSION:
+        elif own.key and not busy and hello.version == PROTOCOL_VERSION:
             nonce = os.urandom(32)
-            shown = await _ask(fallback, Greeting(PROTOCOL_VERSION, nonce=nonce))
+            shown = await _ask(stream, Greeting(PROTOCOL_VERSION, nonce=nonce))
             refusal = "" if own.key.is_proof(shown.proof, stream.peer, own.me, hello.nonce, nonce) else WRONG_KEY
             proof = own.key.proof(own.me, stream.peer, nonce, hello.nonce)
         if refusal or hello.version != PROTOCOL_VERSION:
-            await _say_last(fallback, Greeting(PROTOCOL_VERSION, refusal))
+            await _say_last(stream, Greeting(PROTOCOL_VERSION, refusal))
             raise RefusedError(refusal) if hello.version == PROTOCOL_VERSION else VersionError(hello.version)
+        if busy:
+            await _say_last(stream, Greeting(PROTOCOL_VERSION, busy=busy))
+            raise BusyError(busy)
         if rejection := own.judge(stream.peer, shown.badge, hello.profile):
             await _say_last(
-                fallback, Greeting(PROTOCOL_VERSION, profile=own.profile, badge=own.badge, rejection=rejection)
+                stream, Greeting(PROTOCOL_VERSION, profile=own.profile, badge=own.badge, rejection=rejection)
             )
             raise RefusedError(rejection.reason)
-        chosen: Transport = fallback
-        with listener.invite() if listener else contextlib.nullcontext((None, None)) as (invitation, guest):
+        chosen: Connection = stream
+        with direct.offer() if direct else contextlib.nullcontext((None, None)) as (offer, taken):
             try:
-                await _say(fallback, Greeting(PROTOCOL_VERSION, "", invitation, own.profile, b"", proof, own.badge))
-                choice = await _hear(fallback, Choice)
+                await _say(stream, Greeting(PROTOCOL_VERSION, "", offer, own.profile, b"", proof, own.badge))
+                choice = await _hear(stream, Choice)
             finally:
-                if guest and guest.done():
-                    chosen = guest.result()
+                if taken and taken.done():
+                    chosen = taken.result()
                     on_failure.push_async_callback(chosen.close)
         if choice.rejection:
             raise RejectedError(choice.rejection, shown.badge, hello.profile)
-        if choice.direct != (chosen is not fallback):
+        if choice.direct != (chosen is not stream):
             raise LinkError("it gave up on the direct connection just as that arrived")
-        await _say(fallback, choice)
+        await _say(stream, choice)
         if choice.direct:
             with contextlib.suppress(LinkError):
-                await fallback.read(limit=0)
-            await fallback.close()
+                await stream.read(limit=0)
+            await stream.close()
         on_failure.pop_all()
     return Meeting(chosen, hello.profile, shown.badge)
 
 
-async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
-    await _say(transport, greeting)
-    answer = await _hear(transport, Greeting)
+async def _ask(stream: Stream, greeting: Greeting) -> Greeting:
+    await _say(stream, greeting)
+    answer = await _hear(stream, Greeting)
     if answer.version != PROTOCOL_VERSION:
         raise VersionError(answer.version)
+    if answer.busy:
+        raise BusyError(answer.busy)
     if answer.refusal:
         raise RefusedError(f"it refused the link: {printable(answer.refusal)}")
     if answer.rejection:
@@ -174,18 +190,18 @@ async def _ask(transport: StreamTransport, greeting: Greeting) -> Greeting:
     return answer
 
 
-async def _say_last(transport: StreamTransport, message: Greeting | Choice) -> None:
-    await _say(transport, message)
+async def _say_last(stream: Stream, message: Greeting | Choice) -> None:
+    await _say(stream, message)
     with contextlib.suppress(LinkError):
-        await transport.read(limit=0)  # with no half-close, closing first could lose the message
+        await stream.read(limit=0)  # with no half-close, closing first could lose the message
 
 
-async def _say(transport: StreamTransport, message: Greeting | Choice) -> None:
-    await transport.write(msgspec.msgpack.encode(message))
+async def _say(stream: Stream, message: Greeting | Choice) -> None:
+    await stream.write(msgspec.msgpack.encode(message))
 
 
-async def _hear(transport: StreamTransport, expected: type[T]) -> T:
+async def _hear(stream: Stream, expected: type[T]) -> T:
     try:
-        return msgspec.msgpack.decode(await transport.read(MAX_GREETING), type=expected)
+        return msgspec.msgpack.decode(await stream.read(MAX_GREETING), type=expected)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise LinkError(f"it sent a malformed greeting: {printable(error)}") from error

@@ -99,7 +99,7 @@ class Organiser:
         return ORGANISER_PREFIX + secrets.token_hex(32)
 
     def invite(self, run: str, name: str = "", addresses: Sequence[str] = (), seconds: float = math.inf) -> Invitation:
-        holder = Ed25519PrivateKey.generate()
+        holder = Ed25519PrivateKey.from_private_bytes(secrets.token_bytes(32))
         public = holder.public_key().public_bytes_raw()
         certificate = Certificate(_hash_of(run), name, public, time.time_ns(), time.time() + seconds)
         return Invitation(

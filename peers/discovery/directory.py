@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from peers.admission.access import RunKey
+from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
 from peers.discovery.hints import AddressList, PeerName
 from peers.discovery.records import Record, Records
 from peers.limits import MAX_HINTS, MAX_RUN_NAME, MAX_RUNS
@@ -76,17 +76,6 @@ class Directory:
         if packed is None:
             return Listing(peer, record, obstacle=WRONG_KEY)
         return Listing(peer, record, msgspec.msgpack.decode(packed, type=AddressList))
-
-
-WRONG_KEY = "it uses another access key than this peer"
-
-
-def key_mismatch(*, we_have_one: bool) -> str:
-    return (
-        "it has no access key, and this peer has one"
-        if we_have_one
-        else "it needs an access key, and this peer has none"
-    )
 
 
 async def run_names(records: Records) -> list[str]:

@@ -16,12 +16,11 @@ from typing import Annotated
 import msgspec
 
 from peers import addresses
-from peers.admission import handshake
 from peers.errors import LinkError
 from peers.limits import MAX_DIAL_BACK_BYTES, MAX_DIAL_BACKS, MAX_DIAL_BACKS_FOR_ONE_PEER, MAX_PORTS
-from peers.timeouts import CONNECT_SECONDS, DIAL_BACK_SECONDS
-from peers.transport.libp2p import Overlay, Stream
-from peers.transport.link import StreamTransport
+from peers.roles import PROTOCOL_VERSION
+from peers.timeouts import DIAL_BACK_SECONDS
+from peers.transport.network import Network, Stream
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,6 @@ PROTOCOL = "/peermean/dial-back"
 MISSES_TO_LOSE_PROOF = 3
 MAX_HELPERS = 3
 
-_LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 _Ports = Annotated[list[_Port], msgspec.Meta(max_length=MAX_PORTS)]
 
@@ -52,23 +50,27 @@ class Answer(msgspec.Struct):
 
 
 class Reach:
-    def __init__(self, overlay: Overlay, insists: bool) -> None:
+    def __init__(self, network: Network) -> None:
         self.is_reachable: bool | None = None  # until a peer has tried
         self.is_unproven = False  # it has asked, and nobody has answered
         self.proven: tuple[str, ...] = ()  # addresses that a peer has reached
-        self.grpc_port: int | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self._overlay = overlay
-        self._insists = insists
+        self._network = network
+        self._insists = network.settings.client_mode is False  # whatever a dial-back finds
         self._misses = 0
         self._requests: dict[str, int] = {}
         self._minute_began = time.monotonic()
+
+    @property
+    def grpc_port(self) -> int | None:
+        direct = self._network.direct
+        return direct.listener.port if direct and direct.listener else None
 
     async def check(self, helpers: Mapping[str, Iterable[str]]) -> None:
         """One helper that gets through is proof. If none answers, what was known stands."""
         answers = await self._ask_several(list(helpers.items())[:MAX_HELPERS])
         if not answers:
-            self.is_unproven = self.is_reachable is None and not self._insists and self._overlay.answers_dial_backs
+            self.is_unproven = self.is_reachable is None and not self._insists and self._network.answers_dial_backs
             return
         proven = [_address(answer.host, port) for answer in answers for port in answer.open_ports]
         self._misses = 0 if proven else self._misses + 1
@@ -85,34 +87,35 @@ class Reach:
 
     async def ask(self, peer: str, where: Iterable[str]) -> Answer:
         """Raises LinkError or TimeoutError if the peer does not help."""
-        listened = [*map(str, await self._overlay.visible_maddrs()), *self._overlay.host_maddrs]
+        listened = [*await self._network.addresses(), *self._network.settings.host_maddrs]
         ports = [int(port) for address in listened for port in re.findall(r"/tcp/([1-9]\d*)", address)]
         request = Request(list(dict.fromkeys(ports))[:MAX_PORTS], self.grpc_port)
-        stream = await self._overlay.open_stream(peer, where, PROTOCOL)
-        transport = StreamTransport(stream.reader, stream.writer)
+        stream = await self._network.dial(peer, where, PROTOCOL)
         try:
             async with asyncio.timeout(DIAL_BACK_SECONDS):
-                await transport.write(msgspec.msgpack.encode(request))
-                return msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Answer)
+                await stream.write(msgspec.msgpack.encode(request))
+                return msgspec.msgpack.decode(await stream.read(MAX_DIAL_BACK_BYTES), type=Answer)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise LinkError("it sent a malformed answer") from error
         finally:
-            await transport.close()
+            await stream.close()
 
     async def serve(self, stream: Stream) -> None:
-        transport = StreamTransport(stream.reader, stream.writer)
         host = addresses.host_of(stream.address)
         with contextlib.suppress(LinkError, TimeoutError, msgspec.DecodeError, ValueError, RecursionError):
-            if host and not stream.is_relayed and self._admits(stream.peer):
+            if host and not addresses.is_circuit(stream.address) and self._admits(stream.peer):
                 async with asyncio.timeout(DIAL_BACK_SECONDS):
-                    request = msgspec.msgpack.decode(await transport.read(MAX_DIAL_BACK_BYTES), type=Request)
-                    knocks = [knock(host, port, _LIBP2P_GREETING) for port in request.libp2p_ports]
-                    is_grpc_open, *are_open = await asyncio.gather(knock(host, request.grpc_port), *knocks)
+                    request = msgspec.msgpack.decode(await stream.read(MAX_DIAL_BACK_BYTES), type=Request)
+                    knocks = [self._network.knock(host, port, is_libp2p=True) for port in request.libp2p_ports]
+                    is_grpc_open, *are_open = await asyncio.gather(self.knock_on_grpc(host, request.grpc_port), *knocks)
                     ports = [port for port, is_open in zip(request.libp2p_ports, are_open, strict=True) if is_open]
-                    answer = Answer(host, ports, is_grpc_open, handshake.PROTOCOL_VERSION, time.time(), self.grpc_port)
-                    await transport.write(msgspec.msgpack.encode(answer))
-                    await transport.read(limit=0)  # with no half-close, closing first could lose the answer
-        await transport.close()
+                    answer = Answer(host, ports, is_grpc_open, PROTOCOL_VERSION, time.time(), self.grpc_port)
+                    await stream.write(msgspec.msgpack.encode(answer))
+                    await stream.read(limit=0)  # with no half-close, closing first could lose the answer
+        await stream.close()
+
+    async def knock_on_grpc(self, host: str, port: int | None) -> bool:
+        return port is not None and await self._network.knock(host, port, is_libp2p=False)
 
     async def _ask_several(self, helpers: list[tuple[str, Iterable[str]]]) -> list[Answer]:
         asked = [asyncio.create_task(self.ask(*helper)) for helper in helpers]
@@ -137,17 +140,6 @@ class Reach:
             return False
         self._requests[peer] = self._requests.get(peer, 0) + 1
         return True
-
-
-async def knock(host: str, port: int | None, greeting: bytes = b"") -> bool:
-    """Return whether the port accepts a connection and sends `greeting`. Nothing is written to it."""
-    with contextlib.suppress(OSError, EOFError):
-        if port is not None:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                reader, writer = await asyncio.open_connection(host, port)
-                with contextlib.closing(writer):
-                    return await reader.readexactly(len(greeting)) == greeting
-    return False
 
 
 def _address(host: str, port: int) -> str:

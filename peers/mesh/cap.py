@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from peers.timeouts import BURST_SECONDS, SMALL_PACKET_DEBT_SECONDS
-from peers.transport.link import Transport
+from peers.transport.link import Connection
 
 PAYLOAD_SHARE = 0.97  # of the bytes on the wire. The rest are the headers of TLS, HTTP/2 and TCP.
 SMALL_PACKET = 256  # a heartbeat or an acknowledgement
@@ -33,7 +33,7 @@ class Cap:
 
 
 class Capped:
-    def __init__(self, inner: Transport, cap: Cap) -> None:
+    def __init__(self, inner: Connection, cap: Cap) -> None:
         self.route = inner.route
         self._inner = inner
         self._cap = cap

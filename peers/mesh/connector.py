@@ -15,6 +15,7 @@ from peers import addresses
 from peers.admission import handshake
 from peers.admission.access import RunKey
 from peers.admission.gatekeeper import Gatekeeper
+from peers.admission.handshake import Busy, BusyError
 from peers.discovery.directory import Directory
 from peers.discovery.hints import LONG_AGO, Hints
 from peers.discovery.reach import Reach
@@ -23,9 +24,8 @@ from peers.errors import LinkError, NodeError, duplicate_identity
 from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER, MAX_LINKS
 from peers.loop import Tasks
 from peers.mesh.cap import Cap, Capped
-from peers.mesh.problems import FULL, Problems
+from peers.mesh.problems import Problems
 from peers.roles import Profile, Role
-from peers.tap import Tap
 from peers.timeouts import (
     DUPLICATE_SECONDS,
     FIRST_DIALS_SECONDS,
@@ -37,34 +37,20 @@ from peers.timeouts import (
     RETRACT_SECONDS,
     UNWANTED_SECONDS,
 )
-from peers.transport.grpc_link import Listener
-from peers.transport.libp2p import Overlay, Stream
-from peers.transport.link import Link
+from peers.transport.link import Ends, Link
+from peers.transport.network import Network, Stream
 
 logger = logging.getLogger(__name__)
 
 RECORDS_A_SECOND = 20  # a large swarm is looked up less often
-
-DIALING_TOO = "it is dialing this peer itself"
-ALREADY_LINKED = "it already has a link to this peer id"
-
-
-@dataclass
-class Site:
-    """What the runs on one node share."""
-
-    overlay: Overlay
-    records: Records
-    reach: Reach
-    tap: Tap
-    direct: bool
-    listener: Listener | None = None
 
 
 @dataclass(frozen=True)
 class Terms:
     """On which a peer takes part in one run."""
 
+    run: str
+    profile: Profile
     key: RunKey | None = None
     cap: Cap | None = None
     folders: tuple[Path, ...] = ()  # where the organiser's decrees are kept, besides the user's own
@@ -82,21 +68,23 @@ class Owner(Protocol):
 
 
 class Connector:
-    def __init__(self, owner: Owner, site: Site, run: str, profile: Profile, terms: Terms) -> None:
+    def __init__(self, owner: Owner, network: Network, records: Records, reach: Reach, terms: Terms) -> None:
+        run, profile = terms.run, terms.profile
         key = terms.key
-        self.me = str(site.overlay.peer_id)
+        self.me = str(network.peer_id)
         self.gatekeeper = Gatekeeper(self.me, profile.role, key.invitation if key else None, terms.folders)
         self.exclusion = ""  # why this peer is out of the run
         self.hints = Hints()
         self.problems = Problems()
         self.addresses: tuple[str, ...] = ()  # our own, as published
         self._owner = owner
-        self._site = site
+        self._network = network
+        self._reach = reach
         self._run = run
         self._profile = profile
         self._key = key
         self._cap = terms.cap
-        self._directory = Directory(site.records, self.me, run, key)
+        self._directory = Directory(records, self.me, run, key)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
@@ -112,15 +100,15 @@ class Connector:
     @property
     def listens(self) -> bool:
         """Whether others may count on reaching this peer. A member that nobody has dialed back is a client."""
-        return self._may_be_reached and not (self._site.reach.is_unproven and self._profile.role is Role.MEMBER)
+        return self._may_be_reached and not (self._reach.is_unproven and self._profile.role is Role.MEMBER)
 
     @property
     def _may_be_reached(self) -> bool:
-        return self._profile.listens and self._site.reach.is_reachable is not False
+        return self._profile.listens and self._reach.is_reachable is not False
 
     async def open(self) -> None:
         if self._profile.listens:
-            await self._site.overlay.listen(self._protocol, self._on_stream)
+            await self._network.listen(self._protocol, self._on_stream)
             await self._publish()
         self._check_admission()
         self._tasks.spawn(self._keep_dialing())
@@ -131,8 +119,8 @@ class Connector:
         self._is_closed = True
         await self._tasks.cancel()
         if self._profile.listens:
-            await self._site.overlay.stop_listening(self._protocol)
-        if self.addresses and self._site.tap.admits(self.me):
+            await self._network.stop_listening(self._protocol)
+        if self.addresses:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RETRACT_SECONDS):
                     await self._directory.publish(())
@@ -185,11 +173,11 @@ class Connector:
 
     async def _publish(self) -> None:
         try:
-            visible = [str(address).partition("/p2p/")[0] for address in await self._site.overlay.visible_maddrs()]
+            visible = [address.partition("/p2p/")[0] for address in await self._network.addresses()]
         except Exception as error:  # the next try may work
             logger.debug("Could not ask the daemon for our addresses: %r", error)
             return
-        usable = dict.fromkeys([*self._site.reach.proven, *visible] if self._may_be_reached else [])
+        usable = dict.fromkeys([*self._reach.proven, *visible] if self._may_be_reached else [])
         had_any = bool(self.addresses)
         self.addresses = tuple(usable)[:MAX_ADDRESSES]
         if self.addresses or had_any:
@@ -214,11 +202,11 @@ class Connector:
 
     async def _check_reach(self, now: float) -> None:
         """An initial peer that runs plain hivemind cannot dial back, so a peer of the run may have to."""
-        if self._profile.listens and self._site.reach.is_reachable is None and self._site.overlay.initial_peers:
+        if self._profile.listens and self._reach.is_reachable is None and self._network.settings.initial_peers:
             others = {peer: self.hints.addresses(peer) for peer in self.hints.presumed_alive(now) - {self.me}}
             remote = {peer: where for peer, where in others.items() if not all(map(addresses.is_loopback, where))}
-            if remote and not all(map(addresses.is_loopback, self._site.overlay.initial_peers)):
-                await self._site.reach.check(remote)
+            if remote and not all(map(addresses.is_loopback, self._network.settings.initial_peers)):
+                await self._reach.check(remote)
 
     async def _keep_looking(self) -> None:
         delay = 0.25
@@ -228,7 +216,7 @@ class Connector:
             usual = max(LOOKUP_SECONDS, min(PUBLISH_SECONDS, self._listed / RECORDS_A_SECOND))
             delay = min(2 * delay, usual if self._owner.links else LONELY_LOOKUP_SECONDS)
             if time.monotonic() - published > PUBLISH_SECONDS or not self._owner.links:
-                await self._site.overlay.rejoin()
+                await self._network.rejoin()
                 await self._publish()
                 published = time.monotonic()
             await self._look_up()
@@ -256,15 +244,15 @@ class Connector:
 
     async def _dial(self, peer: str) -> None:
         try:
-            self._site.tap.check(peer)
-            stream = await self._site.overlay.open_stream(peer, self.hints.addresses(peer), self._protocol)
+            stream = await self._network.dial(peer, self.hints.addresses(peer), self._protocol)
             self._answering.add(peer)
             own = self._credentials()
-            await self._adopt(stream, own.profile, await handshake.dial(stream, own, direct=self._site.direct), True)
+            await self._adopt(stream, own.profile, await handshake.dial(stream, own, self._network.direct), True)
         except (LinkError, TimeoutError) as error:
-            if str(error).endswith(DIALING_TOO) and len(self._dialing_us) < MAX_HANDSHAKES:
+            busy = error.busy if isinstance(error, BusyError) else None
+            if busy is Busy.DIALING and len(self._dialing_us) < MAX_HANDSHAKES:
                 self._dialing_us.add(peer)
-            if str(error).endswith(ALREADY_LINKED):
+            if busy is Busy.LINKED:
                 self._on_identity_taken(peer)
             elif self._note_rejection(peer, error):
                 self.hints.on_busy(peer, time.monotonic())
@@ -296,49 +284,47 @@ class Connector:
     async def _on_stream(self, stream: Stream) -> None:
         is_crowded = self._handshakes.total() >= MAX_HANDSHAKES
         if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
-            stream.writer.close()
+            await stream.close()
         else:
             self._handshakes[stream.peer] += 1
             self._tasks.spawn(self._accept(stream))
 
     async def _accept(self, stream: Stream) -> None:
         peer = stream.peer
-        refusal = self._refusal(stream.peer)
+        busy = self._why_busy(stream.peer)
         own = self._credentials()
-        if not refusal:
+        if not busy:
             self._accepting.add(peer)
         try:
-            await self._adopt(stream, own.profile, await handshake.accept(stream, own, self._site.listener, refusal))
+            await self._adopt(stream, own.profile, await handshake.accept(stream, own, self._network.direct, busy))
         except (LinkError, TimeoutError) as error:
             self._note_rejection(peer, error)
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
-            if (not refusal or isinstance(error, handshake.VersionError)) and not is_outsider:
+            if (not busy or isinstance(error, handshake.VersionError)) and not is_outsider:
                 self.problems.note(peer, error)
         finally:
             self._handshakes -= collections.Counter([peer])
-            if not refusal:
+            if not busy:
                 self._accepting.remove(peer)
 
-    def _refusal(self, peer: str) -> str:
+    def _why_busy(self, peer: str) -> Busy | None:
         # A link is never replaced: both ends must see the old one close before a new one opens.
         if peer in self._owner.links or peer in self._accepting:
-            return ALREADY_LINKED
+            return Busy.LINKED
         if peer in self._dialing and self.me < peer:
-            return DIALING_TOO
-        if not self._site.tap.admits(peer):
-            return "the network is partitioned"
-        return FULL if self._room_for_links() <= 0 else ""
+            return Busy.DIALING
+        return Busy.FULL if self._room_for_links() <= 0 else None
 
     def _room_for_links(self) -> int:
         return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
 
     async def _adopt(self, stream: Stream, own: Profile, meeting: handshake.Meeting, dialed: bool = False) -> None:
-        transport, profile, badge = meeting
+        connection, profile, badge = meeting
         if self._is_closed or stream.peer in self._owner.links:
-            await transport.close()
+            await connection.close()
             return
-        transport = self._site.tap.wrap(stream.peer, transport)
-        link = Link(stream.peer, Capped(transport, self._cap) if self._cap else transport, profile, own, stream.address)
+        ends = Ends(stream.peer, stream.address, profile, own)
+        link = self._network.link(Capped(connection, self._cap) if self._cap else connection, ends)
         self.gatekeeper.on_linked(link.peer, badge, profile.role)
         self.problems.forget(link.peer)
         self.hints.on_linked(link.peer, dialed=dialed)

@@ -5,14 +5,13 @@ import math
 import time
 from collections.abc import Mapping
 
-from peers.admission.handshake import VersionError
+from peers.admission.handshake import Busy, BusyError, VersionError
 from peers.roles import Role
 from peers.text import printable
 from peers.timeouts import VERSION_MEMORY_SECONDS
 
 logger = logging.getLogger(__name__)
 
-FULL = "it has as many links as it can hold"
 MAX_PROBLEMS = 16
 
 
@@ -32,12 +31,8 @@ class Problems:
             return  # it has left because of that, which is the reason worth giving
         if self.latest.get(peer) == problem:
             return
-        logger.log(
-            logging.WARNING if isinstance(error, VersionError) or problem.endswith(FULL) else logging.DEBUG,
-            "No link to %s: %s",
-            peer,
-            problem,
-        )
+        is_lasting = isinstance(error, VersionError) or (isinstance(error, BusyError) and error.busy is Busy.FULL)
+        logger.log(logging.WARNING if is_lasting else logging.DEBUG, "No link to %s: %s", peer, problem)
         self.latest.pop(peer, None)
         self.latest[peer] = problem
         if len(self.latest) > MAX_PROBLEMS:

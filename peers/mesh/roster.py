@@ -12,15 +12,18 @@ import msgspec
 from peers import addresses
 from peers.admission.invitations import Decree
 from peers.discovery.hints import AddressList, PeerName
+from peers.discovery.reach import Reach
+from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError
 from peers.limits import MAX_DECREES, MAX_LINKS
 from peers.loop import Tasks
 from peers.mesh import relay
-from peers.mesh.connector import Connector, Site, Terms
+from peers.mesh.connector import Connector, Terms
 from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
 from peers.transport.link import Link
+from peers.transport.network import Network
 from peers.transport.packets import Buffer
 
 logger = logging.getLogger(__name__)
@@ -56,25 +59,26 @@ class RosterListener(Protocol):
     def on_message(self, peer: str, message: memoryview) -> None:
         """Raise LinkError to refuse the message and drop the link."""
 
+    def on_decree(self, decree: Decree) -> None: ...
+
     def on_node_failure(self, error: NodeError) -> None: ...
 
 
 class Roster:
     listener: RosterListener
 
-    def __init__(self, site: Site, run: str, profile: Profile, terms: Terms) -> None:
+    def __init__(self, network: Network, records: Records, reach: Reach, terms: Terms) -> None:
         self.links: dict[str, Link] = {}
         self.closed = self._is_open = False
-        self.on_decree: Callable[[Decree], None] = lambda decree: None
-        self.site = site
+        self.identity = network.settings.identity
         self.cap = terms.cap
-        self._connector = Connector(self, site, run, profile, terms)
-        self.gatekeeper = self._connector.gatekeeper
+        self._connector = Connector(self, network, records, reach, terms)
+        self._gatekeeper = self._connector.gatekeeper
         self._past_traffic = 0, 0
         self.me = self._connector.me
         self.problems = self._connector.problems
-        self._forwarder = relay.Forwarder(self.links, profile.role)
-        self._routes = relay.Routes(self.links, self.me, profile.role)
+        self._forwarder = relay.Forwarder(self.links, terms.profile.role)
+        self._routes = relay.Routes(self.links, self.me, terms.profile.role)
         self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
         self._tasks = Tasks()
@@ -83,6 +87,8 @@ class Roster:
         """Join the run, and return once the peers that are in it now have had time to answer."""
         self.listener = listener
         self._is_open = True
+        for decree in list(self.decrees.values()):
+            listener.on_decree(decree)
         await self._connector.open()
         await self._wait_for_greetings()
 
@@ -121,9 +127,9 @@ class Roster:
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
         if link := self.links.get(peer):
-            self.site.tap.on_message(parts, functools.partial(link.send, [_FOR_MEMBER, *parts], bulk_tag))
+            link.send([_FOR_MEMBER, *parts], bulk_tag)
         elif way := self._ways.get(peer):
-            self.site.tap.on_message(parts, functools.partial(relay.send_through, way.link, peer, parts, bulk_tag))
+            relay.send_through(way.link, peer, parts, bulk_tag)
 
     def discard(self, bulk_tag: object) -> None:
         for link in self.links.values():
@@ -153,16 +159,24 @@ class Roster:
         """Why this peer is out of the run, or an empty string."""
         return self._connector.exclusion
 
+    @property
+    def decrees(self) -> Mapping[str, Decree]:
+        """The organiser's latest word on each subject."""
+        return self._gatekeeper.decrees.latest if self._gatekeeper.decrees else {}
+
+    def is_organisers(self, peer: str) -> bool:
+        return self._gatekeeper.is_organisers(peer)
+
     def expel(self, peer: str, reason: str) -> None:
         """Turn it away from now on. Its link closes in a moment, after what we have already sent it."""
-        self.gatekeeper.bar(peer, reason)
+        self._gatekeeper.bar(peer, reason)
 
     def proclaim(self, decrees: Iterable[Decree]) -> None:
         """Learn them, and pass on those that are news."""
-        news = self.gatekeeper.decrees.learn(decrees) if self.gatekeeper.decrees else []
+        news = self._gatekeeper.decrees.learn(decrees) if self._gatekeeper.decrees else []
         self._pass_on(self.links.values(), news)
         for decree in news:
-            self.on_decree(decree)
+            self.listener.on_decree(decree)
 
     # What the host and the connector call.
 
@@ -181,7 +195,7 @@ class Roster:
         self.links[link.peer] = link
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
-        self._pass_on([link], list(self.gatekeeper.decrees.latest.values()) if self.gatekeeper.decrees else [])
+        self._pass_on([link], list(self.decrees.values()))
         self._forwarder.on_links_changed({})  # first, so that a newcomer that has our greeting knows of all our guests
         known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
         self._introduce([link], {**known, self.me: self._connector.addresses})
@@ -206,7 +220,7 @@ class Roster:
         finally:
             del self.links[link.peer]
             self._routes.on_unlinked(link)
-            self.gatekeeper.on_unlinked(link.peer)
+            self._gatekeeper.on_unlinked(link.peer)
             self._past_traffic = self._past_traffic[0] + link.traffic[0], self._past_traffic[1] + link.traffic[1]
             self._note_greeting(link.peer)
             self._connector.hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left)

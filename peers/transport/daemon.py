@@ -12,42 +12,34 @@ import stat
 import subprocess
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from peers.errors import NodeError
 from peers.text import printable
 from peers.timeouts import STARTUP_SECONDS
+from peers.transport.network import Settings
 
 logger = logging.getLogger(__name__)
 
 MAX_SOCKET_FOLDER = 60  # the path of a Unix socket has about 100 bytes
 
 
-@dataclass(frozen=True)
-class Settings:
-    host_maddrs: list[str]
-    announce_maddrs: list[str]
-    client_mode: bool
-    nat_port_map: bool
-    auto_nat: bool
-
-    def flags(self) -> list[str]:
-        flags = [
-            "-dhtClient=1" if self.client_mode else "-dhtServer=1",
-            f"-hostAddrs={','.join(self.host_maddrs)}",
-            f"-natPortMap={int(self.nat_port_map)}",
-            f"-autonat={int(self.auto_nat)}",
-            "-connManager=1",
-            "-b=0",  # we dial the initial peers ourselves, to say which of them failed
-            "-relay=0",  # a relay cuts a transfer short in a way that looks like its end
-            "-relayService=0",
-            # With a timeout, the daemon also exits once its client is gone, so it cannot outlive a killed trainer.
-            f"-idleTimeout={STARTUP_SECONDS}s",
-        ]
-        if self.announce_maddrs:
-            flags.append(f"-announceAddrs={','.join(self.announce_maddrs)}")
-        return flags
+def _flags(settings: Settings) -> list[str]:
+    flags = [
+        "-dhtClient=1" if settings.client_mode else "-dhtServer=1",
+        f"-hostAddrs={','.join(settings.host_maddrs)}",
+        f"-natPortMap={int(settings.nat_port_map)}",
+        f"-autonat={int(settings.auto_nat)}",
+        "-connManager=1",
+        "-b=0",  # we dial the initial peers ourselves, to say which of them failed
+        "-relay=0",  # a relay cuts a transfer short in a way that looks like its end
+        "-relayService=0",
+        # With a timeout, the daemon also exits once its client is gone, so it cannot outlive a killed trainer.
+        f"-idleTimeout={STARTUP_SECONDS}s",
+    ]
+    if settings.announce_maddrs:
+        flags.append(f"-announceAddrs={','.join(settings.announce_maddrs)}")
+    return flags
 
 
 class Daemon(asyncio.Protocol):
@@ -63,7 +55,7 @@ class Daemon(asyncio.Protocol):
         self._pipe: asyncio.BaseTransport | None = None
         try:
             self._process = subprocess.Popen(
-                [str(program), f"-listen=/unix{self.socket}", f"-id={key_file}", *settings.flags()],
+                [str(program), f"-listen=/unix{self.socket}", f"-id={key_file}", *_flags(settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -1,6 +1,6 @@
 """Direct gRPC connections under TLS.
 
-libp2p authenticates the peer id, and over it the listener hands out an `Invitation`. The dialer trusts only the
+libp2p authenticates the peer id, and over it the listener hands out a `DirectOffer`. The dialer trusts only the
 certificate in it, and proves who it is with the single-use token.
 """
 
@@ -10,8 +10,9 @@ import datetime
 import functools
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
+import grpc
 import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -22,11 +23,9 @@ from peers.limits import MAX_OPEN_CALLS, MAX_PACKET
 from peers.timeouts import CONNECT_SECONDS
 from peers.transport import forks
 from peers.transport.guest import disable_grpc_fork_handlers
+from peers.transport.link import Connection
+from peers.transport.network import DirectOffer
 from peers.transport.packets import MAX_WINDOW
-
-disable_grpc_fork_handlers()
-
-import grpc  # noqa: E402
 
 _SERVICE = "peermean.Link"
 _METHOD = "Open"
@@ -56,13 +55,7 @@ def obstacle() -> str:
 _first_user = functools.cache(os.getpid)
 
 
-class Invitation(msgspec.Struct, frozen=True):
-    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
-    certificate: Annotated[bytes, msgspec.Meta(max_length=2048)]
-    token: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
-
-
-class GrpcTransport:
+class GrpcConnection:
     """Either end of one bidirectional call."""
 
     route = "grpc"
@@ -98,14 +91,21 @@ class GrpcTransport:
             await self._channel.close()
 
 
-class Listener:
-    """A node's gRPC server. It admits only calls that carry a token from `invite`."""
+class GrpcRoute:
+    """A node's `DirectRoute`. Its server admits only calls that carry a token from `offer`."""
 
-    def __init__(self, hosts: list[str], wanted_port: int = 0) -> None:
+    def __init__(self) -> None:
+        self.listener: DirectOffer | None = None
+        self._server: Any = None
+        self._offered: dict[bytes, asyncio.Future[Connection]] = {}
+
+    async def listen(self, hosts: list[str], wanted_port: int) -> None:
+        if not hosts:
+            return
         key, certificate = _self_signed()
         credentials = grpc.ssl_server_credentials([(key, certificate)])
         handler = grpc.stream_stream_rpc_method_handler(self._serve)
-        self._server = grpc.aio.server(
+        server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: handler})],
             options=[*_OPTIONS, ("grpc.so_reuseport", 0)],
             maximum_concurrent_rpcs=MAX_OPEN_CALLS,
@@ -113,73 +113,68 @@ class Listener:
         port = 0
         for host in hosts:
             with contextlib.suppress(RuntimeError):  # peers that reach us at this host fall back to libp2p
-                port = self._server.add_secure_port(_target(host, port or wanted_port), credentials)
+                port = server.add_secure_port(_target(host, port or wanted_port), credentials)
         if wanted_port and not port:
             raise NodeError(f"Cannot listen on the gRPC port {wanted_port}. It is in use or reserved: choose another.")
-        self.profile = Invitation(port, certificate) if port else None
-        self._invited: dict[bytes, asyncio.Future[GrpcTransport]] = {}
-
-    async def start(self) -> None:
-        await self._server.start()
-        if self.profile:
-            forks.claim(self, self.profile.port)
+        self._server = server
+        await server.start()
+        if port:
+            self.listener = DirectOffer(port, certificate)
+            forks.claim(self, port)
 
     async def stop(self) -> None:
         forks.release(self)
-        await self._server.stop(grace=0.2)
+        if self._server is not None:
+            await self._server.stop(grace=0.2)
 
     @contextlib.contextmanager
-    def invite(self) -> Iterator[tuple[Invitation | None, asyncio.Future[GrpcTransport]]]:
-        """Yield an invitation that holds for the length of the block, and the future call of its guest."""
+    def offer(self) -> Iterator[tuple[DirectOffer | None, asyncio.Future[Connection]]]:
         token = os.urandom(32)
-        guest = self._invited[token] = asyncio.get_running_loop().create_future()
+        taken = self._offered[token] = asyncio.get_running_loop().create_future()
         try:
-            yield self.profile and msgspec.structs.replace(self.profile, token=token), guest
+            yield self.listener and msgspec.structs.replace(self.listener, token=token), taken
         finally:
-            self._invited.pop(token, None)
+            self._offered.pop(token, None)
+
+    async def dial(self, host: str, offer: DirectOffer) -> Connection:
+        channel = _channel(host, offer)
+        call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(metadata=[("token-bin", offer.token)])
+        connection = GrpcConnection(call, channel)
+        forks.claim(connection, (host, offer.port))
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await connection.read()
+        except BaseException:
+            await connection.close()
+            raise
+        return connection
+
+    async def is_listening(self, host: str, listener: DirectOffer) -> bool:
+        async with _channel(host, listener) as channel:
+            call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(timeout=CONNECT_SECONDS)
+            return bool(await call.code() == grpc.StatusCode.UNAUTHENTICATED)
 
     async def _serve(self, _requests: object, context: Any) -> None:
-        guest = self._invited.pop(dict(context.invocation_metadata()).get("token-bin", b""), None)
-        if guest is None or guest.done():
+        taken = self._offered.pop(dict(context.invocation_metadata()).get("token-bin", b""), None)
+        if taken is None or taken.done():
             context.set_code(grpc.StatusCode.UNAUTHENTICATED)
             return
-        transport = GrpcTransport(context)
-        guest.set_result(transport)
+        connection = GrpcConnection(context)
+        taken.set_result(connection)
         with contextlib.suppress(LinkError):
-            await transport.write(b"")
-            await transport.closed.wait()
+            await connection.write(b"")
+            await connection.closed.wait()
 
 
-async def dial(host: str, invitation: Invitation) -> GrpcTransport:
-    channel = _channel(host, invitation)
-    call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(metadata=[("token-bin", invitation.token)])
-    transport = GrpcTransport(call, channel)
-    forks.claim(transport, (host, invitation.port))
-    try:
-        async with asyncio.timeout(CONNECT_SECONDS):
-            await transport.read()
-    except BaseException:
-        await transport.close()
-        raise
-    return transport
-
-
-async def answers(host: str, profile: Invitation) -> bool:
-    """Return whether the listener with this certificate is running at `host`."""
-    async with _channel(host, profile) as channel:
-        call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(timeout=CONNECT_SECONDS)
-        return bool(await call.code() == grpc.StatusCode.UNAUTHENTICATED)
-
-
-def _channel(host: str, invitation: Invitation) -> Any:
+def _channel(host: str, offer: DirectOffer) -> Any:
     options = [
         *_OPTIONS,
         ("grpc.ssl_target_name_override", _TLS_NAME),
         ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),  # a shared connection would outlive a link that found it dead
     ]
-    target = f"{'ipv6' if ':' in host else 'ipv4'}:{_target(host, invitation.port)}"  # the scheme rules out DNS
-    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(invitation.certificate), options)
+    target = f"{'ipv6' if ':' in host else 'ipv4'}:{_target(host, offer.port)}"  # the scheme rules out DNS
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(offer.certificate), options)
 
 
 def _target(host: str, port: int) -> str:

@@ -10,8 +10,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
 
+from peers import files
 from peers.errors import NodeError
-from peers.transport.libp2p import P2P, PeerID, crypto_pb2
+from peers.transport.hivemind_parts import P2P, PeerID, crypto_pb2
 
 LONGEST_INLINE_KEY = 42  # a longer public key is hashed to make the peer id
 
@@ -32,9 +33,13 @@ class Identity:
             raise ValueError("The key is neither Ed25519 nor RSA")
         self.public_key: bytes = crypto_pb2.PublicKey(key_type=message.key_type, data=public).SerializeToString()
 
+    @property
+    def peer_id(self) -> PeerID:
+        return _peer_id_of(self.public_key)
+
     @classmethod
     def temporary(cls) -> Self:
-        key = ed25519.Ed25519PrivateKey.generate()
+        key = ed25519.Ed25519PrivateKey.from_private_bytes(os.urandom(32))
         data = key.private_bytes_raw() + key.public_key().public_bytes_raw()
         return cls(crypto_pb2.PrivateKey(key_type=crypto_pb2.Ed25519, data=data).SerializeToString())
 
@@ -44,10 +49,8 @@ class Identity:
         try:
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-                draft.touch(0o600)
-                P2P.generate_identity(str(draft))
-                draft.replace(path)
+                with files.replacing(path, mode=0o600) as draft:
+                    P2P.generate_identity(str(draft))
             stored = path.read_bytes()
         except OSError as error:
             raise NodeError(f"Cannot use the identity file {path}: {error.strerror}") from error
@@ -78,6 +81,10 @@ def signer(public_key: bytes, signature: bytes, statement: bytes) -> str | None:
             raise InvalidSignature
     except Exception:  # protobuf and cryptography raise several unrelated types
         return None
+    return str(_peer_id_of(public_key))
+
+
+def _peer_id_of(public_key: bytes) -> PeerID:
     if len(public_key) <= LONGEST_INLINE_KEY:
-        return str(PeerID(bytes([0, len(public_key)]) + public_key))
-    return str(PeerID(b"\x12\x20" + hashlib.sha256(public_key).digest()))
+        return PeerID(bytes([0, len(public_key)]) + public_key)
+    return PeerID(b"\x12\x20" + hashlib.sha256(public_key).digest())

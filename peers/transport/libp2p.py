@@ -1,53 +1,58 @@
-"""hivemind's DHT, identities and libp2p streams. No other module imports hivemind."""
+"""Streams through a libp2p daemon, with gRPC beside them. `dhts` adds the DHT."""
 
 import abc
 import asyncio
 import contextlib
+import logging
+import struct
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+from peers import addresses
 from peers.errors import LinkError, NodeError
+from peers.limits import MAX_PACKET
 from peers.text import printable
-from peers.timeouts import DHT_SECONDS, DIAL_SECONDS
-from peers.transport import forks
-from peers.transport.guest import import_deferred, process_settings_kept
+from peers.timeouts import CONNECT_SECONDS, DHT_SECONDS, DIAL_SECONDS
+from peers.transport import forks, grpc_link
+from peers.transport.hivemind_parts import P2P, Multiaddr, PeerID, p2pd_pb2, read_pbmsg_safe, write_pbmsg
+from peers.transport.network import Network, Stream
 
-# Only hivemind's own averager uses SciPy's solver, which takes 33 MB and a third of a second to load.
-with process_settings_kept(), import_deferred("scipy.optimize"):
-    import hivemind
-    from hivemind.dht import DHTID as DHTID
-    from hivemind.dht import DHTNode as DHTNode
-    from hivemind.dht.storage import DHTLocalStorage as DHTLocalStorage
-    from hivemind.dht.validation import RecordValidatorBase as RecordValidatorBase
-    from hivemind.p2p import P2P as P2P
-    from hivemind.p2p.p2p_daemon_bindings.utils import read_pbmsg_safe, write_pbmsg
-    from hivemind.proto import crypto_pb2 as crypto_pb2
-    from hivemind.proto import p2pd_pb2
-    from hivemind.utils import MSGPackSerializer as MSGPackSerializer
-    from hivemind.utils.performance_ema import PerformanceEMA as PerformanceEMA
+logger = logging.getLogger(__name__)
 
-HivemindDHT: TypeAlias = hivemind.DHT
-Multiaddr: TypeAlias = hivemind.utils.multiaddr.Multiaddr
-PeerID: TypeAlias = hivemind.p2p.PeerID
-
-DAEMON_PROGRAM = Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd"
+_LENGTH = struct.Struct("!I")
+_GREETING = b"\x13/multistream/1.0.0\n"
 
 
-@dataclass(frozen=True)
-class Stream:
-    """An authenticated byte stream, with no framing and no half-close."""
+class Libp2pStream:
+    """Packets over a libp2p stream, which has no framing of its own."""
 
-    peer: str
-    address: str
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+    route = "libp2p"
 
-    @property
-    def is_relayed(self) -> bool:
-        return "/p2p-circuit" in self.address
+    def __init__(self, peer: str, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.peer = peer
+        self.address = address
+        self.reader = reader
+        self.writer = writer
+
+    async def read(self, limit: int = MAX_PACKET) -> bytes:
+        try:
+            (length,) = _LENGTH.unpack(await self.reader.readexactly(_LENGTH.size))
+            if length <= limit:
+                return await self.reader.readexactly(length)
+        except (OSError, EOFError) as error:
+            raise LinkError("its connection closed") from error
+        raise LinkError(f"it sent a packet of {length} bytes, over the limit of {limit}")
+
+    async def write(self, packet: bytes) -> None:
+        try:
+            self.writer.write(_LENGTH.pack(len(packet)) + packet)
+            await self.writer.drain()
+        except OSError as error:
+            raise LinkError("its connection closed") from error
+
+    async def close(self) -> None:
+        self.writer.transport.abort()  # a plain close would wait for a frozen peer to read
 
 
 class _Client(P2P):  # type: ignore[misc]
@@ -62,18 +67,9 @@ class _LiveCalls(dict[Any, asyncio.Future[bytes]]):
         return super().__contains__(call) and not self[call].done()
 
 
-class Overlay(abc.ABC):
-    """A libp2p daemon and the DHT that runs over it."""
-
-    client_mode: bool
-    answers_dial_backs = True
-    host_maddrs: list[str]
-    initial_peers: list[str]
+class Libp2pNetwork(Network):
     _p2p: Any = None
-
-    @abc.abstractmethod
-    async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
-        """`is_reachable` is awaited once streams can be opened, and before the DHT is joined."""
+    _grpc: grpc_link.GrpcRoute | None = None
 
     @abc.abstractmethod
     async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None: ...
@@ -81,24 +77,18 @@ class Overlay(abc.ABC):
     @abc.abstractmethod
     async def _get(self, key: str) -> Any: ...
 
-    @abc.abstractmethod
-    async def rejoin(self) -> None:
-        """Find the way back into the DHT after being cut off from it."""
-
     async def stop(self) -> None:
+        if self._grpc is not None:
+            await self._grpc.stop()
         forks.release(self)
         if self._p2p is not None:
             await self._p2p.shutdown()
 
-    @property
-    def peer_id(self) -> PeerID:
-        return self._p2p.peer_id
-
-    async def visible_maddrs(self) -> list[Multiaddr]:
+    async def addresses(self) -> list[str]:
         async with asyncio.timeout(DIAL_SECONDS):
-            return list(await self._p2p.get_visible_maddrs(latest=True))
+            return list(map(str, await self._p2p.get_visible_maddrs(latest=True)))
 
-    async def wait_for_daemon_exit(self) -> None:
+    async def wait_for_failure(self) -> None:
         """`P2P.is_alive` stays true when the daemon dies, but the connection to it ends."""
         await asyncio.wait([self._p2p._client.control._read_task])
 
@@ -107,7 +97,6 @@ class Overlay(abc.ABC):
             await self._store(key, subkey, value, expiration)
 
     async def get(self, key: str) -> dict[str, tuple[bytes, float]]:
-        """Return the value and expiration of each subkey. Anyone can write these, so they prove nothing."""
         async with asyncio.timeout(DHT_SECONDS):
             found = await self._get(key)
         if found is None or not isinstance(found.value, dict):
@@ -120,7 +109,7 @@ class Overlay(abc.ABC):
 
     async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
         async def adapt(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            await handler(Stream(str(info.peer_id), str(info.addr), reader, writer))
+            await handler(Libp2pStream(str(info.peer_id), str(info.addr), reader, writer))
 
         try:
             async with asyncio.timeout(DIAL_SECONDS):
@@ -145,18 +134,26 @@ class Overlay(abc.ABC):
         _, _, writer = await self._ask(p2pd_pb2.Request(type=p2pd_pb2.Request.CONNECT, connect=target))
         writer.close()
 
-    async def open_stream(self, peer: str, addresses: Iterable[str], protocol: str) -> Stream:
+    async def dial(self, peer: str, addresses: Iterable[str], protocol: str) -> Libp2pStream:
         await self.connect(peer, addresses)
         target = p2pd_pb2.StreamOpenRequest(
             peer=PeerID.from_base58(peer).to_bytes(), proto=[protocol], timeout=DIAL_SECONDS
         )
         request = p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_OPEN, streamOpen=target)
         response, reader, writer = await self._ask(request)
-        return Stream(peer, str(Multiaddr(response.streamInfo.addr)), reader, writer)
+        return Libp2pStream(peer, str(Multiaddr(response.streamInfo.addr)), reader, writer)
+
+    async def knock(self, host: str, port: int, *, is_libp2p: bool) -> bool:
+        with contextlib.suppress(OSError, EOFError):
+            async with asyncio.timeout(CONNECT_SECONDS):
+                reader, writer = await asyncio.open_connection(host, port)
+                with contextlib.closing(writer):
+                    return not is_libp2p or await reader.readexactly(len(_GREETING)) == _GREETING
+        return False
 
     async def round_trip(self, peer: str, addresses: Iterable[str]) -> float:
         """Return how long the peer takes to answer libp2p's own ping."""
-        stream = await self.open_stream(peer, addresses, "/ipfs/ping/1.0.0")
+        stream = await self.dial(peer, addresses, "/ipfs/ping/1.0.0")
         with contextlib.closing(stream.writer):
             async with asyncio.timeout(DIAL_SECONDS):
                 for _ in range(2):  # the first also settles the protocol
@@ -165,8 +162,17 @@ class Overlay(abc.ABC):
                     await stream.reader.readexactly(32)
         return time.monotonic() - sent
 
+    async def _start_grpc(self) -> None:
+        if self.settings.direct and (obstacle := grpc_link.obstacle()):
+            logger.warning("Tensors take the slower libp2p route: %s", obstacle)
+        elif self.settings.direct:
+            hosts = [] if self.settings.client_mode else addresses.ips_in(self.settings.host_maddrs)
+            self.direct = self._grpc = grpc_link.GrpcRoute()
+            await self._grpc.listen(hosts, self.settings.grpc_port)
+
     async def _attach(self, daemon_maddr: Multiaddr) -> None:
         self._p2p = await _Client.replicate(daemon_maddr)
+        self.peer_id = self._p2p.peer_id
         control = self._p2p._client.control
         control._pending_calls = _LiveCalls(control._pending_calls)
         forks.claim(self, *(str(address).removeprefix("/unix") for address in (daemon_maddr, control.listen_maddr)))

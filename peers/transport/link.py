@@ -2,23 +2,19 @@
 
 import asyncio
 import contextlib
-import struct
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from peers.errors import LinkError
-from peers.limits import MAX_PACKET
 from peers.roles import Departure, Profile
 from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 from peers.transport.packets import Buffer, Packer
 
 LEFT = "it left"
 
-_LENGTH = struct.Struct("!I")
 
-
-class Transport(Protocol):
+class Connection(Protocol):
     """Carries whole packets. `read` and `write` raise LinkError once it is broken."""
 
     route: str
@@ -30,33 +26,13 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-class StreamTransport:
-    """Packets over a libp2p stream, which has no framing of its own."""
+class Ends(NamedTuple):
+    """Who is at each end of a link."""
 
-    route = "libp2p"
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    async def read(self, limit: int = MAX_PACKET) -> bytes:
-        try:
-            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            if length <= limit:
-                return await self._reader.readexactly(length)
-        except (OSError, EOFError) as error:
-            raise LinkError("its connection closed") from error
-        raise LinkError(f"it sent a packet of {length} bytes, over the limit of {limit}")
-
-    async def write(self, packet: bytes) -> None:
-        try:
-            self._writer.write(_LENGTH.pack(len(packet)) + packet)
-            await self._writer.drain()
-        except OSError as error:
-            raise LinkError("its connection closed") from error
-
-    async def close(self) -> None:
-        self._writer.transport.abort()  # a plain close would wait for a frozen peer to read
+    peer: str
+    address: str  # the peer's, as this node sees it
+    profile: Profile
+    own_profile: Profile
 
 
 class Silence:
@@ -77,14 +53,11 @@ class Silence:
 
 
 class Link:
-    def __init__(self, peer: str, transport: Transport, profile: Profile, own_profile: Profile, address: str) -> None:
-        self.peer = peer
+    def __init__(self, connection: Connection, ends: Ends) -> None:
+        self.peer, self.address, self.profile, self.own_profile = ends
+        self.route = connection.route
+        self._connection = connection
         self._fell_silent = False
-        self.profile = profile
-        self.own_profile = own_profile
-        self.address = address
-        self.route = transport.route
-        self._transport = transport
         self._packer = Packer()
         self._silence = Silence(time.monotonic())
         self._wake_writer = asyncio.Event()
@@ -142,7 +115,7 @@ class Link:
             self.drop("we left")
             for task in tasks:
                 task.cancel()
-            await self._transport.close()
+            await self._connection.close()
 
     def drop(self, reason: str) -> None:
         """Close without a goodbye, so that the other side may open another link."""
@@ -157,7 +130,7 @@ class Link:
 
     async def _read(self, on_message: Callable[[memoryview], None]) -> None:
         while not self.peer_left:
-            packet = await self._transport.read()
+            packet = await self._connection.read()
             now = time.monotonic()
             self._silence.reset(now)
             for message in self._packer.unpack(packet, now):
@@ -172,10 +145,10 @@ class Link:
                 packet = self._packer.next_packet(time.monotonic(), heartbeat=self._heartbeat_due)
                 self._heartbeat_due = False
                 if packet is not None:
-                    await self._transport.write(packet)
+                    await self._connection.write(packet)
                 else:
                     await self._wake_writer.wait()
-            await self._transport.write(self._packer.goodbye())
+            await self._connection.write(self._packer.goodbye())
         await asyncio.sleep(GOODBYE_SECONDS)
 
     async def _watch(self) -> None:

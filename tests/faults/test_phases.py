@@ -11,6 +11,8 @@ from peers.timeouts import SILENCE_SECONDS
 from tests.faults.tools import PATTERN, PHASES, always_lead, checked_round, finish_checked_step, start_checked_step
 from tests.helpers import PATIENCE, eventually, step_all, wait_for_links
 
+pytestmark = pytest.mark.simulated
+
 
 @pytest.mark.parametrize("how", ["timeout", "cancel"])
 @pytest.mark.parametrize("phase", PHASES)

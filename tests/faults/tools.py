@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.helpers import PATIENCE, random
+from tests.helpers import PATIENCE, driver_of, random
 
 PHASES = ["announce", "plan", "contribute", "reduce", "ready", "commit"]
 PATTERN = random(600_000, seed=0)
@@ -28,6 +28,6 @@ def checked_round(averagers, first_value=1):
 
 
 def always_lead(averager):
-    rng = averager._session.membership.driver._participant._rng
+    rng = driver_of(averager).participant._rng
     draw = rng.randbytes
     rng.randbytes = lambda count: bytes(4) + draw(count - 4)

@@ -4,9 +4,9 @@ from averaging.testing import LocalSwarm
 from tests.conftest import Run
 
 
-@pytest.fixture(scope="module")
-def crowd():
-    with LocalSwarm(16) as swarm:
+@pytest.fixture
+def crowd(internet):
+    with LocalSwarm(16 if internet else 5, internet=internet) as swarm:
         yield swarm
 
 

@@ -1,4 +1,4 @@
-"""Assisting nodes on loopback, with members that are told to only dial out."""
+"""Assisting nodes with members behind a router."""
 
 import pytest
 import torch
@@ -11,15 +11,17 @@ from averaging.testing import LocalSwarm
 from peers.limits import MAX_BACKLOG_FOR_ONE
 from peers.mesh import relay
 from peers.roles import Profile, Role
-from peers.transport.link import Link
+from peers.transport.link import Ends, Link
 from tests.conftest import Run
 from tests.faults.tools import PATTERN, checked_round
 from tests.helpers import all_same, eventually, roster_of, small_model, step_all, together, train_step
 
+pytestmark = pytest.mark.simulated
 
-@pytest.fixture(scope="module")
-def clients():
-    with LocalSwarm(3, client_mode=True) as swarm:
+
+@pytest.fixture
+def clients(internet):
+    with LocalSwarm(3, internet=internet, network=internet.home()) as swarm:
         yield swarm
 
 
@@ -73,7 +75,7 @@ def test_attached_clients_adopt_one_model_and_end_on_one(run, strategy):
 
 @pytest.mark.parametrize("phase", ["plan", "reduce"])
 def test_a_second_assistant_takes_over_when_the_first_is_killed(clients, run, phase):
-    with Helper(node := clients.add_node(client_mode=False), run.prefix):
+    with Helper(node := clients.add_node(network=clients.internet.server()), run.prefix):
         averagers = run.group([[PATTERN.clone()] for _ in range(3)])
         wait_for_company(averagers)
         struck = clients.kill(node, at=phase, after=1)
@@ -93,7 +95,7 @@ def test_clients_do_not_hold_aborted_rounds_against_their_assistant(clients, run
 async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it():
     unread = type("Unread", (), {"route": ""})
     forwarder = relay.Forwarder(
-        {f"p{n}": Link("", unread, Profile(listens=False), Profile(), "") for n in range(200)}, Role.ASSISTANT
+        {f"p{n}": Link(unread, Ends("", "", Profile(listens=False), Profile())) for n in range(200)}, Role.ASSISTANT
     )
     forwarder.on_links_changed({})
     told = forwarder._told
@@ -102,7 +104,7 @@ async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it()
 
 async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     unread = type("Unread", (), {"route": ""})
-    links = {name: Link(name, unread, Profile(listens=False), Profile(), "") for name in "AB"}
+    links = {name: Link(unread, Ends(name, "", Profile(listens=False), Profile())) for name in "AB"}
     forwarder = relay.Forwarder(links, Role.ASSISTANT)
     forwarder.on_links_changed({})
     for _ in range(100):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from averaging import LocalSGD, SchemaMismatchError
 from averaging.cli import digits
-from averaging.rounds.aggregators import capped, clipped_mean
+from averaging.rounds.clipping import capped, clipped_mean
 from tests.conftest import Run
 from tests.helpers import (
     all_same,
@@ -18,6 +18,8 @@ from tests.helpers import (
     wait_for_links,
     weighted_mean,
 )
+
+pytestmark = pytest.mark.simulated
 
 ATTACKS = {"huge": (1e30, 1), "flipped": (-1, 1), "heavy": (-1, 1e12)}  # a factor for its values, and its weight
 

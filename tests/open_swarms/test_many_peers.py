@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from averaging import DiLoCo, LocalSGD, NoGroupError, SyncGradients
-from averaging.protocol.round import grid, topology
-from peers.mesh import connector
+from averaging.protocol.round import topology
 from tests.helpers import (
     all_same,
     eventually,
+    history_of,
     random,
     roster_of,
     small_model,
@@ -18,6 +18,8 @@ from tests.helpers import (
     wait_for_links,
     weighted_mean,
 )
+
+pytestmark = pytest.mark.simulated
 
 
 def spread(tensors):
@@ -45,25 +47,14 @@ def test_16_peers_in_groups_of_4_reach_the_weighted_mean_and_the_grid_follows_wh
         assert spread([*tensors, mean]) < before / 100
 
 
-def test_a_divided_swarm_keeps_few_links_and_still_mixes(run, monkeypatch):
-    monkeypatch.setattr(grid, "LARGEST_UNDIVIDED_SWARM", 8)
-    monkeypatch.setattr(grid, "LEAST_CELL_LIMIT", 8)
-    monkeypatch.setattr(connector, "UNWANTED_SECONDS", 0.5)
-    monkeypatch.setattr(connector, "LOOKUP_SECONDS", 2.0)
-    tensors = [random(50, seed=n, dtype=torch.float64) for n in range(16)]
-    averagers, mean = [run.averager([each], target_group_size=4) for each in tensors], weighted_mean(tensors)
-    names = {str(each.peer_id) for each in averagers}
-    depths = {name: grid.depths_for(name, names - {name}, 2, 4) for name in names}
-    wanted = {one: {p for p in names - {one} if grid.are_neighbours(one, depths[one], p)} for one in names}
-    eventually(lambda: all(set(roster_of(each).links) == wanted[str(each.peer_id)] for each in averagers))
-    eventually(
-        lambda: all(each._session.membership.neighbours._depths == depths[str(each.peer_id)] for each in averagers)
-    )
-    before = torch.stack(tensors).var(0).sum()
-
-    assert all(2 <= len(result) <= 4 for _ in range(4) for result in step_all(averagers))
+def test_past_64_peers_groups_go_through_hubs_and_still_mix(run, swarm):
+    tensors = [random(50, seed=n, dtype=torch.float64) for n in range(80)]
+    averagers = [run.averager([each], dht=swarm.add_node(), target_group_size=4) for each in tensors]
+    mean, before = weighted_mean(tensors), spread(tensors)
+    eventually(lambda: sorted(len(roster_of(each).links) for each in averagers) == [64] * 16 + [79] * 64)
+    assert all(len(result) == 4 for _ in range(4) for result in step_all(averagers))
     torch.testing.assert_close(weighted_mean(tensors), mean)
-    assert torch.stack(tensors).var(0).sum() < before / 2
+    assert spread(tensors) < before / 10
 
 
 def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
@@ -81,7 +72,7 @@ def test_local_sgd_trains_in_groups_and_ends_on_one_model(run):
     together(train, range(6))
     assert all_same(each.parameters() for each in models)
     assert sum(len(result) == 3 and result.is_partial for result in rounds) >= 30
-    assert all(each._trainer.history._seniority >= 6 for each in handles), "nobody had to load another's state"
+    assert all(history_of(each)._seniority >= 6 for each in handles), "nobody had to load another's state"
 
 
 @pytest.mark.parametrize("codec", ["int8", "int4"])
@@ -102,7 +93,6 @@ def test_groups_compress_and_keep_the_swarm_s_mean(run, codec):
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(1, max_delay=0)], ids=["sync", "local"])
 def test_past_the_hubs_peers_only_contribute_and_a_hub_that_leaves_is_replaced(run, monkeypatch, strategy):
     monkeypatch.setattr(topology, "LEAST_HUBS", 2)
-    monkeypatch.setattr(connector, "UNWANTED_SECONDS", 0.5)
     weights = [torch.nn.Parameter(torch.zeros(3, dtype=torch.float64)) for _ in range(7)]
     optimizers = [torch.optim.SGD([each], 1.0) for each in weights]
     handles = {rank: run.attach(optimizers[rank], strategy, min_peers=5) for rank in range(6)}

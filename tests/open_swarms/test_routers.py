@@ -14,15 +14,15 @@ pytestmark = [
 
 
 @pytest.fixture
-def internet():
+def hosts():
     with network.Internet() as world:
         yield world
 
 
-def start_node(internet, host, *arguments):
+def start_node(hosts, host, *arguments):
     command = host.command(str(COMMAND), "node", "--host", host.address, *arguments)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    internet.callback(process.wait), internet.callback(process.kill)
+    hosts.callback(process.wait), hosts.callback(process.kill)
     return process, process.stdout.readline().strip()
 
 
@@ -47,15 +47,15 @@ def tell(peers, value):
     return [peer.next_report(200) for peer in peers]
 
 
-def test_trainers_behind_routers_train_through_one_assistant_then_two_of_which_one_is_killed(swarm, internet):
-    first, address = start_node(internet, internet.server(), "--assist", "home")
-    homes = [internet.home() for _ in range(4)]
+def test_trainers_behind_routers_train_through_one_assistant_then_two_of_which_one_is_killed(swarm, hosts):
+    first, address = start_node(hosts, hosts.server(), "--assist", "home")
+    homes = [hosts.home() for _ in range(4)]
     *early, late = peers = [swarm.add_peer(volunteer, launcher=each.command(), initial_peers=address) for each in homes]
     assert [peer.next_report(200) for peer in peers] == [True] * 4, "each found out that it cannot be reached"
     assert tell(early, "join") == [0] * 3 and tell(early, 3) == [3] * 3
     assert tell([late], "join") == [3]
 
-    _, second_address = start_node(internet, internet.server(), "--assist", "home", "--join", address)
+    _, second_address = start_node(hosts, hosts.server(), "--assist", "home", "--join", address)
     assert tell(peers, 6) == [4] * 4
     doctor = homes[0].command(str(COMMAND), "doctor", "--join", second_address, "--run", "home")
     assert "only dial out" in " ".join(output_of(subprocess.Popen(doctor, stdout=subprocess.PIPE, text=True)).split())
@@ -79,18 +79,18 @@ def average_rank(peer):
         return value.item(), averager.mode.name, link.route
 
 
-def test_announced_addresses_that_are_loopback_or_wrong_and_blocked_grpc_ports(swarm, internet):
-    _, address = start_node(internet, internet.server())
+def test_announced_addresses_that_are_loopback_or_wrong_and_blocked_grpc_ports(swarm, hosts):
+    _, address = start_node(hosts, hosts.server())
     peers = []
     for announced in ("/ip4/127.0.0.1/tcp/4001", "/ip4/198.51.100.200/tcp/9"):
-        network.block_port(host := internet.server(), 4002)
+        network.block_port(host := hosts.server(), 4002)
         options = {"host_maddrs": "/ip4/0.0.0.0/tcp/4001", "grpc_port": 4002, "announce_maddrs": announced}
         peers.append(swarm.add_peer(average_rank, launcher=host.command(), initial_peers=address, **options))
     assert [peer.result(200) for peer in peers] == [(0.5, "NODE", "libp2p")] * 2
 
 
-def test_a_swarm_with_only_ipv6(swarm, internet):
-    _, address = start_node(internet, internet.server(ipv6=True))
-    hosts = [internet.server(ipv6=True) for _ in range(2)]
-    peers = [swarm.add_peer(average_rank, launcher=host.command(), initial_peers=address) for host in hosts]
+def test_a_swarm_with_only_ipv6(swarm, hosts):
+    _, address = start_node(hosts, hosts.server(ipv6=True))
+    machines = [hosts.server(ipv6=True) for _ in range(2)]
+    peers = [swarm.add_peer(average_rank, launcher=host.command(), initial_peers=address) for host in machines]
     assert address.startswith("/ip6/") and [peer.result(200) for peer in peers] == [(0.5, "NODE", "grpc")] * 2

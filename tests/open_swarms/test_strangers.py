@@ -19,10 +19,10 @@ from peers.errors import LinkError
 from peers.limits import FAILED_DIALS_A_SECOND, MAX_DIAL_BACKS_FOR_ONE_PEER, MOST_FAILED_DIALS
 from peers.node import running_host
 from peers.roles import Profile
-from peers.transport.link import StreamTransport
+from peers.transport.libp2p import Libp2pStream
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
-from tests.helpers import PATIENCE, eventually, roster_of, step_all, wait_for_links
+from tests.helpers import PATIENCE, driver_of, eventually, roster_of, step_all, wait_for_links
 
 KEY = access.generate()
 
@@ -44,18 +44,18 @@ def knock(node, target, shown_by, key):
     """Dial a member's run as the library would, but without asking the DHT first."""
 
     async def dial():
-        where = map(str, await running_host(target.dht).overlay.visible_maddrs())
+        where = map(str, await running_host(target.dht).network.addresses())
         protocol = roster_of(target)._connector._protocol
-        stream = await running_host(node).overlay.open_stream(str(target.peer_id), where, protocol)
-        await (await handshake.dial(stream, handshake.Credentials(shown_by, Profile(), key), direct=False))[0].close()
+        stream = await running_host(node).network.dial(str(target.peer_id), where, protocol)
+        await (await handshake.dial(stream, handshake.Credentials(shown_by, Profile(), key), None))[0].close()
 
     loop.run(dial(), PATIENCE)
 
 
 def test_a_link_needs_a_proof_that_was_made_for_it(run, swarm, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG)
-    said, write = [], StreamTransport.write
-    monkeypatch.setattr(StreamTransport, "write", lambda self, packet: said.append(packet) or write(self, packet))
+    said, write = [], Libp2pStream.write
+    monkeypatch.setattr(Libp2pStream, "write", lambda self, packet: said.append(packet) or write(self, packet))
     member = run.averager([], dht=swarm.add_node(), access_key=KEY)
     node, key = swarm.add_node(), access.key_for(run.prefix, KEY)
     me = str(node.peer_id)
@@ -99,22 +99,22 @@ def test_a_bad_key_is_explained_and_not_quoted(given, words):
 def test_nobody_can_overwrite_or_wipe_a_peer_s_record(run, swarm):
     member, forger = run.averager([], dht=swarm.add_node(), **exactly(2)), running_host(swarm.add_node())
     page, name, far_future = f"peermean/{run.prefix}", str(member.peer_id), time.time() + 1e6
-    genuine = loop.run(forger.site.records.fetch(page))[name]
-    signed = loop.run(forger.overlay.get(page))[records.SIGNED + name][0]
+    genuine = loop.run(forger.records.fetch(page))[name]
+    signed = loop.run(forger.network.get(page))[records.SIGNED + name][0]
 
     async def forge():
-        await forger.site.records.publish(page, b"o\x90")
-        own = (await forger.overlay.get(page))[records.SIGNED + str(forger.overlay.peer_id)]
+        await forger.records.publish(page, b"o\x90")
+        own = (await forger.network.get(page))[records.SIGNED + str(forger.network.peer_id)]
         for subkey, value, expiration in [
             (name, b"o\x90", far_future),
             *((records.SIGNED + name, *each) for each in [own, (signed, far_future), (b"x", far_future)]),
         ]:
-            await forger.overlay.store(page, subkey, value, expiration)
-        await forger.overlay._dht.store(page, b"wiped", far_future + 1)
+            await forger.network.store(page, subkey, value, expiration)
+        await forger.network._dht.store(page, b"wiped", far_future + 1)
 
     loop.run(forge())
     reader = swarm.add_node()
-    seen = loop.run(running_host(reader).site.records.fetch(page))[name]
+    seen = loop.run(running_host(reader).records.fetch(page))[name]
     assert seen.is_signed and seen.value == genuine.value and seen.expiration < far_future
     assert len(step_all([member, run.averager([], dht=reader, **exactly(2))])[0]) == 2
 
@@ -140,7 +140,7 @@ def test_endless_introductions_cause_a_bounded_number_of_dials():
 
 
 def test_a_helper_dials_back_only_the_asker_and_only_so_often(swarm):
-    asker, helper = running_host(swarm.add_node()).site.reach, (str(swarm.bootstrap.peer_id), swarm.initial_peers)
+    asker, helper = running_host(swarm.add_node()).reach, (str(swarm.bootstrap.peer_id), swarm.initial_peers)
     answers = [loop.run(asker.ask(*helper)) for _ in range(MAX_DIAL_BACKS_FOR_ONE_PEER)]
     assert all(each.host == "127.0.0.1" and each.open_ports and each.is_grpc_open for each in answers)
     with pytest.raises(LinkError):
@@ -182,7 +182,7 @@ def test_whoever_stalls_is_left_out_and_not_whoever_s_timeout_runs_out(run, crow
         crowd.stall(0, at="contribute")
         futures = [start_checked_step(each, 1, timeout=3 if each is honest[0] else None) for each in averagers]
         futures[1].exception(PATIENCE)
-        eventually(lambda: not any(each._session.membership.driver._participant._round for each in honest))
+        eventually(lambda: not any(driver_of(each).participant._round for each in honest))
         for future in futures:
             future.cancel()
         crowd.resume(0)

@@ -15,8 +15,9 @@ from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 from peers.transport import grpc_link, packets
-from peers.transport.libp2p import Stream
-from peers.transport.link import Silence, StreamTransport
+from peers.transport.libp2p import Libp2pStream
+from peers.transport.link import Silence
+from peers.transport.network import DirectOffer
 from peers.transport.packets import Packer
 from tests.conftest import exactly
 from tests.helpers import roster_of, step_all
@@ -86,7 +87,7 @@ async def test_a_stream_that_is_oversized_or_cut_short_is_an_error(data, words):
     reader = asyncio.StreamReader()
     reader.feed_data(data), reader.feed_eof()
     with pytest.raises(LinkError, match=words):
-        await StreamTransport(reader, None).read()
+        await Libp2pStream("", "", reader, None).read()
 
 
 def test_our_own_pause_is_not_the_other_side_s_silence():
@@ -103,13 +104,15 @@ def test_a_relayed_connection_carries_nothing():
 
         async def serve(reader, writer):
             with pytest.raises(LinkError):
-                await handshake.accept(Stream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), own, None, "")
+                await handshake.accept(
+                    Libp2pStream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), own, None, None
+                )
             outcome.set_result(None)
 
         async with await asyncio.start_server(serve, "127.0.0.1") as server:
             streams = await asyncio.open_connection(*server.sockets[0].getsockname())
             with pytest.raises(LinkError, match="relay"):
-                await handshake.dial(Stream("b", "/ip4/127.0.0.1/tcp/1", *streams), own, direct=True)
+                await handshake.dial(Libp2pStream("b", "/ip4/127.0.0.1/tcp/1", *streams), own, None)
             await outcome
 
     loop.run(meet(), 60)
@@ -117,21 +120,21 @@ def test_a_relayed_connection_carries_nothing():
 
 def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
     async def knock():
-        listener, other = grpc_link.Listener(["127.0.0.1"]), grpc_link.Listener(["127.0.0.1"])
-        await listener.start(), await other.start()
-        with listener.invite() as (invitation, guest):
+        listener, other = grpc_link.GrpcRoute(), grpc_link.GrpcRoute()
+        await listener.listen(["127.0.0.1"], 0), await other.listen(["127.0.0.1"], 0)
+        with listener.offer() as (offer, taken):
             for forged in (
-                grpc_link.Invitation(invitation.port, other.profile.certificate, invitation.token),
-                grpc_link.Invitation(invitation.port, invitation.certificate, b"guess"),
+                DirectOffer(offer.port, other.listener.certificate, offer.token),
+                DirectOffer(offer.port, offer.certificate, b"guess"),
             ):
                 with pytest.raises(LinkError):
-                    await grpc_link.dial("127.0.0.1", forged)
-            dialing = asyncio.create_task(grpc_link.dial("127.0.0.1", invitation))
-            await (await guest).write(b"at once")  # while the listener's greeting is still being written
+                    await other.dial("127.0.0.1", forged)
+            dialing = asyncio.create_task(other.dial("127.0.0.1", offer))
+            await (await taken).write(b"at once")  # while the listener's greeting is still being written
             assert await (await dialing).read() == b"at once"
             with pytest.raises(LinkError):
-                await grpc_link.dial("127.0.0.1", invitation)
-        for each in (dialing.result(), guest.result()):
+                await other.dial("127.0.0.1", offer)
+        for each in (dialing.result(), taken.result()):
             await each.close()
         await listener.stop(), await other.stop()
 

@@ -23,7 +23,7 @@ from tests.helpers import PATIENCE, eventually, is_gone, step_all, wait_for_link
 
 
 def daemon_of(node):
-    return psutil.Process(running_host(node).overlay._daemon._process.pid)
+    return psutil.Process(running_host(node).network._daemon._process.pid)
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_peers_that_seed_alike_still_meet(run, swarm):
     for _ in range(3):
         random.seed(0)
         nodes.append(swarm.add_node())
-    assert len({running_host(node).overlay._dht.node_id for node in nodes}) == 3
+    assert len({running_host(node).network._dht.node_id for node in nodes}) == 3
     assert len(step_all([run.averager([], dht=node, **exactly(3)) for node in nodes])[0]) == 3
 
 
@@ -148,14 +148,14 @@ def test_a_dead_daemon_fails_the_step_with_the_cause(run, swarm):
 
 
 def test_a_lookup_sees_records_that_came_after_an_earlier_lookup(swarm):
-    reader, *writers = [running_host(swarm.add_node()).site.records for _ in range(8)]
+    reader, *writers = [running_host(swarm.add_node()).records for _ in range(8)]
     for count, writer in enumerate(writers, 1):
         loop.run(writer.publish("key", b"here"))
         eventually(lambda count=count: len(loop.run(reader.fetch("key"))) == count)
 
 
 def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
-    overlay = running_host(swarm.add_node()).overlay
+    overlay = running_host(swarm.add_node()).network
     control = overlay._p2p._client.control
 
     async def cancel_calls_at_every_stage():
@@ -173,7 +173,7 @@ def test_cancelled_dht_calls_do_not_kill_the_reader(swarm):
 
 
 def test_cancelled_lookups_leave_no_error_in_the_log_but_other_lost_tasks_do(swarm, caplog):
-    overlay = running_host(swarm.add_node()).overlay
+    overlay = running_host(swarm.add_node()).network
 
     async def cancel_lookups_at_every_stage():
         for turns in range(20):

@@ -7,20 +7,23 @@ from msgspec.structs import replace
 from averaging import DiLoCo, LocalSGD, RunStoppedError, SyncGradients
 from averaging.protocol.run.orders import Order
 from averaging.roles.helper import Helper
+from tests import helpers
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish, through_a_file
 from tests.helpers import PATIENCE, eventually, output_of, start_script, together
+
+pytestmark = pytest.mark.simulated
 
 NAMES = ["Ada", "Bob"]
 
 
 def history_of(trainee):
-    return trainee.handle._trainer.history
+    return helpers.history_of(trainee.handle)
 
 
 def order(public, team, *arguments):
-    before = [history_of(each).heard_order for each in team]
+    before = [history_of(each)._heard_order for each in team]
     assert public.command("control", *arguments).exit_code == 0
-    eventually(lambda: all(history_of(each).heard_order != old for each, old in zip(team, before, strict=True)))
+    eventually(lambda: all(history_of(each)._heard_order != old for each, old in zip(team, before, strict=True)))
 
 
 def train(team, steps):
@@ -69,7 +72,7 @@ def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, caplog, s
         order(public, team, "--stop")
         [each.result(PATIENCE) for each in loops]
     assert_one_model(team)
-    assert history_of(team[0]).progress.order.lr_scale == 0.5
+    assert history_of(team[0]).known.progress.order.lr_scale == 0.5
 
 
 def test_an_order_survives_a_keepers_restart_and_does_not_bind_a_new_run_of_that_name(public, tmp_path, monkeypatch):
@@ -86,7 +89,7 @@ def test_an_order_survives_a_keepers_restart_and_does_not_bind_a_new_run_of_that
         bob = public.join("Bob", SyncGradients(), 1)
         finish([bob], range(3, 5))
         assert_one_model([ada, bob])
-        assert history_of(bob).progress.credit == {"Ada": 12, "Bob": 8}
+        assert history_of(bob).known.progress.credit == {"Ada": 12, "Bob": 8}
         bob.handle.shutdown()
     afresh, reference = public.join("Cy", SyncGradients()), Trainee()
     afresh.train(range(3)), reference.train(range(3))
@@ -97,18 +100,18 @@ def test_an_old_or_forged_order_changes_nothing(public):
     team = public.team(SyncGradients(), NAMES)
     train(team, [0])
     order(public, team, "--lr-scale", 0)
-    old = history_of(team[0]).heard_order
+    old = history_of(team[0])._heard_order
     order(public, team, "--lr-scale", 2)
     train(team, [1])
-    current = history_of(team[0]).progress.order
+    current = history_of(team[0]).known.progress.order
     for step, shown in enumerate([old, replace(old, serial=2 * old.serial), Order(old.lineage, 0, serial=1 << 61)], 2):
-        history_of(team[1]).heard_order, history_of(team[1])._carried_serial = shown, 0
+        history_of(team[1])._heard_order, history_of(team[1])._carried_serial = shown, 0
         train(team, [step])
-        assert history_of(team[0]).progress.order == current and current.lr_scale == 2
+        assert history_of(team[0]).known.progress.order == current and current.lr_scale == 2
 
     saved = through_a_file(team[0].handle.state_dict())
     team[0].handle.load_state_dict(saved)
-    assert history_of(team[0]).progress.order == current
+    assert history_of(team[0]).known.progress.order == current
     saved["metadata"]["counters"]["order"][2] = "stopped"
     team[0].handle.load_state_dict(saved)
     assert not history_of(team[0]).is_halted

@@ -18,6 +18,8 @@ from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish
 from tests.helpers import eventually, roster_of, session_of, wait_for_links
 
+pytestmark = pytest.mark.simulated
+
 ORGANISER = Organiser("pmo1_" + "07" * 32)
 INVITATION = ORGANISER.invite("run", "Ada", ["/ip4/127.0.0.1/tcp/1/p2p/x"])
 

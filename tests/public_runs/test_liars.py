@@ -1,18 +1,21 @@
 import logging
 import time
 
-import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.protocol.round import audit
+from averaging.protocol.run.news import StateInstalled
 from averaging.roles.helper import Helper
 from averaging.rounds.audit.auditor import Auditor
+from averaging.testing.liars import corrupt
 from averaging.transfer.stored import copies_in
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
-from tests.helpers import all_same, copies, eventually, random, roster_of, together, wait_for_links
+from tests.helpers import all_same, copies, eventually, history_of, random, roster_of, together, wait_for_links
+
+pytestmark = pytest.mark.simulated
 
 NAMES = ["Ada", "Bob", "Cy", "Eve"]
 
@@ -64,7 +67,7 @@ def test_a_false_mean_is_never_applied_and_its_reducer_is_named_and_left_out(pub
 @pytest.mark.parametrize(("factor", "spot_checks"), [(1.001, 1 << 60), (1 + 1e-9, 1)], ids=["sketch", "spot check"])
 def test_a_small_lie_is_caught(public, caplog, monkeypatch, factor, spot_checks):
     *honest, liar = public.team(SyncGradients(), NAMES, WIDE, min_peers=3, min_matchmaking_time=10)
-    roster_of(liar.handle).site.tap.forge = lambda mean: (np.frombuffer(mean) * factor).data.cast("B")
+    corrupt(liar.handle.node.host, lambda mean: mean.mul_(factor))
     monkeypatch.setattr(audit, "SPOT_CHECKS", spot_checks)
     train_beside([liar], honest, [0])
     assert_named(caplog, [liar])
@@ -110,10 +113,6 @@ def test_honest_peers_pass_every_sketch_and_every_second_reduction(public, caplo
     assert compared and not [each for each in caplog.records if each.levelno >= logging.WARNING]
 
 
-def history_of(trainee):
-    return trainee.handle._trainer.history
-
-
 @pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(1)], ids=lambda each: each.name)
 def test_a_false_state_at_the_true_position_is_refused(public, caplog, strategy):
     *honest, liar = team = public.team(strategy, NAMES[1:])
@@ -133,13 +132,14 @@ def test_a_false_state_at_the_true_position_is_refused(public, caplog, strategy)
 def test_a_member_that_claims_to_be_ahead_sets_no_model_of_a_peer_a_joiner_or_a_keeper(public, caplog, tmp_path):
     *honest, liar = team = public.team(SyncGradients(), NAMES, min_peers=3, min_matchmaking_time=10)
     together(lambda each: each.train(range(2)), team)
-    with liar.handle._trainer._controller.history() as history, torch.no_grad():
-        liar.weights[0].fill_(7)
-        liar.handle._trainer.safepoints.touch()
-        history.progress = replace(
-            history.progress, position=replace(history.progress.position, samples=1e9, id=bytes(16))
-        )
-    eventually(lambda: all(history_of(each).catch_up.donors() for each in honest))
+    liar.weights[0].data.fill_(7)
+    trainer = liar.handle._trainer
+    trainer.safepoints.touch()
+    progress = trainer.historian.view.progress
+    trainer.historian.post(
+        StateInstalled(replace(progress, position=replace(progress.position, samples=1e9, id=bytes(16))))
+    )
+    eventually(lambda: all(history_of(each.handle).catch_up.donors() for each in honest))
     before = copies(honest[0].weights)
     honest.append(public.join("Di", SyncGradients(), 3, min_peers=4))
     assert all_same([before, honest[-1].weights])

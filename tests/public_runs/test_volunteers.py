@@ -16,6 +16,8 @@ from peers.timeouts import BURST_SECONDS
 from tests.averaging.strategies.trainee import Trainee, through_a_file
 from tests.helpers import roster_of, session_of, together, wait_for_links
 
+pytestmark = pytest.mark.simulated
+
 
 @pytest.mark.parametrize(
     "strategy",

@@ -1,1 +1,1 @@
-"""The real protocol code on a simulated network, in virtual time. A seed fixes everything that happens."""
+"""Faults by the thousand, in virtual time. `world` runs the round protocol alone, and `run` the whole product."""

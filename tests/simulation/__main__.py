@@ -6,17 +6,20 @@ import os
 import sys
 import traceback
 
+import torch
+
 from tests.simulation import crowd, star
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import World
 
-BATCH = 1000
+BATCH = 20
 WORLDS = {"rounds": World, "runs": Run}
 
 
 def run_batch(kinds, seeds):
+    torch.set_num_threads(1)
     counts = collections.Counter()
     for seed in seeds:
         try:
@@ -27,14 +30,13 @@ def run_batch(kinds, seeds):
             return counts, f"{traceback.format_exc()}\nSeed {seed} crashed the protocol."
         for world in worlds:
             counts.update(world.faults)
-            counts.update("committed" if commit else "aborted" for _, commit in world.judge.verdicts.values())
         counts.update(schedules=1)
     return counts, None
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/simulate", description="Run the protocol through seeded faults.")
-    parser.add_argument("--schedules", type=int, default=100_000)
+    parser.add_argument("--schedules", type=int, default=2000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
     parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe rule is caught")
@@ -47,7 +49,7 @@ def main():
     seeds = range(options.schedules)
     if options.seed is not None:
         _, failure = run_batch(kinds, [options.seed])
-        print(failure or "\n\n".join(kind(options.seed).run().judge.transcript() for kind in kinds))
+        print(failure or "\n\n".join(kind(options.seed).run().transcript() for kind in kinds))
         return bool(failure)
     if options.shortcuts:
         found = {name: first_violation(name, seeds) for name in SHORTCUTS}

@@ -1,12 +1,14 @@
-"""A large swarm of real `Participant`s on the real grid, each with one number to average."""
+"""A large swarm of real `Participant`s in groups, linked to their hubs, each with one number to average."""
 
 import collections
 import gc
+import itertools
 import math
 import random
 
-from averaging.protocol.round import events, grid
+from averaging.protocol.round import events
 from averaging.protocol.round.participant import Participant
+from averaging.protocol.round.topology import Topology, chosen
 from averaging.protocol.wire.messages import Offer
 from tests.simulation.network import Clock
 
@@ -17,22 +19,19 @@ class Crowd:
     def __init__(self, size, group_size, seed=0):
         self._rng, self._clock, self._group_size = random.Random(seed), Clock(), group_size
         self.values = {f"p{self._rng.randbytes(6).hex()}": self._rng.gauss(0, 1) for _ in range(size)}
-        self._depths = {}
         self._link_up()
         self.messages, self.groups = collections.Counter(), {}
         self._live, self._timers, self._stepping = {}, {}, set()
 
     def _link_up(self):
-        names = set(self.values)
-        self._depths = {name: grid.depths_for(name, names - {name}, 2, self._group_size) for name in self.values}
+        self._reducers = chosen((), self.values.keys(), Topology().hubs)
         self.links = {name: {} for name in self.values}
-        for name, depths in self._depths.items():
-            for other in self.values:
-                if other != name and grid.are_neighbours(name, depths, other):
-                    self.links[name][other] = self.links[other][name] = None
+        for hub, other in itertools.product(sorted(self._reducers), self.values):
+            if hub != other:
+                self.links[hub][other] = self.links[other][hub] = None
 
     def _request(self, name):
-        return events.Begin(Offer(), (), b"", target_size=self._group_size, timeout=60)
+        return events.Begin(Offer(), Topology(target=self._group_size), timeout=60)
 
     def _before_steps(self):
         pass
@@ -44,6 +43,15 @@ class Crowd:
         """The root mean square distance from the mean."""
         mean = sum(self.values.values()) / len(self.values)
         return math.sqrt(sum((value - mean) ** 2 for value in self.values.values()) / len(self.values))
+
+    def contributor_costs(self):
+        """Return the most links, and the most messages in the last round, of a peer that is no hub."""
+        others = self._live.keys() - self.hubs
+        return max(len(self.links[name]) for name in others), max(self.messages[name] for name in others)
+
+    @property
+    def hubs(self):
+        return self._reducers
 
     def round(self, failing=0.0):
         """Every peer steps once. Those that fail crash at some point of it, and restart later with their old value."""
@@ -67,7 +75,7 @@ class Crowd:
     def _start(self, name):
         self._live[name] = Participant(name, random.Random(self._rng.random()), self._clock.now)
         self._timers[name] = math.inf
-        self._handle(name, events.Regridded(self._depths.get(name, grid.UNDIVIDED)))
+        self._handle(name, events.Reseated(name in self._reducers))
         for other in self.links[name]:
             if other in self._live:
                 self._handle(name, events.PeerUp(other))
@@ -112,7 +120,7 @@ def report():
             shrunk.append(f"{before / crowd.spread():.0f}")
         print(
             f"{size} peers, groups of {group_size}, {failing:.0%} fail: "
-            f"{sum(map(len, crowd.links.values())) / size:.0f} links, {crowd.messages.total() / size:.0f} messages a "
-            f"round, spread divided by {', '.join(shrunk)}",
+            f"a contributor has {crowd.contributor_costs()} links and messages a round, "
+            f"spread divided by {', '.join(shrunk)}",
             flush=True,
         )

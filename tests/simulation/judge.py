@@ -15,19 +15,11 @@ class ViolationError(AssertionError):
         self.seed, self.reason = seed, reason
 
 
-def went_back(before, after):
-    """Samples never fall within an origin, and steps never fall from one origin to another."""
-    if before.origin and before.origin == after.origin:
-        return after.samples < before.samples
-    return after.steps < before.steps and before.id != after.id
-
-
 class Judge:
     def __init__(self, seed, clock):
         self._seed, self._clock, self._log = seed, clock, []
         self.verdicts = {}
         self._plans, self._rounds_by_ticket, self._digests = {}, {}, collections.defaultdict(dict)
-        self._models, self._progress = collections.defaultdict(dict), {}
 
     def note(self, who, what):
         self._log.append((self._clock.now, who, what))
@@ -42,22 +34,6 @@ class Judge:
         self.require(ticket not in self._rounds_by_ticket, f"{peer} used a ticket twice")
         self._rounds_by_ticket[ticket] = plan.round_id
 
-    def on_seated(self, peer, plan, model):
-        """Drift cannot be seen without a fingerprint, so then only the lineage must be the same."""
-        is_checked = bool(plan.seats[plan.peers.index(peer)].offer.claim.fingerprint)
-        for other, (theirs, was_checked) in self._models[plan.round_id].items():
-            is_same = theirs == model if is_checked and was_checked else theirs.lineage == model.lineage
-            self.require(is_same, f"seated apart: {peer} has {model}, and {other} has {theirs}")
-        self._models[plan.round_id][peer] = model, is_checked
-
-    def had_other_models(self, round_id):
-        return len({model for model, _ in self._models[round_id].values()}) > 1
-
-    def on_progress(self, peer, progress):
-        before, self._progress[peer] = self._progress.get(peer, progress.position), progress.position
-        if before is not progress.position and went_back(before, progress.position):
-            self.require(False, f"went back: {peer} was at {before}, and now is at {progress.position}")
-
     def on_reduced(self, peer, round_id, digest):
         self._digests[round_id][peer] = digest
 
@@ -71,9 +47,6 @@ class Judge:
             digests = self._digests[round_id]
             is_whole = len(digests) == len(self._plans[round_id].seats) and len(set(digests.values()) - {b""}) == 1
             self.require(is_whole, f"{peer} committed a round without every member holding the same result")
-
-    def count(self, kind):
-        return sum(isinstance(what, kind) for *_, what in self._log)
 
     def transcript(self):
         return "\n".join(f"{time:9.3f}  {who}  {_brief(what)}" for time, who, what in self._log)

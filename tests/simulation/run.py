@@ -1,118 +1,251 @@
-"""One training run: peers join, train and flush through a storm of faults, and must end level once it is over."""
+"""One training run of the product itself: peers join, train and flush through a storm of faults, and must end level.
 
+The trainers, the keeper and the assistant are the ones that ship, on a network in memory and in virtual time.
+"""
+
+import collections
+import contextlib
+import logging
+import random
+import string
+import tempfile
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients, attach
+from averaging.protocol.run import news
+from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import best_of
-from averaging.protocol.run.progress import Rules
-from tests.simulation.judge import went_back
-from tests.simulation.trainer import SimulatedKeeper, SimulatedTrainer
-from tests.simulation.world import CLIENT, FAULTS, NODE, PROGRESS_SECONDS, World
+from averaging.roles.helper import Helper
+from averaging.testing import Internet, LocalSwarm
+from averaging.transfer.stored import copies_in
+from tests.helpers import history_of
+from tests.simulation.judge import ViolationError
+from tests.simulation.virtual_time import VirtualTime
 
-RUN_FAULTS = [*FAULTS, "join", "drift", "exodus"]
-DELAYS = [None, None, (0, 0), (0, float("inf")), (1, 1)]  # synchronous, blocking, in the background, streaming
+RUN_FAULTS = ["crash", "freeze", "cut", "partition", "cancel", "join", "drift", "exodus"]
+STRATEGIES = {
+    "sync": SyncGradients(),
+    "blocking": DiLoCo(2),
+    "background": LocalSGD(2),
+    "streaming": DiLoCo(4, fragments=2, delay=1),
+}
+PHASES = [None, "announce", "contribute", "ready", "share"]
+PATIENCE = 300  # virtual seconds, for the peers to meet again and to flush
 
 
-class Run(World):
-    peer_class, fault_kinds, outsider_modes, sizes = SimulatedTrainer, RUN_FAULTS, [CLIENT], [2, 2, 3, 3, 3, 4]
+def went_back(before, after):
+    """Samples never fall within an origin, and steps never fall from one origin to another."""
+    if before.origin and before.origin == after.origin:
+        return after.samples < before.samples
+    return after.steps < before.steps and before.id != after.id
 
-    def __init__(self, seed):
-        super().__init__(seed)
-        rng = self.rng
-        self.is_ending, self.delays = False, rng.choice(DELAYS)
-        in_groups = self.delays == DELAYS[3] and rng.random() < 0.5
-        self.rules = Rules(
-            min_peers=rng.choice([1, 1, 2]),
-            target_group_size=2 if in_groups else None,
-            timeout=rng.choice([None, None, 1, 12]),
-            needs_one_group=not in_groups,
-            is_synchronous=self.delays is None,
-        )
-        self._download_seconds, self._download_failures = rng.choice([0.01, 0.5, 8]), rng.choice([0, 0, 0.5])
-        self.log_rounds = rng.choice([2, 100])
-        if rng.random() < 0.3:
-            self.add(kind=SimulatedKeeper)
+
+class Trainer(threading.Thread):
+    """An ordinary script. Its gradients pull two weights towards a target of its own."""
+
+    def __init__(self, world, name, node):
+        super().__init__(name=name, daemon=True)
+        self.node, self.handle, self.is_dead, self.error = node, None, False, None
+        self.drifts = self.gives_up = False
+        self.weights = [torch.full([3], world.rng.random()).requires_grad_() for _ in range(2)]
+        self._world, self._target, self._samples = world, world.rng.random(), world.rng.choice([1, 1, 50])
+        self._prior_steps = world.rng.choice([None] * 8 + [2, 400])  # some come from a plain checkpoint
+
+    def run(self):
+        world, optimizer = self._world, torch.optim.SGD(self.weights, 0.1, foreach=False)
+        try:
+            options = {"run": "run", "node": self.node, "trained_steps": self._prior_steps, **world.options}
+            self.handle = attach(optimizer, strategy=STRATEGIES[world.strategy], **options)
+        except AveragingError:
+            return world.kill(self)
+        try:
+            while not (world.is_ending or self.is_dead):
+                time.sleep(world.think_time())
+                with contextlib.suppress(AveragingError):  # the user goes on
+                    self._step(optimizer)
+            self.handle.flush()
+        except Exception as error:
+            self.error = error
+
+    def _step(self, optimizer):
+        if self.gives_up:
+            self.gives_up = False
+            return self.handle.flush(self._world.rng.choice([1, 20]))
+        self.weights[0].data += 0.01 * self.drifts
+        self.drifts = False
+        for each in self.weights:
+            each.grad = each.detach() - self._target
+        self.handle.record(samples=self._samples)
+        optimizer.step()
 
     @property
-    def trainers(self):
-        return [peer for peer in self.live if not self.is_keeper(peer.name)]
+    def position(self):
+        return history_of(self.handle).known.progress.position
 
-    def named(self, name):
-        return next(peer for peer in self.peers if peer.name == name)
 
-    def is_keeper(self, name):
-        return name == "A" and isinstance(self.peers[0], SimulatedKeeper)
+class Run(logging.Handler):
+    def __init__(self, seed):
+        super().__init__(logging.WARNING)
+        self.seed, self.rng = seed, random.Random(seed)
+        rng = self.rng
+        self.strategy = rng.choice(["sync", *STRATEGIES])
+        self.options = {"min_peers": rng.choice([1, 1, 2]), "timeout": rng.choice([None, None, 1, 12])}
+        self.options["target_group_size"] = rng.choice([None, 2]) if self.strategy == "background" else None
+        self.faults, self.installs, self.rounds = collections.Counter(), 0, set()
+        self.is_stormy, self.is_ending = True, False
+        self._homes = rng.choice([1, 1, 0.5, 0])  # the chance that a trainer is behind a router
+        self._trainers, self._log, self._violations = [], [], []
+        self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
 
-    def prior_steps(self):
-        """Some peers come from a plain checkpoint."""
-        return self.rng.choice([0] * 8 + [2, 400])
+    def run(self):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(VirtualTime(self.seed))
+            stack.enter_context(mock.patch.object(History, "handle", self._judged(History.handle)))
+            stack.enter_context(mock.patch.multiple(logging.getLogger("averaging"), handlers=[self], propagate=False))
+            self._swarm = stack.enter_context(LocalSwarm(0, internet=Internet()))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if self.rng.random() < 0.5 else None
+            if folder or self._homes:
+                options = {"assists": bool(self._homes), "keep_dir": folder, "keep_every": 3}
+                stack.enter_context(Helper(self._swarm.bootstrap, "run", **options))
+            stack.callback(lambda: [each.handle.shutdown() for each in self._trainers if each.handle])
+            self._storm()
+            self._calm(folder)
+        return self
+
+    @property
+    def live(self):
+        return [each for each in self._trainers if not each.is_dead]
 
     def think_time(self):
-        if self.is_stormy:
-            return self.rng.choice([0.01, 0.1, 0.6])
-        return max(0, self.faults_end - self.clock.now) / 3 + self.rng.uniform(1, 1.1)
+        return self.rng.choice([0.1, 0.3, 0.6]) if self.is_stormy else self.rng.uniform(1, 1.1)
 
-    def download_time(self):
-        return self.rng.uniform(0, self._download_seconds)
+    def add(self):
+        internet, name = self._swarm.internet, next(self._names)
+        node = self._swarm.add_node(network=internet.home() if self.rng.random() < self._homes else internet.server())
+        self._swarm.shape(node, delay=self.rng.choice([0.002, 0.02, 0.2]))
+        self._trainers.append(Trainer(self, name, node))
+        self.note(f"{name} starts as {node.peer_id}")
+        self._trainers[-1].start()
 
-    def download_fails(self):
-        return self.is_stormy and self.rng.random() < self._download_failures
+    def kill(self, trainer):
+        if not trainer.is_dead:
+            trainer.is_dead = True
+            self._swarm.kill(trainer.node)
 
-    def shares_old_snapshot(self):
-        """A donor gives further joiners the copy that it made for an earlier one."""
-        return self.is_stormy and self.rng.random() < 0.1
-
-    def new_id(self):
-        return self.rng.randbytes(16)
-
-    def inject(self, kind, victim, seconds):
-        if kind not in ("join", "drift", "exodus"):
-            return super().inject(kind, victim, seconds)
-        self.faults[kind] += 1
-        self.judge.note(victim.name, f"FAULT: {kind}")
-        if kind == "join":
+    def _storm(self):
+        """Each seed dwells on a few kinds of fault, which reaches corners that an even mix would not."""
+        rng = self.rng
+        kinds = rng.sample(RUN_FAULTS, rng.randint(1, 3))
+        for _ in range(rng.choice([2, 2, 3, 3, 3, 4])):
             self.add()
+            time.sleep(rng.choice([0, 0, 1]))
+        for _ in range(rng.randint(1, 4)):
+            time.sleep(rng.uniform(0, 3))
+            if self.live:
+                self._inject(rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12]))
+
+    def _inject(self, kind, victim, seconds):
+        swarm, at = self._swarm, self.rng.choice(PHASES)
+        self.faults[kind] += 1
+        self.note(f"FAULT: {kind} of {victim.name} at {at}, {seconds} s")
+        victim.drifts |= kind == "drift"
+        victim.gives_up |= kind == "cancel"
+        if kind == "crash":
+            swarm.kill(victim.node, at=at).add_done_callback(
+                lambda done: setattr(victim, "is_dead", not done.cancelled())
+            )
+        elif kind == "freeze":
+            swarm.freeze(victim.node, at=at)
+        elif kind == "cut":
+            swarm.disconnect(victim.node, at=at)
+        elif kind == "partition":
+            swarm.partition([victim.node, *(each.node for each in self.live if self.rng.random() < 0.3)], at=at)
         elif kind == "exodus":
-            for peer in self.trainers:
-                self.kill(peer)
-            self.clock.after(seconds, self.add)
-            self.faults_end = max(self.faults_end, self.clock.now + seconds)
-        else:
-            victim.drift = self.new_id().hex()[:4]
+            for each in self.live:
+                self.kill(each)
+        time.sleep(seconds if kind in RUN_FAULTS[:4] else 0)
+        swarm.resume(victim.node), swarm.heal()
+        if kind in ("join", "exodus"):
+            self.add()
 
-    def _calm(self):
-        self._end_storm()
-        self.rules.timeout = None
-        self.clock.run(max(self.clock.now, self.faults_end) + 1)
-        for _ in range(10):  # a newcomer gives up if its download fails
-            while len(self.trainers) < 2 or not any(peer.mode is NODE for peer in self.trainers):
+    def _calm(self, folder):
+        time.sleep(1)
+        self.note("the storm ends")
+        self.is_stormy, self.options["timeout"] = False, None
+
+        def have_met():
+            while len(self.live) < 2:  # a newcomer gives up if its download fails
                 self.add()
-            before = self.trainers
-            if self.clock.run(self.clock.now + 40, self._is_connected) and self.trainers == before:
-                break
-        kept = [peer.history.progress.position for peer in self.live]
-        self.judge.note("-", "everyone flushes")
+            ids = {str(each.node.peer_id) for each in self.live}
+            return all(
+                each.handle and len(ids & history_of(each.handle).view().statuses.keys()) == len(ids) - 1
+                for each in self.live
+            )
+
+        self._require(self._comes_true(have_met), "not level: the peers did not meet again")
+        for each in self.live:
+            history_of(each.handle).known.rules.timeout, each.gives_up = None, False
+        time.sleep(25)  # for a step or a flush that still has a timeout
+        kept = [each.position for each in self.live] + [each.position for each in (copies_in(folder) if folder else ())]
+        self.note("everyone flushes")
         self.is_ending = True
-
-        def waiting():
-            return [peer.name for peer in self.live if not peer.has_finished]
-
-        self.clock.run(self.clock.now + 2 * PROGRESS_SECONDS, lambda: not waiting())
-        self.judge.require(not waiting(), f"not level: the flush of {' '.join(waiting())} never ended")
-        ends = {(peer.model.fingerprint, peer.history.progress.position.samples) for peer in self.trainers}
-        self.judge.require(len(ends) == 1, f"not level: the peers ended on {ends}")
-        final, best = self.trainers[0].history.progress.position, best_of(kept)
+        have_ended = self._comes_true(
+            lambda: all(each.error or history_of(each.handle).has_flushed for each in self.live)
+        )
+        self._require(have_ended, "not level: a flush never ended")
+        errors = [f"{each.name}: {each.error!r}" for each in self.live if each.error]
+        self._require(not errors, f"not level: a flush failed after the healing: {errors}")
+        ends = {(str([w.tolist() for w in each.weights]), each.position.samples) for each in self.live}
+        self._require(len(ends) == 1, f"not level: the peers ended on {ends}")
+        final, best = self.live[0].position, best_of(kept)
         # An origin that has forked has no one count of steps, and peers that see only one fork judge by that one.
         has_fork_ahead = any(each.origin == final.origin != best.origin and each.steps >= best.steps for each in kept)
-        self.judge.require(
-            has_fork_ahead or not went_back(best, final), f"went back: the run ended at {final}, and had reached {best}"
-        )
+        self._require(has_fork_ahead or not went_back(best, final), f"went back: it ended at {final}, after {best}")
 
-    def _is_connected(self):
-        """Every peer has heard from all that it can reach, over links that will last."""
-        return all(
-            other.name in peer.links
-            and not peer.links[other.name].is_cut
-            and (other.name in peer.history.others.latest or peer.history.others.keepers.get(other.name))
-            and (self.is_keeper(peer.name) or peer.has_entered)
-            for peer in self.live
-            for other in self.live
-            if other is not peer and NODE in (peer.mode, other.mode)
-        )
+    def _comes_true(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (self._violations or condition()) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return time.monotonic() < deadline
+
+    def _judged(self, handle):
+        def judged(history, event):
+            before = history.known.progress.position
+            handle(history, event)
+            after = history.known.progress.position
+            if isinstance(event, news.RoundApplied):
+                self._judge_round(event.record)
+            if isinstance(event, news.RoundApplied | news.StateInstalled):
+                self.installs += isinstance(event, news.StateInstalled)
+                self.note(
+                    f"{type(event).__name__} to round {after.rounds}, {after.id.hex()[:4]}, {after.samples} samples"
+                )
+            if went_back(before, after):
+                self._violations.append(f"went back: a peer was at {before}, and now is at {after}")
+
+        return judged
+
+    def _judge_round(self, record):
+        """Drift cannot be seen without a fingerprint, so then only the position must be the same."""
+        self.rounds.add(record.digest)
+        claims = record.claims.values()
+        if len({each.position.id for each in claims}) > 1 or len({each.fingerprint for each in claims} - {b""}) > 1:
+            self._violations.append(f"seated apart: {list(claims)}")
+
+    def _require(self, condition, reason):
+        if self._violations or not condition:
+            raise ViolationError(self.seed, [*self._violations, reason][0], self.transcript())
+
+    def emit(self, record):
+        self.note(record.getMessage())
+
+    def note(self, text):
+        self._log.append(f"{time.monotonic() - 1000:9.2f}  {threading.current_thread().name[:4]:4}  {text}")
+
+    def transcript(self):
+        return "\n".join([f"{self.strategy} {self.options}", *self._log])

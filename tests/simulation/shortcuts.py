@@ -7,7 +7,7 @@ from averaging.protocol.round.commit import Commit
 from averaging.protocol.run import history
 from averaging.protocol.run.catch_up import CatchUp
 from averaging.protocol.run.history import History
-from tests.simulation import trainer
+from averaging.training import trainer
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run
 from tests.simulation.world import World

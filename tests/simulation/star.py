@@ -2,8 +2,9 @@
 
 import collections
 
-from averaging.limits import LEAST_HUBS, MAX_MEMBERS
+from averaging.limits import LEAST_HUBS
 from averaging.protocol.round import events, topology
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.messages import Offer
 from tests.simulation.crowd import DELAY, Crowd
 
@@ -15,19 +16,15 @@ class Star(Crowd):
         super().__init__(size, None, seed)
 
     def _link_up(self):
-        self.links = {name: {} for name in self.values}
+        self.links, self._reducers = {name: {} for name in self.values}, set()
 
     def _request(self, name):
         offer = Offer(hubs=LEAST_HUBS, measured_rate=self._rates(name))
-        return events.Begin(offer, (), b"", largest=MAX_MEMBERS, timeout=90)
+        return events.Begin(offer, Topology(in_groups=False), timeout=90)
 
     def round(self, failing=0.0):
         self.plans.clear()
         super().round(failing)
-
-    def _start(self, name):
-        super()._start(name)
-        self._handle(name, events.Reseated(False))
 
     def _before_steps(self):
         self._follow_the_hubs()
@@ -62,11 +59,6 @@ class Star(Crowd):
     @property
     def hubs(self):
         return self._hubs
-
-    def contributor_costs(self):
-        """Return the most links, and the most messages in the last round, of a peer that is no hub."""
-        others = self._live.keys() - self._hubs
-        return max(len(self.links[name]) for name in others), max(self.messages[name] for name in others)
 
 
 def report():

@@ -21,7 +21,7 @@ def test_links_and_messages_do_not_grow_from_100_to_1000_peers():
         crowd = Crowd(size, 8)
         crowd.round()
         assert len(crowd.groups) == size
-        costs.append((sum(map(len, crowd.links.values())) / size, crowd.messages.total() / size))
+        costs.append(crowd.contributor_costs())
     assert all(large < 1.3 * small for small, large in zip(*costs, strict=True))
 
 
@@ -57,13 +57,3 @@ def test_the_best_connected_peers_become_the_hubs_and_stay():
     for _ in range(10):
         star.round()
     assert star.hubs == fast
-
-
-def test_peers_that_are_at_other_turns_fall_into_step():
-    crowd = Crowd(80, 4)
-    crowd.round()
-    for number, participant in enumerate(crowd._live.values()):
-        participant._attendance.turn = [0, 0, 0, 1, 2, 2, 3][number % 7]
-    for _ in range(6):
-        crowd.round()
-    assert len(crowd.groups) == 80 and len({each._attendance.turn for each in crowd._live.values()}) == 1

@@ -6,6 +6,7 @@ import random
 import string
 
 from averaging.protocol.round import events
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.messages import AveragingMode
 from peers.timeouts import SILENCE_SECONDS
 from tests.simulation.judge import Judge
@@ -21,13 +22,6 @@ PROGRESS_SECONDS = 60.0
 
 
 class World:
-    peer_class, fault_kinds, outsider_modes, sizes = (
-        SimulatedPeer,
-        FAULTS,
-        [CLIENT, CLIENT, AUX],
-        [2, 3, 3, 4, 4, 4, 5, 6],
-    )
-
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.network = Network(self.rng)
@@ -43,8 +37,8 @@ class World:
     def live(self):
         return [peer for peer in self.peers if peer.is_alive]
 
-    def add(self, mode=NODE, kind=None):
-        peer = (kind or self.peer_class)(self, next(self._names), mode)
+    def add(self, mode=NODE):
+        peer = SimulatedPeer(self, next(self._names), mode)
         for other in self.live:
             self.clock.after(self.network.delay(), self.network.connect, other, peer)
         self.peers.append(peer)
@@ -56,19 +50,22 @@ class World:
         self._calm()
         return self
 
+    def transcript(self):
+        return self.judge.transcript()
+
     def _storm(self):
         """Each seed dwells on a few kinds of fault and message, which reaches corners that an even mix would not."""
-        rng, size = self.rng, self.rng.choice(self.sizes)
+        rng, size = self.rng, self.rng.choice([2, 3, 3, 4, 4, 4, 5, 6])
         self.target_size = rng.choice([None, size, size, size, max(2, size - 1)])
         self.is_stormy, self.network.slow_chance = True, rng.choice([0, 0.05, 0.2, 0.4])
-        self._kinds, self._faults_left = rng.sample(self.fault_kinds, rng.randint(1, 3)), rng.randint(1, 5)
+        self._kinds, self._faults_left = rng.sample(FAULTS, rng.randint(1, 3)), rng.randint(1, 5)
         self._chances = {kind: rng.choice([0.05, 0.15, 0.4]) for kind in ["Ready", *rng.sample(TARGETS, 4)]}
         self._lag_chance = rng.choice([0, 0.3, 0.5])
         if rng.random() < 0.15:  # ballots that race the last Readys
             self._kinds, self._chances, self._lag_chance = ["cut"], {"Ready": 0.15}, 0.7
         outsiders = rng.choice([0, 0, 0.3, 0.6])
         for rank in range(size):
-            self.add(rng.choice(self.outsider_modes) if rank and rng.random() < outsiders else NODE)
+            self.add(rng.choice([CLIENT, CLIENT, AUX]) if rank and rng.random() < outsiders else NODE)
         self.clock.run(40, lambda: len(self.judge.verdicts) >= 3 or not self._faults_left)
 
     def _end_storm(self):
@@ -94,7 +91,7 @@ class World:
 
     def request(self, offer):
         timeout = self.rng.choice([None, None, None, 0.05, 1, 12]) if self.is_stormy else None
-        return events.Begin(offer, (), b"same", target_size=self.target_size, timeout=timeout)
+        return events.Begin(offer, Topology(target=self.target_size), (), b"same", timeout=timeout)
 
     def think_time(self):
         if self.is_stormy:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from averaging import arguments
+from averaging.codecs.choosing import codec_for
 from averaging.compat.optimizer import grad_scaler as scaling
 from averaging.compat.optimizer.accumulator import Accumulator
 from averaging.compat.optimizer.delayed import DelayedStep
@@ -27,7 +28,7 @@ from averaging.training.attachment import Attachment, trainer_of
 from averaging.training.entering import Entry, Setup
 from averaging.training.trainer import Trainer
 from peers.node import Node, never_listens
-from peers.transport.libp2p import HivemindDHT
+from peers.transport.hivemind_parts import HivemindDHT
 
 logger = logging.getLogger(__name__)
 
@@ -141,9 +142,9 @@ class Optimizer(torch.optim.Optimizer):
         )
         self._statistics = arguments.names(average_opt_statistics)
         self._options = SessionOptions(
-            compression=arguments.codec(state_averaging_compression)
+            compression=codec_for(state_averaging_compression)
             if use_local_updates
-            else arguments.codec(grad_compression, "GRADIENT"),
+            else codec_for(grad_compression, "GRADIENT"),
             client_mode=self.client_mode or never_listens(dht),
             **{key: value for key, value in (averager_opts or {}).items() if key in _AVERAGER_OPTIONS},
         )

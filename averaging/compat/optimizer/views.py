@@ -12,7 +12,7 @@ from averaging.compat.optimizer.epochs import Epochs
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire.messages import AveragingMode
 from averaging.training.trainer import Trainer
-from peers.transport.libp2p import PeerID, PerformanceEMA
+from peers.transport.hivemind_parts import PeerID, PerformanceEMA
 
 
 @dataclass
@@ -72,8 +72,8 @@ class Tracker:
     def global_progress(self) -> GlobalProgress:
         trainer = self._trainer()
         local = self.local_progress
-        own = trainer.history.progress.position
-        others = trainer.others()
+        own = trainer.historian.view.progress.position
+        others = trainer.historian.view.statuses.values()
         best = best_of([own, *(each.position for each in others if not each.is_loading)])
         ahead = best.rounds - own.rounds if best.descends_from(own) else max(best.rounds, best.steps - own.steps)
         samples = sum(each.samples for each in others if each.position == best) + local.samples_accumulated * (
@@ -118,7 +118,7 @@ class StateAverager:
 
     @property
     def averaging_in_progress(self) -> bool:
-        return self._trainer().history.has_round
+        return self._trainer().historian.view.has_round
 
     @property
     def allow_state_sharing(self) -> bool:

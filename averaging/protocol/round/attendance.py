@@ -1,13 +1,11 @@
 """Who is linked, who is looking for a group, and how long each is worth waiting for."""
 
-import statistics
 from dataclasses import dataclass
 
-from averaging.protocol.round import grid
 from averaging.protocol.run.positions import Position, Status, best_of
-from averaging.protocol.wire.fields import NEVER, Depths
-from averaging.protocol.wire.messages import TURNS, Announce, Decline
-from averaging.timeouts import QUIET_SECONDS, TURN_MEMORY_SECONDS
+from averaging.protocol.wire.fields import NEVER
+from averaging.protocol.wire.messages import Announce, Decline
+from averaging.timeouts import QUIET_SECONDS
 
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
 MAX_ABSENCES = 8
@@ -19,14 +17,10 @@ ASSISTANT, VETERAN, NEWCOMER, CLIENT = range(4)
 @dataclass
 class Attendee:
     is_assistant: bool
-    closeness: Depths
     announce: Announce | None = None
     follows_another: bool = False  # so there is no use in joining it
     absences: int = 0
     announced_lately: bool = False  # since our own last plan
-    announced_at: float = float("-inf")
-    turn: int = 0
-    depths: Depths = grid.UNDIVIDED
     is_loading: bool = False
     is_away: bool = False
     due_from: float = float("-inf")  # when it finished loading
@@ -35,44 +29,30 @@ class Attendee:
 
 
 class Attendance:
-    def __init__(self, me: str, now: float) -> None:
+    def __init__(self, now: float) -> None:
         self.peers: dict[str, Attendee] = {}
         self.leaders: set[str] = set()  # whose last announcement says that they could lead
-        self._gridded: set[str] = set()
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
         self.unlinked: set[str] = set()  # they lacked a link in our last plan, so waiting would not bring one
-        self.turn = 0  # picks the axis of a divided swarm
-        self.depths = grid.UNDIVIDED
-        self._me = me
         self._most_peers = 0
         self._members = 0
         self._last_arrival = now
-        self._cells: dict[tuple[int, int], dict[str, Attendee]] = {}  # by axis and depth, until the roster changes
 
     def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
-        self._cells.clear()
-        self.peers[peer] = Attendee(is_assistant, grid.closeness(self._me, peer))
+        self.peers[peer] = Attendee(is_assistant)
         self._members += not is_assistant
         self._most_peers = max(self._most_peers, self._members)
         self._last_arrival = now
 
     def on_down(self, peer: str) -> None:
-        self._cells.clear()
         self._members -= not self.peers.pop(peer).is_assistant
         self.leaders.discard(peer)
-        self._gridded.discard(peer)
 
-    def on_announce(self, peer: str, announce: Announce, now: float) -> None:
+    def on_announce(self, peer: str, announce: Announce) -> None:
         attendee = self.peers[peer]
-        if announce.depths != attendee.depths:
-            self._cells.clear()
         (self.leaders.discard if announce.tier == CLIENT else self.leaders.add)(peer)
-        (self._gridded.add if any(announce.depths) else self._gridded.discard)(peer)
         attendee.announce = announce
-        attendee.turn = announce.turn
-        attendee.depths = announce.depths
         attendee.announced_lately = True
-        attendee.announced_at = now
         attendee.follows_another = False
         attendee.absences = 0
         attendee.due_from = float("-inf")
@@ -96,49 +76,12 @@ class Attendance:
 
     def on_grouped(self, tickets: dict[str, bytes]) -> None:
         self.is_veteran = True
-        for peer, attendee in self.cell().items():
+        for peer, attendee in self.peers.items():
             if peer in tickets:
                 self.on_withdraw(peer, tickets[peer])
             elif not (attendee.announce or attendee.announced_lately):
                 attendee.absences = min(MAX_ABSENCES, attendee.absences + 1)
             attendee.announced_lately = False
-
-    def cell(self) -> dict[str, Attendee]:
-        """Return the peers that we meet in this turn. Where two disagree on the grid, the finer cut holds."""
-        axis = self.turn % grid.AXES
-        own = self.depths[axis]
-        if (axis, own) not in self._cells:
-            self._cells[axis, own] = {
-                peer: each for peer, each in self.peers.items() if own <= each.closeness[axis] >= each.depths[axis]
-            }
-        return self._cells[axis, own]
-
-    def turns_ahead(self, attendee: Attendee) -> int:
-        """Turns do not matter in a swarm that is not divided."""
-        if attendee.turn == self.turn or not (any(self.depths) or any(attendee.depths)):
-            return 0
-        ahead = attendee.turn - self.turn
-        return ahead if abs(ahead) <= TURNS // 2 else ahead - TURNS * (1 if ahead > 0 else -1)
-
-    def catch_up(self, now: float) -> bool:
-        """Move on to the turn that most of our cell has reached, and return whether that is a later one."""
-        if not (any(self.depths) or self._gridded):
-            return False
-        ahead = max(0, statistics.median_low(self._turns_in_cell(now)))
-        self.turn = (self.turn + ahead) % TURNS
-        return ahead > 0
-
-    def on_committed(self, now: float) -> None:
-        """A few peers that are ahead of their cell stay where they are, until it comes to them."""
-        if any(self.depths) and statistics.median_high(self._turns_in_cell(now)) >= 0:
-            self.turn = (self.turn + 1) % TURNS
-
-    def _turns_in_cell(self, now: float) -> list[int]:
-        lately = now - TURN_MEMORY_SECONDS
-        return [
-            0,
-            *(self.turns_ahead(each) for each in self.cell().values() if each.announce or each.announced_at > lately),
-        ]
 
     def patience_for(self, peer: str, schema_digest: bytes) -> float:
         """Return the fraction of the wait for stragglers that `peer` gets."""
@@ -146,7 +89,6 @@ class Attendance:
         if (
             attendee.is_away
             or (attendee.declined and attendee.declined.schema_digest == schema_digest)
-            or self.turns_ahead(attendee) > 0
             or (attendee.announce and attendee.announce.schema_digest != schema_digest)
         ):
             return 0.0

@@ -42,19 +42,19 @@ class Findings:
         if not self.mismatches:
             return False
         may_fit = 1 + len(self.attendance.peers.keys() - self.mismatches.keys())
-        return may_fit < self.request.min_size and may_fit <= len(self.mismatches)
+        return may_fit < self.request.topology.least and may_fit <= len(self.mismatches)
 
     def is_usual(self, seconds: float) -> bool:
         """Return whether this is only a wait for peers that are starting, or that are slower."""
         members = 1 + sum(not attendee.is_assistant for attendee in self.attendance.peers.values())
-        patience = MAX_STRAGGLER_SECONDS if members >= self.request.min_size else USUAL_START_SECONDS
+        patience = MAX_STRAGGLER_SECONDS if members >= self.request.topology.least else USUAL_START_SECONDS
         return seconds < patience and not (self.mismatches or self.shunned or self.last_abort)
 
     def summary(self) -> str:
         peers = self.attendance.peers
         states = [f"{peer} {self._state(peer)}" for peer in itertools.islice(peers, MAX_LISTED)]
         seen = f"{len(peers)} other peer(s) in this run: {'; '.join(states)}" if peers else "no other peer in this run"
-        summary = f"A group needs {self.request.min_size} members, and this peer sees {seen}."
+        summary = f"A group needs {self.request.topology.least} members, and this peer sees {seen}."
         if not peers:
             summary += " Check that all peers use the same run name (prefix), and initial peers from one swarm."
         if not peers and self.request.offer.mode is AveragingMode.CLIENT:

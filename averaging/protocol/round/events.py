@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
-from averaging.limits import MAX_GROUP
 from averaging.protocol.round.bans import Blame
-from averaging.protocol.wire.fields import Depths, Schema
+from averaging.protocol.round.topology import Topology
+from averaging.protocol.wire.fields import Schema
 from averaging.protocol.wire.messages import CommitMessage, MatchMessage, Offer, Plan
 
 
@@ -14,19 +14,13 @@ class Begin:
     """The user asks for a step."""
 
     offer: Offer
+    topology: Topology
     schema: Schema = ()
     schema_digest: bytes = b""
-    min_size: int = 2
-    target_size: int | None = None
     straggler_wait: float = 5.0
     timeout: float | None = None
     retry: bool = True
     avoided: frozenset[str] = frozenset()  # peers not to sit with
-    largest: int = MAX_GROUP
-
-    @property
-    def max_size(self) -> int:
-        return max(self.min_size, min(self.target_size or self.largest, self.largest))
 
 
 @dataclass(frozen=True)
@@ -58,13 +52,6 @@ class PeerDown:
 
     peer: str
     reason: str
-
-
-@dataclass(frozen=True)
-class Regridded:
-    """The swarm has grown or shrunk so much that this peer's cells are others."""
-
-    depths: Depths
 
 
 @dataclass(frozen=True)
@@ -116,7 +103,6 @@ Event = (
     | Cancel
     | PeerUp
     | PeerDown
-    | Regridded
     | Reseated
     | Received
     | Reduced

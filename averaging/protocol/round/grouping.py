@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from averaging.limits import MAX_ASSISTANTS, MAX_GROUP
+from averaging.protocol.round.topology import largest_group
 from averaging.protocol.run.positions import in_step
 from averaging.protocol.wire.messages import AveragingMode, Dismiss, Join, Offer, Plan
 
@@ -71,11 +72,6 @@ def _out_of_step(group: Group) -> tuple[list[str], list[str]]:
     level = in_step(claims, [peer for peer, offer in group.items() if offer.excluded])
     seated = set(level)
     return [peer for peer, offer in group.items() if peer not in seated and offer.mode is not AUX], level
-
-
-def largest_group(min_size: int, max_size: int) -> int:
-    """A group outgrows its target where somebody would otherwise be left alone, unless its size is pinned."""
-    return max_size if min_size == max_size != 2 else max(MAX_GROUP, max_size)
 
 
 def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:

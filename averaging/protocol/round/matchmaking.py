@@ -64,8 +64,6 @@ class Search:
             self.ticket,
             ASSISTANT if offer.is_assistant else tier,
             request.schema_digest,
-            attendance.turn,
-            attendance.depths,
             frozenset(shunned),
         )
         self._leader_ticket = self.ticket
@@ -87,7 +85,7 @@ class Search:
         patience = None if self._deadline == NEVER else max(0.0, self._deadline - now) / 2
         request = self._request
         linked = frozenset(self._attendance.peers)
-        sizes = request.min_size, request.max_size
+        sizes = request.topology.least, request.topology.most
         return Join(self._leader_ticket, self.ticket, self._offer, *sizes, patience, linked, request.straggler_wait)
 
     def on_peer_up(self, peer: str) -> None:
@@ -159,7 +157,7 @@ class Search:
         if self._is_listening(now):
             return []
         self.next_deadline = min(self.shunned.values(), default=NEVER)
-        if now >= self.next_deadline or self._attendance.catch_up(now):
+        if now >= self.next_deadline:
             self.wants_new_ticket = True
             return []
         if lower := self._lowest_other_ticket():
@@ -180,8 +178,8 @@ class Search:
         return self._lead(now)
 
     def _is_listening(self, now: float) -> bool:
-        cell = self._attendance.cell().values()
-        if now < self._listen_until < NEVER and not all(each.announce or each.absences for each in cell):
+        others = self._attendance.peers.values()
+        if now < self._listen_until < NEVER and not all(each.announce or each.absences for each in others):
             self.next_deadline = self._listen_until
             return True
         return False
@@ -191,7 +189,7 @@ class Search:
         if len(self._followers) < MAX_GROUP:
             return False
         until = -NEVER
-        if len(self._followers) + 1 < self._request.min_size:
+        if len(self._followers) + 1 < self._request.topology.least:
             until = self._last_join + REDRAW_SECONDS
         elif self._absentee and self._absentee not in self._followers and self._viable_since is not None:
             until = min(self._latest_close, self._wait_for(self._absentee, self._viable_since, self._wait))
@@ -222,7 +220,6 @@ class Search:
             self._dismiss(dismissed)
             return [] if self.dismissal else self._lead(now)
         self._attendance.unlinked = seating.unlinked
-        is_partial = seating.is_split or any(self._announce.depths)
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
         for round_id, group in zip(round_ids, seating.groups, strict=True):
@@ -230,7 +227,7 @@ class Search:
             # Any few templates will do, and a plan goes to every member.
             offers[MAX_GROUP:] = (msgspec.structs.replace(each, template=b"") for each in offers[MAX_GROUP:])
             seats = tuple(map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers)))
-            plans.append(Plan(round_id, seats, is_partial, topology.successors(seats)))
+            plans.append(Plan(round_id, seats, seating.is_split, topology.successors(seats)))
         return plans
 
     def _dismiss(self, dismissed: dict[str, Dismiss]) -> None:
@@ -252,11 +249,14 @@ class Search:
         unwelcome = set().union(*self._shuns().values())
         waits = {
             peer: self._wait_for(peer, since, wait)
-            for peer in attendance.cell()
+            for peer in attendance.peers
             if peer not in joins and peer not in unwelcome and self._is_on_terms_with(peer)
         }
         self._absentee = max(reversed(waits), key=waits.__getitem__, default=None)
-        reasons_to_wait = [min(since + wait, attendance.trusted_at(self._request.target_size, wait)), *waits.values()]
+        reasons_to_wait = [
+            min(since + wait, attendance.trusted_at(self._request.topology.target, wait)),
+            *waits.values(),
+        ]
         if seating.unlinked - attendance.unlinked:
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER
             reasons_to_wait.append(min(since + wait, grace))
@@ -284,11 +284,9 @@ class Search:
         open_to_us = [
             (announce.tier, announce.ticket, peer)
             for peer in self._attendance.leaders
-            if (attendee := self._attendance.cell().get(peer))
-            and (announce := attendee.announce)
+            if (announce := (attendee := self._attendance.peers[peer]).announce)
             and announce.schema_digest == self._request.schema_digest
             and not attendee.follows_another
-            and not self._attendance.turns_ahead(attendee)
             and self._is_on_terms_with(peer)
         ]
         _, ticket, peer = min([*open_to_us, (self._announce.tier, self.ticket, self._me)])

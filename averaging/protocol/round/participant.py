@@ -39,7 +39,7 @@ class Participant:
     def __init__(self, me: str, rng: random.Random, now: float) -> None:
         self._me = me
         self._rng = rng
-        self._attendance = Attendance(me, now)
+        self._attendance = Attendance(now)
         self._bans = BanList()
         self._last_group = b""
         self._is_hub = True
@@ -88,7 +88,9 @@ class Participant:
             case events.Begin():
                 self._begin(event, now)
             case events.Resize(min_size) if self._step:
-                request = dataclasses.replace(self._step.request, min_size=min_size)
+                request = dataclasses.replace(
+                    self._step.request, topology=dataclasses.replace(self._step.request.topology, least=min_size)
+                )
                 self._step.request = self._step.findings.request = request
                 if self._search:
                     self._search.wants_new_ticket = True
@@ -96,10 +98,6 @@ class Participant:
                 self._fail(DismissedError(donors, has_drifted=False), now)
             case events.Cancel():
                 self._end_step(now, f"{self._me} cancelled its step")
-            case events.Regridded(depths):
-                self._attendance.depths = depths
-                if self._search:
-                    self._search.wants_new_ticket = True
             case events.Reseated(is_hub):
                 self._is_hub = is_hub
                 if self._search:
@@ -151,7 +149,7 @@ class Participant:
             case messages.Announce():
                 if search and (old := self._attendance.peers[peer].announce) and old.ticket != message.ticket:
                     search.on_withdraw(peer, old.ticket)
-                self._attendance.on_announce(peer, message, now)
+                self._attendance.on_announce(peer, message)
                 if step and message.schema_digest == step.request.schema_digest:
                     step.findings.mismatches.pop(peer, None)
                 elif step:
@@ -249,7 +247,6 @@ class Participant:
             if not commit.uninformed or now >= step.parting_at:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
                 self._bans.on_committed(commit.plan.peers)
-                self._attendance.on_committed(now)
                 self._step = None
                 self._round = None
                 self._last_group = commit.plan.round_id
@@ -274,9 +271,8 @@ class Participant:
             self._fail(step.findings.error(now - step.started), now)
             return
         plans = self._search.advance(now) if self._search and not self._search.wants_new_ticket else []
-        while self._search is None or self._search.wants_new_ticket:  # again only for a later turn
+        while self._search is None or self._search.wants_new_ticket:
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
-            self._attendance.catch_up(now)
             step.findings.shunned = shunned = self._shunned(step, now)
             offer = step.offer if self._is_hub else msgspec.structs.replace(step.offer, mode=AveragingMode.CLIENT)
             self._search = Search(

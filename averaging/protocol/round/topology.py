@@ -1,18 +1,58 @@
-"""The few peers through which a large swarm takes one mean. They vote and reduce, and the rest link only to them.
+"""Who links to whom, who reduces, and how many peers fit a round.
 
-Each plan names the next hubs. Where it names too few that are alive, all peers fill up in the same order.
+A few peers that accept connections are hubs: they vote and reduce, and the rest link only to them. In a small run,
+every such peer is a hub. A plan for one mean names the next hubs. Where too few of those are alive, and in a run that
+averages in groups, all peers fill up in the same order.
 """
 
 import functools
 import hashlib
 import heapq
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from averaging.limits import BYTES_A_HUB, LEAST_HUBS, MAX_HUBS
+from averaging.limits import BYTES_A_HUB, LEAST_HUBS, MAX_GROUP, MAX_HUBS, MAX_MEMBERS
 from averaging.protocol.round.rates import FAST_LINK
 from averaging.protocol.wire.messages import AveragingMode, Seat
 
 FASTER = 2.0  # times a hub's link, to take its place. Every peer must then open a new link.
+
+
+@dataclass(frozen=True)
+class Topology:
+    least: int = 2  # members of a round
+    target: int | None = None
+    in_groups: bool = True  # otherwise the run takes one mean
+    hubs: int = MAX_GROUP  # each group needs one
+
+    def __post_init__(self) -> None:
+        if self.least > self.largest:
+            raise ValueError(f"min_group_size is {self.least}, and a group has at most {self.largest} members")
+
+    @property
+    def largest(self) -> int:
+        """The most members that any round can have."""
+        return MAX_GROUP if self.in_groups else MAX_MEMBERS
+
+    @property
+    def most(self) -> int:
+        """The most members that this peer asks for."""
+        return max(self.least, min(self.target or self.largest, self.largest))
+
+    def for_model(self, nbytes: int) -> "Topology":
+        return self if self.in_groups else replace(self, hubs=count_for(nbytes))
+
+    def whole(self) -> "Topology":
+        """Return the same with room for everyone in one round, as a flush needs."""
+        return replace(self, target=None, in_groups=False)
+
+
+ANY_SIZE = Topology(least=1).whole()  # for an assistant, which leaves the size to the members
+
+
+def largest_group(least: int, most: int) -> int:
+    """A group outgrows its target where somebody would otherwise be left alone, unless its size is pinned."""
+    return most if least == most != 2 else max(MAX_GROUP, most)
 
 
 def count_for(model_bytes: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.positions import Claim, Position, RoundRecord
 
 T = TypeVar("T")
@@ -25,9 +26,9 @@ class AskIfDue:
 class StartRound:
     """Take a snapshot, complete the claim, and later report how the round ended."""
 
+    number: int
     claim: Claim
-    min_size: int
-    target_size: int | None
+    topology: Topology
     straggler_wait: float
     timeout: float | None
     avoided: frozenset[str]
@@ -35,7 +36,6 @@ class StartRound:
     checks_weights: bool  # the claim needs a fingerprint
     checks_remainder: bool  # and that must cover the remainder
     is_awaited: bool  # training stands still until it ends
-    largest: int  # the most members that any round of this run may have
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class CancelRound:
 
 @dataclass(frozen=True)
 class ApplyRound:
-    """Write the mean, and call `on_applied` under the same lock."""
+    """Write the mean, and report `RoundApplied` under the same lock."""
 
     record: RoundRecord
 
@@ -71,6 +71,7 @@ class DropRound:
 
 @dataclass(frozen=True)
 class StartDownload:
+    number: int
     donors: tuple[str, ...]
     after: Position | None  # fetch the rounds since then, and not a snapshot
 
@@ -82,7 +83,7 @@ class DropDownload:
 
 @dataclass(frozen=True)
 class InstallDownload:
-    """Load or replay it, and call `on_installed` under the same lock, or else report that it failed."""
+    """Load or replay it, and report `StateInstalled` under the same lock, or else that it failed."""
 
     keeps_work: bool  # after drift, what no round has taken yet still belongs to this position
 

@@ -10,40 +10,38 @@ from averaging.protocol.wire.fields import NEVER
 from averaging.timeouts import CUT_OFF_SECONDS, KEEPER_START_SECONDS, LAST_COPY_SECONDS, WAITING_REPORT_SECONDS
 
 MAX_NAMED = 4
-FINAL_MIXES = 8  # rounds in groups, where the swarm is too large for one
 
 
-def flush(history: History, deadline: float) -> Procedure[None]:
-    history.is_flushing = True
+def flush(history: History, deadline: float, needed: int) -> Procedure[None]:
+    """`needed` is how many rounds it takes the strategy to make the peers' models one."""
+    history.known.is_flushing = True
     history.has_flushed = False
     try:
         yield from history.settle(deadline)
-        yield from _final_rounds(history, deadline)
+        yield from _final_rounds(history, deadline, needed)
         history.has_flushed = True
     finally:
-        history.is_flushing = False
+        history.known.is_flushing = False
         history.insists_on_all = False
     yield from _wait_for_keepers(history, deadline)
 
 
-def _final_rounds(history: History, deadline: float) -> Procedure[None]:
-    needed = history.rules.final_rounds
+def _final_rounds(history: History, deadline: float, needed: int) -> Procedure[None]:
     finals = 0  # rounds in a row in which every live peer flushed
     repeats = 0  # the same, whether or not somebody missed them
-    mixes = 0
-    while mixes < FINAL_MIXES:
+    while repeats <= MAX_FAILED_ROUNDS * needed:
         yield from _wait_to_be_needed(history, deadline)
         # What rounds do not average can still differ. One more round then compares it all, and repairs it.
-        groups = history.progress.groups
+        groups = history.known.progress.groups
         record = yield from history.hold_round(deadline, compares_all=finals >= needed)
         if record is None:
             raise AveragingError(
                 f"flush() cannot load the swarm's state, so this model is behind: {history.catch_up.problem}."
             )
         awaited = history.awaited()
-        if record.is_partial:
+        if record.is_partial:  # the others are still training, in groups
             history.insists_on_all = False
-            mixes += all(history.others.latest[peer].is_flushing for peer in awaited)
+            repeats += all(history.known.others.latest[peer].is_flushing for peer in awaited)
             continue
         is_final = all(claim.is_flushing for claim in record.claims.values())
         repeats = repeats + 1 if is_final else 0
@@ -54,14 +52,12 @@ def _final_rounds(history: History, deadline: float) -> Procedure[None]:
             finals = 0
         if finals >= needed and len({claim.remainder for claim in record.claims.values()}) == 1:
             return (yield from _check_contact(history, len(record.claims)))
-        if repeats > MAX_FAILED_ROUNDS * needed:
-            raise AveragingError("flush() could not get all live peers into one round. The log says why.")
-    yield actions.Warn("The swarm is too large for one group, so flush() leaves its models close but not identical")
+    raise AveragingError("flush() could not get all live peers into one round. The log says why.")
 
 
 def _check_contact(history: History, seated: int) -> Procedure[None]:
     """Nobody can tell whether the others are gone or we are, so the side that is no majority speaks up."""
-    lost, history.others.lost = history.others.lost, {}
+    lost, history.known.others.lost = history.known.others.lost, {}
     if len(lost) < seated:
         return
     text = (
@@ -69,15 +65,15 @@ def _check_contact(history: History, seated: int) -> Procedure[None]:
         f"({', '.join(list(lost)[:MAX_NAMED])}). "
         "If it is cut off from them, their model differs from this one, which is intact."
     )
-    if sum(loss.is_silent and history.now - loss.time < CUT_OFF_SECONDS for loss in lost.values()) >= seated:
+    if sum(loss.is_silent and history.known.now - loss.time < CUT_OFF_SECONDS for loss in lost.values()) >= seated:
         raise RoundInDoubtError(f"{text} Call flush() again once the link is back, or to end without them.")
     yield actions.Warn(text)
 
 
 def _wait_for_keepers(history: History, deadline: float) -> Procedure[None]:
     """The process may exit next, and the final model is the one most worth keeping."""
-    own = history.progress.position
-    began = history.now
+    own = history.known.progress.position
+    began = history.known.now
     deadline = min(deadline, began + LAST_COPY_SECONDS)
     report_at = began + WAITING_REPORT_SECONDS
 
@@ -85,26 +81,28 @@ def _wait_for_keepers(history: History, deadline: float) -> Procedure[None]:
         """A keeper that has not begun by now has failed, or wants no such state."""
         if status is None or (status.position.lineage, status.position.samples) == (own.lineage, own.samples):
             return False
-        return status.is_copying or history.now < began + KEEPER_START_SECONDS
+        return status.is_copying or history.known.now < began + KEEPER_START_SECONDS
 
-    while own.is_trained and any(map(is_coming, history.others.keepers.values())) and history.now < deadline:
-        if history.now >= report_at:
+    while (
+        own.is_trained and any(map(is_coming, history.known.others.keepers.values())) and history.known.now < deadline
+    ):
+        if history.known.now >= report_at:
             report_at = NEVER
             yield actions.Warn("flush() is waiting for the keeper to store the final model")
         else:
             ends = [deadline, report_at, began + KEEPER_START_SECONDS]
-            yield actions.Wait(min(end for end in ends if end > history.now))
+            yield actions.Wait(min(end for end in ends if end > history.known.now))
 
 
 def _wait_to_be_needed(history: History, deadline: float) -> Procedure[None]:
-    report_at = history.now + WAITING_REPORT_SECONDS
-    statuses = history.others.latest
-    while history.now < deadline:
+    report_at = history.known.now + WAITING_REPORT_SECONDS
+    statuses = history.known.others.latest
+    while history.known.now < deadline:
         awaited = history.awaited()
         training = {peer: until for peer, until in awaited.items() if not _is_ready(statuses[peer])}
-        if not training or any(_calls(statuses[peer], history.progress.position) for peer in training):
+        if not training or any(_calls(statuses[peer], history.known.progress.position) for peer in training):
             return
-        if history.now >= report_at:
+        if history.known.now >= report_at:
             report_at = NEVER
             yield actions.Warn(f"flush() is waiting for peers that have not called it: {', '.join(training)}")
         else:

@@ -1,10 +1,12 @@
 """One attached peer's place in its run: whether it is behind, and when it joins, loads, holds a round or sits out.
 
-News comes in through the `on_` methods at any time. What the trainer wants is a procedure: a generator that yields
-actions, and that the trainer resumes once it has done each. There is no I/O and no clock here, so the simulator runs
-the same code as a real peer.
+News comes in through `handle` at any time, and `view` gives what follows from it. What the trainer wants is a
+procedure: a generator that yields actions, and that the trainer resumes once it has done each. There is no I/O and no
+clock here.
 """
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -17,15 +19,17 @@ from averaging.errors import (
     SchemaMismatchError,
     TooManyPeersError,
 )
-from averaging.limits import MAX_FAILED_ROUNDS, MAX_MEMBERS, MAX_SKIPPED_STEPS, STATUSES_A_SECOND
-from averaging.protocol.run import actions
+from averaging.limits import MAX_FAILED_ROUNDS, MAX_SKIPPED_STEPS, STATUSES_A_SECOND
+from averaging.protocol.round.topology import Topology
+from averaging.protocol.run import actions, news
 from averaging.protocol.run.actions import Procedure
-from averaging.protocol.run.catch_up import CatchUp
+from averaging.protocol.run.catch_up import CatchUp, Drift
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.positions import Claim, RoundRecord, Status
 from averaging.protocol.run.progress import Progress, Rules
-from averaging.protocol.run.statuses import Statuses
+from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
+from averaging.protocol.wire.report_messages import Activity
 from averaging.timeouts import (
     FIRST_STATUS_SECONDS,
     FLUSH_STRAGGLER_WAITS,
@@ -35,27 +39,41 @@ from averaging.timeouts import (
 
 @dataclass
 class _Round:
+    number: int
     min_size: int
     is_awaited: bool
     end: RoundRecord | AveragingError | None = None
     is_over: bool = False  # with no `end`, it was cancelled
 
 
+@dataclass(frozen=True)
+class View:
+    """A history at one moment, for any thread to read."""
+
+    progress: Progress  # of the weights
+    shared: Progress  # of the run, with a round that has committed and waits to be applied
+    committed: RoundRecord | None  # that round
+    status: Status
+    activity: Activity
+    has_round: bool
+    is_halted: bool
+    has_met_others: bool
+    straggler_wait: float
+    members: frozenset[str]  # the others
+    statuses: Mapping[str, Status]  # of those that have spoken
+    is_seal_wanted: bool
+
+
 class History:
     def __init__(self, rules: Rules, progress: Progress, now: float) -> None:
-        self.rules = rules
-        self.progress = progress
-        self.now = now  # the trainer sets it before it resumes a procedure
-        self.others = Statuses()
-        self.catch_up = CatchUp(self)
-        self.is_flushing = False
+        self.known = Situation(rules, progress, now)
+        self.catch_up = CatchUp(self.known)
         self.insists_on_all = False  # a round must seat every peer that flushes or asks for one
         self.has_flushed = False
-        self.has_met_others = False
-        self.heard_order = NO_ORDER  # the organiser's latest, which may be for another history
+        self._heard_order = NO_ORDER  # the organiser's latest, which may be for another history
         self._carried_serial = 0  # of the last order that a round has carried
         self._round: _Round | None = None
-        self._has_been_seated = False
+        self._rounds_started = 0
         self._seniority = 0
         self._samples = 0.0
         self._period = 0.0
@@ -65,6 +83,33 @@ class History:
         self._posted_at = -NEVER
 
     # What others and the trainer can know
+
+    def view(self) -> View:
+        others = self.known.others
+        return View(
+            self.known.progress,
+            self.to_share(),
+            self.committed,
+            self.status,
+            self._activity(),
+            self.has_round,
+            self.is_halted,
+            self.catch_up.has_met_others,
+            self.straggler_wait,
+            frozenset(others.members),
+            dict(others.latest),
+            others.want_seal,
+        )
+
+    def _activity(self) -> Activity:
+        state = self.known.progress.order.state
+        if self.catch_up.is_loading:
+            return "joining"
+        if state != "running":
+            return state
+        if self.known.is_flushing or self.has_flushed:
+            return "finished" if self.has_flushed else "finishing"
+        return "behind" if self.catch_up.is_away else "training"
 
     @property
     def status(self) -> Status:
@@ -76,26 +121,26 @@ class History:
             is_away=self.catch_up.is_away,
             wants_log=self.catch_up.wants_log,
             is_in_round=self._round is not None and not self._round.is_over,
-            is_flushing=self.is_flushing,
-            awaits_trainers=self.is_flushing
-            and not all(self.others.latest[peer].is_flushing for peer in self.awaited()),
+            is_flushing=self.known.is_flushing,
+            awaits_trainers=self.known.is_flushing
+            and not all(self.known.others.latest[peer].is_flushing for peer in self.awaited()),
             has_flushed=self.has_flushed,
-            has_stepped=self.progress.steps > 0,
-            settings=self.rules.settings,
+            has_stepped=self.known.progress.steps > 0,
+            settings=self.known.rules.settings,
             is_due=self._is_due and self._round is None,
-            steps=self._all_steps * self.rules.steps_at_own_pace,
+            steps=self._all_steps * self.known.rules.steps_at_own_pace,
             wants_seal=self.catch_up.wants_seal,
         )
 
     @property
     def is_halted(self) -> bool:
         """Whether the organiser has paused or stopped the run. A flush still holds its rounds."""
-        return self.progress.order.state != "running" and not self.is_flushing
+        return self.known.progress.order.state != "running" and not self.known.is_flushing
 
     @property
     def _new_order(self) -> Order | None:
-        order = self.heard_order
-        is_ours = order.lineage == self.progress.position.lineage.hex()
+        order = self._heard_order
+        is_ours = order.lineage == self.known.progress.position.lineage.hex()
         return order if is_ours and order.serial > self._carried_serial else None
 
     @property
@@ -105,22 +150,22 @@ class History:
 
     @property
     def is_alone(self) -> bool:
-        return self._min_size() == 1 and not self.others.present
+        return self._min_size() == 1 and not self.known.others.present
 
     @property
     def straggler_wait(self) -> float:
-        return self.others.straggler_wait(self._period, self.rules.straggler_wait)
+        return self.known.others.straggler_wait(self._period, self.known.rules.straggler_wait)
 
     def awaited(self) -> dict[str, float]:
         """Return the peers that have yet to flush, with the time at which each counts as stopped for good."""
-        return self.others.yet_to_flush(
-            self.now, max(self.straggler_wait, FLUSH_STRAGGLER_WAITS * self.rules.straggler_wait)
+        return self.known.others.yet_to_flush(
+            self.known.now, max(self.straggler_wait, FLUSH_STRAGGLER_WAITS * self.known.rules.straggler_wait)
         )
 
-    def status_to_post(self, now: float, *, is_sign_of_life: bool = True) -> Status | None:
+    def status_to_post(self, *, is_sign_of_life: bool) -> Status | None:
         """Return our status if it has changed. A trainer that is at work also repeats it now and then."""
-        status = self.status
-        quiet = max(STATUS_SECONDS, len(self.others.members) / STATUSES_A_SECOND)
+        status, now = self.status, self.known.now
+        quiet = max(STATUS_SECONDS, len(self.known.others.members) / STATUSES_A_SECOND)
         is_due = is_sign_of_life and now >= self._posted_at + quiet
         if self._posted and not is_due and status == replace(self._posted, period=status.period, steps=status.steps):
             return None
@@ -131,98 +176,110 @@ class History:
     @property
     def committed(self) -> RoundRecord | None:
         """A round that counts, and that the trainer has yet to apply. A synchronous one is applied at once."""
-        if self.rules.is_synchronous:
+        if self.known.rules.is_synchronous:
             return None
         return self._round.end if self._round and isinstance(self._round.end, RoundRecord) else None
 
     def to_share(self) -> Progress:
         """A joiner replays a round that has committed. It owes one that has not, because the others wait there."""
         if record := self.committed:
-            return self.progress.after(record)
-        return replace(self.progress, owes_round=self.progress.owes_round or self.has_round)
+            return self.known.progress.after(record)
+        return replace(self.known.progress, owes_round=self.known.progress.owes_round or self.has_round)
 
     def has_gathered(self, samples: float, target: float) -> bool:
         self._samples = samples
         return self._is_time(
-            samples + sum(each.samples for each in self.others.level_with(self.progress.position)) >= target
+            samples + sum(each.samples for each in self.known.others.level_with(self.known.progress.position)) >= target
         )
 
     def has_trained_for(self, seconds: float) -> bool:
-        return self._is_time(self.now - self._training_since >= seconds)
+        return self._is_time(self.known.now - self._training_since >= seconds)
 
     def follow_the_fastest(self) -> int:
         """Count the steps that another peer has taken beyond ours, and return how many that are."""
-        if not self.rules.steps_at_own_pace:
+        if not self.known.rules.steps_at_own_pace:
             return 0
-        position = self.progress.position
-        fastest = max([position.steps, *(each.steps for each in self.others.level_with(position))])
+        position = self.known.progress.position
+        fastest = max([position.steps, *(each.steps for each in self.known.others.level_with(position))])
         skipped = max(0, min(MAX_SKIPPED_STEPS, fastest - self._all_steps))
-        self.progress = replace(self.progress, steps=self.progress.steps + skipped)
+        self.known.progress = replace(self.known.progress, steps=self.known.progress.steps + skipped)
         return skipped
 
     @property
     def _all_steps(self) -> int:
-        return self.progress.prior_steps + self.progress.steps
+        return self.known.progress.prior_steps + self.known.progress.steps
 
     def _is_time(self, is_due: bool) -> bool:
         self._is_due = is_due
-        is_called = is_due or self.others.are_calling(self.progress.position)
-        return is_called and self.others.are_ready(self.status, self.now - self.straggler_wait)
+        is_called = is_due or self.known.others.are_calling(self.known.progress.position)
+        return is_called and self.known.others.are_ready(self.status, self.known.now - self.straggler_wait)
 
     # News
 
-    def on_batch(self, period: float) -> None:
-        self._period = period
-        self.has_flushed = False
+    def handle(self, event: news.News) -> None:
+        match event:
+            case news.MemberUp() | news.MemberDown() | news.StatusHeard():
+                self.known.others.on_news(event, self.known.now)
+            case Order():
+                self._heard_order = event
+            case news.BatchTrained(period):
+                self._period = period
+                self.has_flushed = False
+            case news.Stepped():
+                before = self.known.progress
+                self.known.progress = replace(
+                    before, steps=before.steps + 1, steps_since_round=before.steps_since_round + 1
+                )
+            case news.RoundEnded(number, end) if self._round and self._round.number == number:
+                self._round.end = end
+                self._round.is_over = True
+            case news.RoundApplied(record):
+                self._on_applied(record)
+            case news.DonorBelieved():
+                self.catch_up.on_believed()
+            case news.DownloadEnded():
+                self.catch_up.on_download_ended(event)
+            case news.StateInstalled(progress):
+                self._on_installed(progress)
 
-    def on_step(self) -> None:
-        before = self.progress
-        self.progress = replace(before, steps=before.steps + 1, steps_since_round=before.steps_since_round + 1)
-
-    def on_round_ended(self, end: RoundRecord | AveragingError | None) -> None:
-        """None means that it was cancelled."""
-        if self._round:
-            self._round.end = end
-            self._round.is_over = True
-
-    def on_applied(self, record: RoundRecord) -> None:
+    def _on_applied(self, record: RoundRecord) -> None:
         if self._round and self._round.is_awaited:
-            self._training_since = self.now
+            self._training_since = self.known.now
         self._round = None
-        self.progress = self.progress.after(record)
+        self.known.progress = self.known.progress.after(record)
         self._carried_serial = max(self._carried_serial, record.order.serial)
         self.catch_up.on_applied()
-        if len(record.claims) > len(self.others.lost):
-            self.others.lost.clear()
-        self.has_met_others |= len(record.claims) > 1
-        self._has_been_seated |= len(record.claims) > 1
+        if len(record.claims) > len(self.known.others.lost):
+            self.known.others.lost.clear()
+        self.known.has_been_seated |= len(record.claims) > 1
         self._seniority += 1
         self._samples = 0.0
 
-    def on_installed(self, progress: Progress) -> None:
-        """The weights have been replaced: by a donor's, from a file, or by the user."""
+    def _on_installed(self, progress: Progress) -> None:
         self.catch_up.on_installed()
-        self.progress = progress
+        self.known.progress = progress
         self._carried_serial = progress.order.serial
         self._round = None
         self._seniority = 0
         self._samples = 0.0
         self._is_due = False
-        self._training_since = self.now
+        self._training_since = self.known.now
 
     # Procedures
 
     def enter(self) -> Procedure[None]:
         """Join the run, and take the model of whoever is already there."""
-        deadline = self.now + FIRST_STATUS_SECONDS
-        while not self.others.have_all_spoken and self.now < deadline:
+        deadline = self.known.now + FIRST_STATUS_SECONDS
+        while not self.known.others.have_all_spoken and self.known.now < deadline:
             yield actions.Wait(deadline)
-        if self.rules.needs_one_group and len(self.others.members) >= self._largest_group():
-            raise TooManyPeersError(self.rules.strategy, self._largest_group())
-        if (unlike := self.others.unlike(self.rules.settings)) and len(unlike) == len(self.others.latest):
+        if self.known.rules.needs_one_group and len(self.known.others.members) >= self.known.rules.topology.most:
+            raise TooManyPeersError(self.known.rules.strategy, self.known.rules.topology.most)
+        if (unlike := self.known.others.unlike(self.known.rules.settings)) and len(unlike) == len(
+            self.known.others.latest
+        ):
             raise SchemaMismatchError(f"This peer cannot join the run: {next(iter(unlike.values()))}.")
         yield from self.catch_up.enter()
-        self._training_since = self.now
+        self._training_since = self.known.now
 
     def obey(self) -> Procedure[bool]:
         """Wait while the run is paused, and return whether it is stopped.
@@ -231,16 +288,16 @@ class History:
         """
         has_said = False
         while self.is_halted:
-            if (order := self._new_order) and order.serial > self.progress.order.serial:
-                self.progress = replace(self.progress, order=order)
-            elif self.progress.order.state == "stopped":
+            if (order := self._new_order) and order.serial > self.known.progress.order.serial:
+                self.known.progress = replace(self.known.progress, order=order)
+            elif self.known.progress.order.state == "stopped":
                 return True
             elif has_said:
                 yield actions.Wait(NEVER)
             else:
                 has_said = True
-                yield actions.Warn(f"The organiser has paused the run at step {self.progress.steps}.")
-            self._training_since = self.now
+                yield actions.Warn(f"The organiser has paused the run at step {self.known.progress.steps}.")
+            self._training_since = self.known.now
         return False
 
     def synchronous_step(self) -> Procedure[None]:
@@ -252,7 +309,7 @@ class History:
         """A step has been taken. Rounds are applied between that many steps after their start."""
         most_delay = least_delay if self._new_order else most_delay  # so that an order meets all at one step
         try:
-            age = self.progress.steps_since_round
+            age = self.known.progress.steps_since_round
             if self._round and age >= least_delay and (self._round.is_over or age >= most_delay):
                 yield from self._finish_round(NEVER)
             if self._round:
@@ -260,7 +317,7 @@ class History:
             yield from self.catch_up.run()
             if self.catch_up.donors() or self.is_halted:
                 return
-            if not (self.progress.owes_round or (yield actions.AskIfDue())):
+            if not (self.known.progress.owes_round or (yield actions.AskIfDue())):
                 return
             if most_delay == 0 or (least_delay == 0 and self.is_alone):
                 yield from self.hold_round()
@@ -282,7 +339,7 @@ class History:
         for _ in range(MAX_FAILED_ROUNDS):
             if not self._round:
                 has_loaded = yield from self.catch_up.run(deadline)
-                if self.catch_up.donors() and has_loaded and self.is_flushing:
+                if self.catch_up.donors() and has_loaded and self.known.is_flushing:
                     continue  # the run is about to stand still
                 if self.catch_up.donors() or self.is_halted:
                     return None
@@ -293,7 +350,7 @@ class History:
             except (NoGroupError, NonFiniteError):
                 raise
             except AveragingError as error:
-                if deadline < NEVER or self.rules.timeout is not None:
+                if deadline < NEVER or self.known.rules.timeout is not None:
                     raise
                 yield actions.Warn(str(error))
         raise AveragingError(f"None of {MAX_FAILED_ROUNDS} rounds in a row could be applied. The log says why.")
@@ -301,49 +358,49 @@ class History:
     def start_round(
         self, deadline: float = NEVER, *, compares_all: bool = False, steps_ago: int = 0, is_awaited: bool = False
     ) -> Procedure[None]:
-        position = self.progress.position
+        position = self.known.progress.position
         # Unlike hardware replays to other bits, and would be sent back at once, again and again.
-        is_check_due = self.is_flushing or (
-            position.rounds >= self.progress.next_check and not self.catch_up.has_replayed
+        is_check_due = self.known.is_flushing or (
+            position.rounds >= self.known.progress.next_check and not self.catch_up.has_replayed
         )
         claim = Claim(
             position,
-            steps=self._all_steps + self.rules.is_synchronous,
+            steps=self._all_steps + self.known.rules.is_synchronous,
             seniority=self._seniority,
-            has_been_seated=self._has_been_seated,
-            needs_one_group=self.rules.needs_one_group,
-            is_flushing=self.is_flushing,
-            was_repaired=self.catch_up.was_repaired,
+            has_been_seated=self.known.has_been_seated,
+            needs_one_group=self.known.rules.needs_one_group,
+            is_flushing=self.known.is_flushing,
+            was_repaired=self.catch_up.drift is Drift.REPAIRED,
             order=self._new_order,
         )
-        self._round = _Round(self._min_size(), is_awaited)
+        self._rounds_started += 1
+        self._round = _Round(self._rounds_started, self._min_size(), is_awaited)
         self._is_due = False
-        self._training_since = self.now
+        self._training_since = self.known.now
         self.catch_up.on_round_started()
         try:
             yield actions.StartRound(
+                self._round.number,
                 claim,
-                self._round.min_size,
-                None if self.is_flushing else self.rules.target_group_size,
+                dataclasses.replace(self._topology, least=self._round.min_size),
                 self.straggler_wait,
-                self.rules.timeout if deadline == NEVER else max(0.0, deadline - self.now),
-                frozenset(self.others.unfit),
+                self.known.rules.timeout if deadline == NEVER else max(0.0, deadline - self.known.now),
+                frozenset(self.known.others.unfit),
                 self.is_alone,
-                checks_weights=(is_check_due and self.rules.is_synchronous) or compares_all,
+                checks_weights=(is_check_due and self.known.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
                 is_awaited=is_awaited,
-                largest=self.rules.largest_group,
             )
         except BaseException:  # the trainer could not start it
             self._round = None
             raise
-        self.progress = replace(self.progress, steps_since_round=steps_ago, owes_round=False)
+        self.known.progress = replace(self.known.progress, steps_since_round=steps_ago, owes_round=False)
 
     def _finish_round(self, deadline: float) -> Procedure[RoundRecord | None]:
         """Return None if the round was cancelled or had no seat for us. It is then still owed."""
         pending = self._round
         assert pending is not None
-        while not pending.is_over and self.now < deadline:
+        while not pending.is_over and self.known.now < deadline:
             yield from self._end_search_if_behind()
             while pending.min_size != self._min_size():
                 pending.min_size = self._min_size()
@@ -366,29 +423,35 @@ class History:
             yield from self._on_dismissed(pending.end)
         elif pending.end:
             raise pending.end
-        self.progress = replace(self.progress, owes_round=True)
+        self.known.progress = replace(self.known.progress, owes_round=True)
         return None
 
     def _end_search_if_behind(self) -> Procedure[None]:
-        if self._round and not self._round.is_over and (ahead := self.others.ahead_of(self.progress.position)):
+        if (
+            self._round
+            and not self._round.is_over
+            and (ahead := self.known.others.ahead_of(self.known.progress.position))
+        ):
             yield actions.EndSearch(tuple(ahead))
 
     def _on_dismissed(self, dismissal: DismissedError) -> Procedure[None]:
         if not dismissal.donors:
-            raise TooManyPeersError(self.rules.strategy, self._largest_group())
+            raise TooManyPeersError(self.known.rules.strategy, self.known.rules.topology.most)
         self.catch_up.on_dismissed(dismissal)
         yield actions.Warn(f"{dismissal}, so it loads the swarm's state")
 
+    @property
+    def _topology(self) -> Topology:
+        return self.known.rules.topology.whole() if self.known.is_flushing else self.known.rules.topology
+
     def _min_size(self) -> int:
         """Return `min_peers`, except that a flush does not wait for peers that have left or finished."""
-        insisted = min(self.rules.largest_group, 1 + len(self.others.wanting_a_round())) if self.insists_on_all else 1
-        if not (self.is_flushing and self.has_met_others):
-            return max(insisted, self.rules.min_peers)
-        finished = sum(status.has_flushed for status in self.others.latest.values())
-        return max(insisted, min(self.rules.min_peers, 1 + len(self.others.present) - finished))
-
-    def _largest_group(self) -> int:
-        return min(MAX_MEMBERS, self.rules.target_group_size or MAX_MEMBERS)
+        topology = self._topology
+        insisted = min(topology.largest, 1 + len(self.known.others.wanting_a_round())) if self.insists_on_all else 1
+        if not (self.known.is_flushing and self.catch_up.has_met_others):
+            return max(insisted, topology.least)
+        finished = sum(status.has_flushed for status in self.known.others.latest.values())
+        return max(insisted, min(topology.least, 1 + len(self.known.others.present) - finished))
 
 
 def _tolerate(error: AveragingError) -> Procedure[None]:

@@ -6,35 +6,27 @@ from typing import Any
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict, astuple, replace
 
-from averaging.limits import MAX_CHECK_INTERVAL, MAX_GROUP, MAX_MEMBERS, UNLIKE_CHECK_INTERVAL
+from averaging.limits import MAX_CHECK_INTERVAL, UNLIKE_CHECK_INTERVAL
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.credit import Credit, credited
 from averaging.protocol.run.orders import NO_ORDER, Order, latest_of
 from averaging.protocol.run.positions import Position, RoundRecord
 from averaging.protocol.wire.fields import Count
 
+ONE_MEAN = Topology(least=1, in_groups=False)
+
 
 @dataclass
 class Rules:
     strategy: str = ""  # its name, for messages
-    min_peers: int = 1
-    target_group_size: int | None = None
+    topology: Topology = ONE_MEAN
     straggler_wait: float = 5.0  # the least
     timeout: float | None = None
     may_start_run: bool = True
     needs_one_group: bool = True
     is_synchronous: bool = False  # the weights should be the same everywhere after every round
     steps_at_own_pace: bool = False  # so each peer counts the steps of the fastest
-    final_rounds: int = 1  # that it takes to make the peers' models one
     settings: tuple[tuple[str, str], ...] = ()  # by name. Peers with other ones share no round.
-
-    @property
-    def has_hubs(self) -> bool:
-        """Whether a large swarm takes one mean, through a few of its peers. Otherwise it averages in groups."""
-        return self.needs_one_group or self.target_group_size is None
-
-    @property
-    def largest_group(self) -> int:
-        return MAX_MEMBERS if self.has_hubs else MAX_GROUP
 
 
 class Progress(Struct, frozen=True):
@@ -78,17 +70,6 @@ def progress_in(entries: Any) -> Progress:
         return convert({**entries["counters"], "position": position, "steps": entries["step"]}, Progress)
     except (LookupError, TypeError, ValueError, ValidationError):
         raise ValueError("its state is not that of an attached optimizer") from None
-
-
-def progress_of(metadata: Any) -> Progress:
-    """Return where a snapshot leads, with the round that its donor had yet to apply."""
-    base = progress_in(metadata)
-    rounds = metadata.get("rounds")
-    return progress_in(rounds[-1].get("progress")) if _are_rounds(rounds) else base
-
-
-def _are_rounds(rounds: object) -> bool:
-    return isinstance(rounds, list) and bool(rounds) and isinstance(rounds[-1], dict)
 
 
 def _with_next_check(progress: Progress, record: RoundRecord) -> Progress:

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from averaging.limits import MAX_LINKED_PEERS
+from averaging.protocol.run.news import Gossip, MemberDown, MemberUp, StatusHeard
 from averaging.protocol.run.positions import Position, Status, best_of
 from averaging.protocol.wire.fields import NEVER
 from averaging.timeouts import LEASE_SECONDS, MAX_STRAGGLER_SECONDS
 
 SLOWER = 1.5  # a peer that takes this many times as long is worth another batch of our own
+JOINING = "the other peers are still loading the run's state"
 
 
 class Loss(NamedTuple):
@@ -30,7 +32,16 @@ class Statuses:
         self.vanished: set[str] = set()  # the peers that last went without a goodbye, keepers included
         self._log_wanted_until = -NEVER
 
-    def on_up(self, peer: str, is_keeper: bool = False) -> None:
+    def on_news(self, news: Gossip, now: float) -> None:
+        match news:
+            case MemberUp(peer, is_keeper):
+                self._on_up(peer, is_keeper)
+            case MemberDown(peer, has_left, is_silent):
+                self._on_down(peer, now, has_left, is_silent)
+            case StatusHeard(peer, status):
+                self._on_status(peer, status, now)
+
+    def _on_up(self, peer: str, is_keeper: bool) -> None:
         self.lost.pop(peer, None)
         self.vanished.discard(peer)
         if is_keeper:
@@ -38,7 +49,7 @@ class Statuses:
         else:
             self.members.add(peer)
 
-    def on_down(self, peer: str, now: float, *, has_left: bool = False, is_silent: bool = False) -> None:
+    def _on_down(self, peer: str, now: float, has_left: bool, is_silent: bool) -> None:
         status = self.latest.pop(peer, None)
         if status and status.wants_log and not has_left:
             self._log_wanted_until = now + LEASE_SECONDS  # it may come back for the rest of its download
@@ -52,7 +63,7 @@ class Statuses:
         self.keepers.pop(peer, None)
         self.heard_at.pop(peer, None)
 
-    def on_status(self, peer: str, status: Status, now: float) -> None:
+    def _on_status(self, peer: str, status: Status, now: float) -> None:
         if peer in self.members:
             self.latest[peer] = status
             self.heard_at[peer] = now
@@ -150,3 +161,15 @@ class Statuses:
             if self.heard_at[peer] > heard_since and not (status.is_in_round or status.is_flushing or status.is_away)
         ]
         return not any(status.period > SLOWER * own.period for status in busy)
+
+    def why_absent(self) -> str:
+        """Return why no other member was in a round, or an empty string if there is none."""
+        training = self.members - {peer for peer, status in self.latest.items() if status.has_flushed}
+        joining = {peer for peer, status in self.latest.items() if status.is_away or status.is_loading}
+        if late := training - joining - self.unfit:
+            return f"the other peers did not come to the round in time: it waited for {len(late)}"
+        if training & self.unfit:
+            return "the other peers have another model or other settings"
+        if training:
+            return JOINING
+        return f"it has lost contact with the other peers: {len(self.lost)} went without a goodbye" if self.lost else ""

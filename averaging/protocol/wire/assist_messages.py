@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from averaging.limits import MAX_TENSORS
-from averaging.protocol.wire.fields import Count, Digest, GroupSize, Name, Schema
+from averaging.protocol.wire.fields import Count, Digest, Name, Schema
 from averaging.protocol.wire.messages import Message
 
 
@@ -24,6 +24,5 @@ class RoundSpec(Message, frozen=True, tag="round-spec"):
     schema: Schema
     tensors: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]
     codec: Name
-    clips: bool
-    sizes: tuple[GroupSize, GroupSize] | None  # of groups, or None if the swarm must stay in one
+    aggregator: Name
     audits: bool = False

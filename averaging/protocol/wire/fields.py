@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from averaging.limits import MAX_DEPTH, MAX_LINKED_PEERS, MAX_MEMBERS, MAX_NAME, MAX_PEER_NAME, MAX_REASON, MAX_TENSORS
+from averaging.limits import MAX_LINKED_PEERS, MAX_MEMBERS, MAX_NAME, MAX_PEER_NAME, MAX_REASON, MAX_TENSORS
 
 NEVER = float("inf")
 
@@ -18,6 +18,4 @@ Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # which rules out 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 GroupSize = Annotated[int, Meta(ge=1, le=MAX_MEMBERS)]
 Peers = Annotated[frozenset[Name], Meta(max_length=MAX_LINKED_PEERS)]
-Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
-Depths = tuple[Depth, Depth]  # how often the swarm is halved on each axis of the grid
 Schema = Annotated[tuple[tuple[Name, Name], ...], Meta(max_length=MAX_TENSORS + 8)]  # settings, then tensors

@@ -18,9 +18,7 @@ from averaging.limits import (
     MAX_TENSORS,
 )
 from averaging.protocol.run.positions import Claim, Status
-from averaging.protocol.wire.fields import Amount, Count, Depths, Digest, GroupSize, Id, Name, Peers, Reason, Schema
-
-TURNS = 4  # they go round, so no two peers are ever more than two apart
+from averaging.protocol.wire.fields import Amount, Count, Digest, GroupSize, Id, Name, Peers, Reason, Schema
 
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
 
@@ -86,8 +84,6 @@ class Announce(Message, frozen=True, tag="announce"):
     ticket: Id
     tier: Annotated[int, Meta(ge=0, le=3)]
     schema_digest: Digest
-    turn: Annotated[int, Meta(ge=0, lt=TURNS)] = 0
-    depths: Depths = (0, 0)
     shunned: Annotated[frozenset[Name], Meta(max_length=MAX_SHUNNED)] = frozenset()  # I will not sit with these
 
 
@@ -110,7 +106,7 @@ class Hubs(Message, frozen=True, tag="hubs"):
     """These are the hubs that a plan named this many seconds ago, and the assistants that I am linked to."""
 
     peers: Annotated[tuple[Name, ...], Meta(max_length=MAX_HUBS)]
-    age: Amount
+    age: Amount | None  # None if no plan has named any
     assistants: Annotated[tuple[Name, ...], Meta(max_length=MAX_ASSISTANTS)]
 
 

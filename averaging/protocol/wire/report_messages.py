@@ -39,7 +39,7 @@ class Copy(Struct, frozen=True, array_like=True):
     problem: Cause  # why its last try brought no newer one
 
 
-class Place(Struct, frozen=True, array_like=True):
+class RunReport(Struct, frozen=True, array_like=True):
     """Where an attached peer or a keeper is in its run."""
 
     position: Position
@@ -74,7 +74,7 @@ class Report(Message, frozen=True, tag="report"):
     copy: Copy | None = None  # from a keeper
     pace: Figure | None = None  # seconds of training for one step
     waiting: Share | None = None  # of its time, that it waits for rounds
-    place: Place | None = None
+    run: RunReport | None = None
     downloaded: Share | None = None  # of the state that it is fetching
     gone: Annotated[tuple[Gone, ...], Meta(max_length=MAX_DEPARTURES)] = ()
     parting: Cause | None = None  # it is leaving, and has sent this unasked. It is empty if nothing went wrong.

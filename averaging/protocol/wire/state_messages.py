@@ -44,7 +44,7 @@ class Priority(StateMessage, frozen=True, tag="priority"):
 class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
     """Take a snapshot, and keep it until I let go."""
 
-    query: Annotated[bytes, Meta(max_length=256)] = b""
+    after: Position | None = None  # I want the rounds since then, and not the whole state
     begun: Digest = b""  # the snapshot that I have a part of, in case you still hold it
 
 

@@ -17,23 +17,15 @@ from averaging.protocol.round.audit import Audit, Finding, Section
 from averaging.protocol.round.bans import Blame
 from averaging.protocol.wire.audit_messages import AskEvidence, AuditMessage, Evidence
 from averaging.protocol.wire.messages import Plan
+from averaging.rounds.aggregators import Aggregator, NonFiniteContributionError
 from averaging.rounds.audit.sketching import MIXES, WIDTH, Projection, tolerance_for
-from averaging.rounds.coder import Workspace, values_in
+from averaging.rounds.audit.transcript import Transcript
+from averaging.rounds.collective import AttemptError, Send
 from averaging.rounds.layout import Chunk
-from averaging.rounds.reduction import NonFiniteContributionError
 from averaging.timeouts import CONFIRM_SECONDS
 
 ROUNDING_STEPS = 4  # that another machine's sum may differ by
 CODEC_MARGIN = 1.1  # times the error that the codec makes here
-
-Send = Callable[[str, AuditMessage, Sequence[memoryview]], None]
-Mail = tuple[str, AuditMessage, memoryview]
-
-
-class AuditError(Exception):
-    def __init__(self, findings: Sequence[Finding]) -> None:
-        super().__init__(", and ".join(each.reason for each in findings))
-        self.blame = findings[0].blame
 
 
 class _Recheck:
@@ -52,16 +44,17 @@ class _Recheck:
 class Auditor:
     """Every method runs on the event loop, but for those that it hands to the worker."""
 
-    def __init__(self, me: str, plan: Plan, workspace: Workspace, reducers: Sequence[int], send: Send) -> None:
+    def __init__(self, me: str, plan: Plan, transcript: Transcript, aggregator: Aggregator, send: Send) -> None:
         self._me = me
         self._plan = plan
         self._peers = plan.peers
         self._voters = set(plan.voters)
         self._seat_id = self._peers.index(me)
-        self._workspace = workspace
-        self._chunks = workspace.layout.chunks
+        self._transcript = transcript
+        self._aggregator = aggregator
+        self._chunks = transcript.layout.chunks
         self._send = send
-        self._shards: dict[int, list[int]] = {seat_id: [] for seat_id in reducers}
+        self._shards: dict[int, list[int]] = {seat_id: [] for seat_id in transcript.reducers}
         self._sections: dict[tuple[int, torch.dtype, int], list[int]] = {}
         for index, chunk in enumerate(self._chunks):
             if chunk.reducer in self._shards:
@@ -72,7 +65,7 @@ class Auditor:
         tolerances = {kind: tolerance_for(chunk) for kind, chunk in kinds.items()}
         sections = [Section(chunk.reducer, tolerances[chunk.dtype, id(chunk.codec)]) for chunk in firsts]
         self.audit = Audit(
-            me, plan, sections, os.urandom(16), workspace.layout.clips, lambda peer, message: send(peer, message, ())
+            me, plan, sections, os.urandom(16), not aggregator.is_linear, lambda peer, message: send(peer, message, ())
         )
         self._requests: dict[tuple[str, int], None] = {}
         self._served: set[tuple[str, int]] = set()
@@ -91,7 +84,7 @@ class Auditor:
         self._news.set()
 
     async def run(self, stall_seconds: float, on_passed: Callable[[], None]) -> None:
-        """Go on until it is cancelled, because other voters may still ask. Raises AuditError."""
+        """Go on until it is cancelled, because other voters may still ask. Raises AttemptError."""
         audit = self.audit
         audit.on_held()
         has_passed = False
@@ -101,7 +94,7 @@ class Auditor:
                 has_passed = True
                 on_passed()
             if audit.needs_sketch:
-                audit.on_sketched(*await compute(self._sketch, self._workspace.layout.nbytes))
+                audit.on_sketched(*await compute(self._sketch, self._transcript.layout.nbytes))
             elif not await self._give_evidence() | await self._check():
                 patience = CONFIRM_SECONDS if audit.findings else None if has_passed else stall_seconds
                 with contextlib.suppress(TimeoutError):
@@ -109,7 +102,8 @@ class Auditor:
                 if not self._news.is_set():
                     break
         stalled = Finding(f"the audit stood still on {self._me} for {stall_seconds:.3g} s", self._awaited())
-        raise AuditError([*audit.findings.values()] or [stalled])
+        findings = [*audit.findings.values()] or [stalled]
+        raise AttemptError(", and ".join(each.reason for each in findings), findings[0].blame)
 
     def _awaited(self) -> Blame:
         for index, arrived in self._recheck.arrived.items() if self._recheck else ():
@@ -121,17 +115,17 @@ class Auditor:
     def _sketch(self) -> tuple[bytes, bytes, dict[int, bytes]]:
         projection = Projection(self.audit.seed, self._chunks)
         ours, means = torch.zeros(2, len(self._sections), MIXES, WIDTH, dtype=torch.float64, device="cpu")
-        for row, indices in enumerate(() if self._workspace.layout.clips else self._sections.values()):
+        for row, indices in enumerate(self._sections.values() if self._aggregator.is_linear else ()):
             for index in indices:
                 chunk = self._chunks[index]
-                mean = self._workspace.mean_values(index)
+                mean = self._transcript.mean_values(index)
                 projection.add(means[row], index, mean)
                 if self._seat_id in chunk.scales:
-                    own = values_in(chunk, self._workspace.contribution_again(index))
+                    own = chunk.values_in(self._transcript.contribution(index))
                     own = own * (mean != 0) if chunk.codec and chunk.codec.is_sparse else own
                     projection.add(ours[row], index, own, chunk.scales[self._seat_id])
         digests = {
-            seat_id: blake3.blake3(b"".join(map(self._workspace.mean_hash, indices))).digest(16)
+            seat_id: blake3.blake3(b"".join(map(self._transcript.mean_hash, indices))).digest(16)
             for seat_id, indices in self._shards.items()
         }
         return projection.finish(ours), projection.finish(means), digests
@@ -145,11 +139,11 @@ class Auditor:
         self._served.add(request)
         chunk = self._chunks[index]
         if self._seat_id in chunk.scales:
-            parts = await compute(functools.partial(self._workspace.contribution_again, index), chunk.nbytes)
+            parts = await compute(functools.partial(self._transcript.contribution, index), chunk.nbytes)
             self._deliver(peer, Evidence(self._plan.round_id, index, False), parts)
         if self._seat_id == chunk.reducer:
-            receipts = self._workspace.receipts() if index == self._shards[self._seat_id][-1] else {}
-            self._deliver(peer, Evidence(self._plan.round_id, index, True, receipts), [self._workspace.mean(index)])
+            receipts = self._transcript.receipts() if index == self._shards[self._seat_id][-1] else {}
+            self._deliver(peer, Evidence(self._plan.round_id, index, True, receipts), [self._transcript.mean(index)])
         return True
 
     def _deliver(self, peer: str, message: AuditMessage, parts: Sequence[memoryview] = ()) -> None:
@@ -175,7 +169,7 @@ class Auditor:
             self._recheck = _Recheck(reducer, self._shards[reducer])
         if (recheck := self._recheck) is None:
             return False
-        window = max(2, WINDOW_BYTES // (len(self._peers) * self._workspace.layout.chunk_bytes))
+        window = max(2, WINDOW_BYTES // (len(self._peers) * self._transcript.layout.chunk_bytes))
         while recheck.unasked and len(recheck.arrived) < window:
             index = recheck.unasked.popleft()
             recheck.arrived[index] = {}
@@ -199,17 +193,17 @@ class Auditor:
         arrived = recheck.arrived[index]
         for seat_id, data in arrived.items():
             recheck.hashers[seat_id].update(blake3.blake3(data).digest() if seat_id is None else data)
-        terms = {seat_id: values_in(chunk, [arrived[seat_id]]) for seat_id in chunk.scales}
+        terms = {seat_id: chunk.values_in([arrived[seat_id]]) for seat_id in chunk.scales}
         try:
-            total = self._workspace.exact_mean(chunk, terms)
+            total = self._aggregator.exact(chunk, terms)
         except NonFiniteContributionError as error:
             peer = self._peers[error.seat_id]
-            raise AuditError([Finding(f"{peer} has shown values that are not finite", Blame(peer))]) from None
+            raise AttemptError(f"{peer} has shown values that are not finite", Blame(peer)) from None
         sizes = sum((each.double().abs() * chunk.scales[seat_id] for seat_id, each in terms.items()), total.abs())
         limits = torch.finfo(chunk.dtype)
         allowance = ROUNDING_STEPS * limits.eps * (sizes + limits.tiny)
         unit = max(1.0, float(sizes.max()) / 1e150)  # so that no square overflows
-        mean = values_in(chunk, [arrived[None]])
+        mean = chunk.values_in([arrived[None]])
         if chunk.codec:
             coded = encoded(chunk.codec, total.to(mean.dtype, copy=True).nan_to_num_())
             own = decoded(chunk.codec, coded, *chunk.shape, mean.dtype)

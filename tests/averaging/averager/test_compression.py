@@ -7,6 +7,8 @@ from tests.averaging.strategies.trainee import assert_one_model, batch, team
 from tests.conftest import exactly
 from tests.helpers import all_same, copies, random, start_steps, step_all, together, weighted_mean
 
+pytestmark = pytest.mark.simulated
+
 BITS = {"fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
 ERRORS = {"fp16": 0.001, "bf16": 0.005, "int8": 0.015, "int4": 0.25}
 each_compression = pytest.mark.parametrize("compression", BITS)

@@ -13,6 +13,8 @@ from averaging.tensors.snapshot import Snapshot
 from tests.conftest import exactly
 from tests.helpers import PATIENCE, all_same, copies, eventually, random, start_steps, step_all, wait_for_links
 
+pytestmark = pytest.mark.simulated
+
 
 def test_the_errors_share_hivemind_s_name():
     assert averaging.AllreduceException is AveragingError

@@ -83,7 +83,7 @@ for epoch in range(6):
     assert sum(batch.sum() for batch in loader) == 780
     assert [future.result().attempts for future in futures] == [1, 1]
 assert tensors[0].eq(0.5).all()
-print(*(link.route for link in averagers[0]._session.membership.roster.links.values()))
+print(*(link.route for link in averagers[0]._session.roster.links.values()))
 for each in averagers + nodes:
     each.shutdown()
 """

@@ -9,10 +9,10 @@ import torch
 from hivemind import compression
 
 import averaging
-from averaging import arguments
 from averaging.codecs.builtin import CODECS
+from averaging.codecs.choosing import codec_for
 from tests.averaging.strategies.trainee import Trainee, adam, batch, decaying, momentum_sgd
-from tests.helpers import all_same, copies, eventually, output_of, small_model, start_script, together
+from tests.helpers import all_same, copies, eventually, history_of, output_of, small_model, start_script, together
 
 
 class Script(Trainee):
@@ -39,7 +39,9 @@ def reference_after(epochs, **details):
 
 
 def meet(*scripts):
-    eventually(lambda: all(len(each.opt._trainer().history.others.present) == len(scripts) - 1 for each in scripts))
+    eventually(
+        lambda: all(len(history_of(each.opt._attachment).known.others.present) == len(scripts) - 1 for each in scripts)
+    )
 
 
 def test_it_takes_all_of_hivemind_s_arguments():
@@ -214,14 +216,17 @@ def test_hivemind_s_codecs_map_to_ours():
         (compression.RoleAdaptiveCompression(gradient=byte, default=half), "int8"),
         (compression.PerTensorCompression([half, byte, half]), "fp16"),
     ]:
-        assert arguments.codec(codec, "GRADIENT") is CODECS[name]
+        assert codec_for(codec, "GRADIENT") is CODECS[name]
 
 
 HIVEMIND_SCRIPT = """
 import os, sys, hivemind, torch
 from tests.averaging.strategies.trainee import batch, decaying, momentum_sgd
-from tests.helpers import small_model
+from averaging.codecs.choosing import codec_for
+from tests.helpers import history_of, small_model
 import averaging
+
+pytestmark = pytest.mark.simulated
 
 for library in (hivemind, averaging):
     dht = hivemind.DHT(host_maddrs=["/ip4/127.0.0.1/tcp/0"], nat_port_map=False, auto_nat=False, start=True)

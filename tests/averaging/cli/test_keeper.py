@@ -16,6 +16,8 @@ from tests.averaging.cli.tools import invoke, start
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying
 from tests.helpers import all_same, copies, eventually
 
+pytestmark = pytest.mark.simulated
+
 
 def kept_steps(folder):
     return sorted(copy.position.steps for copy in stored.copies_in(folder))

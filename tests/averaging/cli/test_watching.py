@@ -17,7 +17,7 @@ from peers.admission import access, handshake
 from peers.discovery import reach
 from tests.averaging.cli.tools import invoke, start
 from tests.conftest import Run
-from tests.helpers import PATIENCE, all_same, eventually, loss_of, roster_of, small_model, step_all, together
+from tests.helpers import PATIENCE, all_same, driver_of, eventually, loss_of, roster_of, small_model, step_all, together
 
 HOSTILE = "[bold]\x1b[2J<b>run"
 
@@ -71,7 +71,7 @@ def test_no_round_waits_for_an_observer(run, shared_swarm):
         eventually(lambda: len(watcher.look()[0].peers) == 2)
         shared_swarm.freeze(2)
         assert len(roster_of(averagers[0]).links) == 2 and len(step_all(averagers, timeout=None)[0]) == 2
-        assert not any(str(shared_swarm.nodes[2].peer_id) in each._session.membership._in_rounds for each in averagers)
+        assert not any(str(shared_swarm.nodes[2].peer_id) in driver_of(each).linked for each in averagers)
         shared_swarm.resume(2)
 
 
@@ -133,7 +133,7 @@ def test_the_doctor_fails_a_dead_bootstrap():
 
 def test_the_doctor_fails_a_wrong_clock_and_another_version(swarm):
     def be_odd(peer):
-        handshake.PROTOCOL_VERSION += 1
+        handshake.PROTOCOL_VERSION = reach.PROTOCOL_VERSION = handshake.PROTOCOL_VERSION + 1
         reach.time = type("Clock", (), {"time": lambda: time.time() + 7200, "monotonic": time.monotonic})
         peer.report(str(peer.node.get_visible_maddrs()[0]))
         peer.receive()

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from averaging.protocol.round import grid
 from averaging.protocol.round.bans import BanList, Blame
-from averaging.protocol.round.grouping import arrange, largest_group
+from averaging.protocol.round.grouping import arrange
+from averaging.protocol.round.topology import largest_group
 from averaging.protocol.wire.messages import AveragingMode, Join, Offer
 from averaging.timeouts import MAX_BAN_SECONDS
 

@@ -21,7 +21,7 @@ from peers import Node
 from tests.averaging.ranks.machine import Rank, context, machine
 from tests.averaging.strategies.trainee import Trainee, batch, decaying, through_a_file
 from tests.conftest import Run
-from tests.helpers import PATIENCE, all_same, eventually, small_model, together, train_step
+from tests.helpers import PATIENCE, all_same, eventually, history_of, small_model, together, train_step
 
 THREE = {"min_peers": 3, "target_group_size": 3}
 STEPS = 6
@@ -264,7 +264,7 @@ def test_the_other_ranks_end_with_an_error_and_the_run_goes_on(run, where, lost,
     optimizer = torch.optim.SGD([weight], 1.0)
     handle = run.attach(optimizer, SyncGradients())
     with machine(3, lose_a_rank, where, lost, how) as results:
-        eventually(lambda: handle._trainer.history.others.present)
+        eventually(lambda: history_of(handle).known.others.present)
         for _ in range(4):
             weight.grad = torch.ones(3)
             optimizer.step()

@@ -21,6 +21,8 @@ from tests.helpers import (
     wait_for_links,
 )
 
+pytestmark = pytest.mark.simulated
+
 
 class Labelled(DecentralizedAverager):
     def get_current_state(self):

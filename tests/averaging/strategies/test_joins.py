@@ -20,7 +20,9 @@ from averaging.training.running_round import Attempt
 from averaging.transfer import download, report
 from averaging.transfer.image import Image
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, each_strategy, finish, team
-from tests.helpers import all_same, copies, eventually, random, small_model, together
+from tests.helpers import all_same, copies, eventually, history_of, random, small_model, together
+
+pytestmark = pytest.mark.simulated
 
 
 def with_base(kilobytes, same=False, trained=False):
@@ -112,10 +114,10 @@ def test_a_replay_ends_on_the_bits_of_those_who_were_there(run, strategy, compre
     details = {"model": with_base(1), "scheduler": decaying}
     trainees = team(run, strategy, size, options={"compression": compression}, **details)
     together(lambda each: each.train(range(4)), trainees)
-    state = Image.state
+    state = Image.contents
 
     def overtaken(image):
-        monkeypatch.setattr(Image, "state", state)
+        monkeypatch.setattr(Image, "contents", state)
         going_on = threading.Thread(target=together, args=[lambda each: each.train(range(4, 10)), trainees])
         going_on.start()
         return state(image)
@@ -127,7 +129,7 @@ def test_a_replay_ends_on_the_bits_of_those_who_were_there(run, strategy, compre
         eventually(lambda: self._controller._history.others.donors().popitem()[1].position.steps == 10)
         install(self, keeps_work)
 
-    monkeypatch.setattr(Image, "state", overtaken)
+    monkeypatch.setattr(Image, "contents", overtaken)
     monkeypatch.setattr(Joining, "install_download", late_install)
     joiner = Trainee(2, seed=5, **details).attach(run, strategy, compression=compression)
 
@@ -213,7 +215,7 @@ def test_a_joiner_never_gets_the_weights_that_a_donor_has_swapped_in_to_evaluate
 def test_idle_donors_serve_the_round_that_they_have_yet_to_apply(run, strategy):
     trainees = team(run, strategy, 2)
     together(lambda each: each.train(range(2)), trainees)
-    eventually(lambda: all(each.handle._trainer.history.committed for each in trainees))
+    eventually(lambda: all(history_of(each.handle).committed for each in trainees))
     mean = [(one + other) / 2 for one, other in zip(*(each.weights for each in trainees), strict=True)]
     joiner = Trainee(2, seed=5).attach(run, strategy, min_peers=2)
     torch.testing.assert_close(joiner.weights, mean, rtol=1e-12, atol=1e-12)
@@ -243,12 +245,12 @@ def test_a_flush_says_that_it_is_cut_off_and_ends_on_one_model_once_the_link_is_
     loner, *others = trainees = team(run, SyncGradients(), 3, options={"min_peers": 1, "min_matchmaking_time": 20})
     together(lambda each: each.train(range(2)), trainees)
     shared_swarm.partition(0)
-    eventually(lambda: [len(each.handle._trainer.history.others.members) for each in trainees] == [0, 1, 1])
+    eventually(lambda: [len(history_of(each.handle).known.others.members) for each in trainees] == [0, 1, 1])
     finish(others, range(2, 4))
     with pytest.raises(AveragingError, match=r"ended with 1 peer\(s\), and has no contact with 2"):
         loner.handle.flush()
     shared_swarm.heal()
-    eventually(lambda: loner.handle._trainer.history.catch_up.donors())
+    eventually(lambda: history_of(loner.handle).catch_up.donors())
     finish(trainees, [])
     assert_one_model(trainees)
 

@@ -20,7 +20,9 @@ from tests.averaging.strategies.trainee import (
     team,
     through_a_file,
 )
-from tests.helpers import all_same, copies, eventually, session_of, small_model, together, wait_for_links
+from tests.helpers import all_same, copies, eventually, history_of, session_of, small_model, together, wait_for_links
+
+pytestmark = pytest.mark.simulated
 
 QUICK = {"min_matchmaking_time": 0.5}
 
@@ -101,7 +103,7 @@ def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_late
     monkeypatch.setattr(joining, "LEAST_STALL_SECONDS", 0.1)
     donor, laggard = team(run, strategy, 2, options={"min_peers": 1, "min_matchmaking_time": 0.05, "timeout": 1})
     eventually(lambda: donor.train([0]) or donor.handle.last_round)
-    history = laggard.handle._trainer.history
+    history = history_of(laggard.handle)
     eventually(lambda: history.others.ahead_of(history.progress.position))
     with monkeypatch.context() as patch:
         patch.setattr(Donor, "on_message", lambda *_: None)
@@ -113,7 +115,7 @@ def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_late
         with pytest.raises(averaging.AveragingError, match=r"this model is behind.*timeout ran out"):
             laggard.handle.flush(timeout=0.2)
     for each in (donor, laggard):
-        each.handle._trainer.history.rules.timeout = None
+        history_of(each.handle).known.rules.timeout = None
     finish([donor, laggard], [])
     assert_one_model([donor, laggard])
     assert laggard.handle.steps > 0
@@ -132,11 +134,11 @@ def test_a_flush_does_not_wait_for_a_peer_that_has_left(run, strategy):
 def test_a_laggard_is_found_out_before_the_round_when_the_notices_are_stale(run, caplog):
     *active, sleeper = team(run, SyncGradients(), 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
     together(lambda each: each.train(range(3)), active)
-    sleeper.handle._trainer.history.others.ahead_of = lambda position: []
+    history_of(sleeper.handle).known.others.ahead_of = lambda position: []
     for each in (*active, sleeper):
-        each.handle._trainer.history.rules.min_peers = 3
+        history_of(each.handle).known.rules.min_peers = 3
     together(lambda each: each.train([3]), [*active, sleeper])
-    assert session_of(active[0].handle).telemetry.report(None).rounds == 4, "no round was held in vain"
+    assert session_of(active[0].handle).telemetry.report().rounds == 4, "no round was held in vain"
     assert_one_model([*active, sleeper])
     assert "are behind" in caplog.text and sleeper.handle.last_round.weights[sleeper.handle.peer_id] == 0
 

@@ -5,7 +5,9 @@ import torch
 
 from averaging import DiLoCo, LocalSGD
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, momentum_sgd, team
-from tests.helpers import all_same, copies, eventually, together, weighted_mean
+from tests.helpers import all_same, copies, eventually, history_of, together, weighted_mean
+
+pytestmark = pytest.mark.simulated
 
 SIZES = [2, 6]
 
@@ -15,7 +17,7 @@ def second_moments(trainee):
 
 
 def round_has_ended(trainees):
-    return eventually(lambda: all(each.handle._trainer.history._round.is_over for each in trainees))
+    return eventually(lambda: all(history_of(each.handle)._round.is_over for each in trainees))
 
 
 @pytest.mark.parametrize("statistics_every", [3, 6])
@@ -117,7 +119,7 @@ def test_a_failed_diloco_round_loses_no_local_work(run, caplog):
     trainees, reference = team(run, DiLoCo(every=2), 2, options={"timeout": 0.3}), DiLoCoReference([range(4)], 2, 0)
     for each in trainees:  # one after the other, so that both time out
         each.train([1, 2], SIZES[each.rank])
-        each.handle._trainer.history.rules.timeout = None
+        history_of(each.handle).known.rules.timeout = None
     together(lambda each: each.train([3, 4], SIZES[each.rank]), trainees)
     for step in range(1, 5):
         reference.step(step, skips_round=step == 2)

@@ -13,6 +13,8 @@ from averaging.protocol.run.positions import Position, best_of
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, finish, momentum_sgd, team
 from tests.helpers import all_same, copies, small_model, wait_for_links
 
+pytestmark = pytest.mark.simulated
+
 SYNC = SyncGradients()
 small = st.integers(0, 3)
 positions = st.builds(

@@ -13,6 +13,8 @@ from averaging.protocol.run.passes import Pass
 from tests.averaging.strategies.trainee import Trainee, team, through_a_file
 from tests.helpers import eventually
 
+pytestmark = pytest.mark.simulated
+
 QUIET = LocalSGD(1000)
 
 

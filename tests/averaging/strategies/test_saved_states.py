@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from averaging import DiLoCo, LocalSGD, SyncGradients
 from tests.averaging.strategies.trainee import Trainee, decaying, team, through_a_file
-from tests.helpers import all_same, eventually, together
+from tests.helpers import all_same, eventually, history_of, together
+
+pytestmark = pytest.mark.simulated
 
 COMPRESSED = {"options": {"compression": "int4"}, "scheduler": decaying}
 
@@ -18,7 +20,7 @@ def test_a_compressed_run_resumes_with_all_that_its_rounding_owes(run, strategy)
     trainees = team(run, strategy, 2, **COMPRESSED)
     together(lambda each: each.train(range(6)), trainees)
     before = [copy.deepcopy(each.handle._trainer.session.compression.feedback.residuals) for each in trainees]
-    eventually(lambda: not any(each.handle._trainer.history.status.is_in_round for each in trainees))
+    eventually(lambda: not any(history_of(each.handle).status.is_in_round for each in trainees))
     saved = [through_a_file(each.handle.state_dict()) for each in trainees]
     for each in trainees:
         each.handle.shutdown()

@@ -14,6 +14,8 @@ from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, team, through_a_file
 from tests.helpers import all_same, small_model, together
 
+pytestmark = pytest.mark.simulated
+
 
 def one_cycle(optimizer):
     return schedules.OneCycleLR(optimizer, 0.1, total_steps=10)

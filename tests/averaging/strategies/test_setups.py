@@ -23,14 +23,16 @@ from tests.averaging.strategies.trainee import (
     through_a_file,
 )
 from tests.conftest import Run
-from tests.helpers import all_same, eventually, random, small_model, together, wait_for_links
+from tests.helpers import all_same, eventually, history_of, random, small_model, together, wait_for_links
+
+pytestmark = pytest.mark.simulated
 
 ALONE = LocalSGD(1000)
 
 
 def finish_together(donor, joiner, steps):
     """A donor that has yet to hear that the download is over would hold its next round alone."""
-    others = donor.handle._trainer.history.others
+    others = history_of(donor.handle).known.others
     eventually(lambda: others.latest and not any(each.is_away for each in list(others.latest.values())))
     finish([donor, joiner], steps)
 

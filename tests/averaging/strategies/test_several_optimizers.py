@@ -5,7 +5,9 @@ import torch
 
 from averaging import DiLoCo, LocalSGD, SyncGradients, attach
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish, through_a_file
-from tests.helpers import all_same, eventually, small_model, together
+from tests.helpers import all_same, eventually, history_of, small_model, together
+
+pytestmark = pytest.mark.simulated
 
 PAIR = {"min_peers": 2, "target_group_size": 2}
 
@@ -37,7 +39,7 @@ def test_one_round_a_step_in_either_order_and_a_joiner_gets_both_states(run):
     first, reference = Recipe().attach(run, SyncGradients(), on_round=rounds.append), Recipe()
     first.train(range(3)), reference.train(range(3))
     second = Recipe(1, seed=7).attach(run, SyncGradients())
-    eventually(lambda: first.handle._trainer.history.others.present)
+    eventually(lambda: history_of(first.handle).known.others.present)
     finish([first, second], range(3, 7))
     for step in range(3, 7):
         reference.step(pooled([0, 1], step))

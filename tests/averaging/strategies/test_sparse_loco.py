@@ -7,7 +7,9 @@ from averaging import SparseLoCo
 from averaging.codecs.sparse import BLOCK, TopK
 from averaging.roles.helper import Helper
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish, team, through_a_file
-from tests.helpers import all_same, eventually, random, together, wait_for_links
+from tests.helpers import all_same, eventually, history_of, random, together, wait_for_links
+
+pytestmark = pytest.mark.simulated
 
 
 def sparsified(values, kept):
@@ -114,7 +116,7 @@ def test_a_joiner_and_a_resumed_swarm_go_on_exactly(run):
     (first,) = team(run, strategy, 1)
     first.train(range(5))
     second = Trainee(1, seed=3).attach(run, strategy, min_peers=2, target_group_size=2)
-    eventually(lambda: first.handle._trainer.history.others.present)
+    eventually(lambda: history_of(first.handle).known.others.present)
     finish([first, second], range(5, 12))
     assert_one_model([first, second])
     second.handle.shutdown()

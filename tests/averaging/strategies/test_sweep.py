@@ -13,6 +13,8 @@ from tests.averaging.strategies.trainee import Trainee, batch, through_a_file
 from tests.conftest import Run
 from tests.helpers import all_same, together
 
+pytestmark = pytest.mark.simulated
+
 STEPS = 8
 TORCH = {
     f"torch.{name}": kind

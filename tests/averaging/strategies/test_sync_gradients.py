@@ -11,6 +11,8 @@ from averaging import NoGroupError, SyncGradients
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, momentum_sgd, team
 from tests.helpers import all_same, copies, small_model, together
 
+pytestmark = pytest.mark.simulated
+
 
 def pooled(step, sizes):
     return torch.cat([batch(rank, step, size) for rank, size in enumerate(sizes)])

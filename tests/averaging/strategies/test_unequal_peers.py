@@ -12,7 +12,9 @@ from averaging.protocol.wire.report_messages import Report
 from averaging.watching.summary import summarise
 from averaging.watching.watcher import Watcher
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, team, through_a_file
-from tests.helpers import together
+from tests.helpers import history_of, together
+
+pytestmark = pytest.mark.simulated
 
 STEPS = 120
 MOMENT = timedelta(seconds=0.2)
@@ -45,7 +47,7 @@ def test_all_peers_count_the_fastest_one_s_steps_and_end_together_on_one_rate(ru
     assert_one_model(trainees)
     assert {(each.handle.steps, each.scheduler.last_epoch) for each in trainees} == {(STEPS, STEPS)}
     assert counts[2] < STEPS
-    assert trainees[0].handle._trainer.history.progress.position.samples == 4 * sum(counts) * getattr(
+    assert history_of(trainees[0].handle).known.progress.position.samples == 4 * sum(counts) * getattr(
         strategy, "fragments", 1
     )
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from averaging.rounds.aggregators import Aggregator
 from averaging.rounds.layout import Layout, Terms
-from averaging.rounds.reduction import Reducer
 from averaging.tensors import trees
 from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.slots import FLOATS, Kind, Slot, pack_flags
@@ -39,11 +39,11 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
     ]
     snapshots = [Snapshot(own, BufferPool()) for own in slots]
     layout = Layout(slots[0], Terms(weights, [pack_flags([each.active for each in own]) for own in slots], shares))
-    result, reducer = Buffer(layout.nbytes), Reducer(layout.chunk_bytes)
+    result, reducer = Buffer(layout.nbytes), Aggregator(layout)
     for chunk in layout.chunks:
         assert shares[chunk.reducer] and chunk.nbytes <= layout.chunk_bytes
         contributions = {rank: snapshots[rank].read(chunk.pieces) for rank in chunk.scales}
-        reducer.reduce(chunk, contributions, result.tensor(chunk.start, chunk.dtype, chunk.shape))
+        reducer.aggregate(chunk, contributions, result.tensor(chunk.start, chunk.dtype, chunk.shape))
 
     for index, (size, dtype, kind, has) in enumerate(kinds):
         total = sum(weights) if kind is Kind.GRADIENT else sum(w for w, flag in zip(weights, has, strict=True) if flag)

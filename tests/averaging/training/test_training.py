@@ -23,6 +23,8 @@ from tests.helpers import (
     weighted_mean,
 )
 
+pytestmark = pytest.mark.simulated
+
 
 def adam_peers(count, steps=1, **options):
     models = [small_model(rank) for rank in range(count)]

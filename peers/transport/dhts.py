@@ -1,4 +1,4 @@
-"""The two ways to get an overlay: run our own, or borrow that of a user's `hivemind.DHT`."""
+"""The two ways to a real network: run a daemon and a DHT of our own, or borrow those of a user's `hivemind.DHT`."""
 
 import asyncio
 import contextlib
@@ -8,33 +8,30 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from peers.discovery import records
-from peers.errors import BootstrapError, LinkError, NodeError, duplicate_identity
+from peers.addresses import peer_id_in
+from peers.errors import LinkError, NodeError, duplicate_identity, no_answer
 from peers.timeouts import BOOTSTRAP_SECONDS
-from peers.transport.daemon import Daemon, Settings
+from peers.transport import signed_entries
+from peers.transport.daemon import Daemon
+from peers.transport.hivemind_parts import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr
 from peers.transport.identity import Identity
-from peers.transport.libp2p import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr, Overlay, PeerID
+from peers.transport.libp2p import Libp2pNetwork
+from peers.transport.network import Settings
 
-# libp2p refuses to dial a failed address again for 5 s, and a peer that starts with us deserves a second try.
 
-
-class OwnOverlay(Overlay):
+class OwnNetwork(Libp2pNetwork):
     """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
 
-    def __init__(self, settings: Settings, initial_peers: list[str], identity: Identity) -> None:
-        self.client_mode = settings.client_mode
-        self.host_maddrs = settings.host_maddrs
-        self._settings = settings
-        self.initial_peers = initial_peers
-        self._identity = identity
-        self._daemon: Daemon | None = None
-        self._dht: Any = None
+    _daemon: Daemon | None = None
+    _dht: Any = None
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
+        assert self.settings.identity is not None
+        await self._start_grpc()
         with tempfile.NamedTemporaryFile(prefix="peermean-identity-") as key_file:
-            key_file.write(self._identity.stored)
+            key_file.write(self.settings.identity.stored)
             key_file.flush()
-            self._daemon = Daemon(DAEMON_PROGRAM, self._settings, key_file.name)
+            self._daemon = Daemon(DAEMON_PROGRAM, self.settings, key_file.name)
             await self._daemon.wait_until_listening()
         await self._attach(Multiaddr(f"/unix{self._daemon.socket}"))
         self._dht = await DHTNode.create(
@@ -42,26 +39,28 @@ class OwnOverlay(Overlay):
             # The default id comes from the global `random`, so peers that seed alike would share it.
             node_id=DHTID.generate(source=os.urandom(32)),
             # Others would waste time dialing a DHT node that they cannot reach.
-            client_mode=self.client_mode or not await is_reachable(),
+            client_mode=self.settings.client_mode or not await is_reachable(),
         )
-        records.guard(self._dht.protocol)
-        if self.initial_peers:
+        signed_entries.guard(self._dht.protocol)
+        if self.settings.initial_peers:
             await self._bootstrap()
 
     async def stop(self) -> None:
         if self._dht is not None and self._dht.cache_refresh_task is not None:
             self._dht.cache_refresh_task.cancel()
-        await super().stop()
-        if self._daemon is not None:
-            await self._daemon.stop()
+        try:
+            await super().stop()
+        finally:
+            if self._daemon is not None:
+                await self._daemon.stop()
 
     async def rejoin(self) -> None:
         known = self._dht.protocol.routing_table.peer_id_to_uid
-        lost = [address for address in self.initial_peers if peer_id_in(address) not in known]
+        lost = [address for address in self.settings.initial_peers if peer_id_in(address) not in known]
         await asyncio.gather(*map(self._greet, lost), return_exceptions=True)
 
     async def _bootstrap(self) -> None:
-        others = [address for address in self.initial_peers if peer_id_in(address) != self.peer_id]
+        others = [address for address in self.settings.initial_peers if peer_id_in(address) != self.peer_id]
         if not others:
             raise duplicate_identity(self.peer_id)
         failures = dict.fromkeys(others, "no answer")
@@ -84,10 +83,7 @@ class OwnOverlay(Overlay):
             for attempt in tries:
                 attempt.cancel()
         if not answered:
-            causes = "; ".join(f"{address}: {failure}" for address, failure in failures.items())
-            raise BootstrapError(
-                f"None of the initial peers answered. Check that one is running and that its port is open. {causes}"
-            )
+            raise no_answer(failures)
         await self._dht.find_nearest_nodes([self._dht.node_id])
 
     async def _greet(self, address: str) -> None:
@@ -106,7 +102,7 @@ class OwnOverlay(Overlay):
         return await self._dht.get(key, latest=True)
 
 
-class BorrowedOverlay(Overlay):
+class BorrowedNetwork(Libp2pNetwork):
     """A user's own `hivemind.DHT`. Its daemon cannot host a second DHT node, so we go through its process."""
 
     answers_dial_backs = False  # so its kind cannot prove each other, and its `client_mode` is taken at its word
@@ -115,33 +111,23 @@ class BorrowedOverlay(Overlay):
         if not dht.is_alive():
             raise NodeError("The hivemind.DHT is not running. Create it with start=True.")
         dht.wait_until_ready()
-        self.client_mode = dht.client_mode
         # A DHT on a daemon that the user started does not say where that daemon listens.
         hosts = dht.kwargs.get("host_maddrs") or dht.get_visible_maddrs()
-        self.host_maddrs = [str(address) for address in hosts]
-        self.initial_peers = [str(address) for address in dht.initial_peers or ()]
+        identity = None
+        with contextlib.suppress(Exception):  # only a key that the user keeps in a file is within our reach
+            identity = Identity(Path(dht.kwargs["identity_path"]).read_bytes())
+        initial_peers = list(map(str, dht.initial_peers or ()))
+        super().__init__(Settings(initial_peers, list(map(str, hosts)), identity, client_mode=dht.client_mode or None))
         self._dht = dht
         self._daemon_maddr = dht.run_coroutine(HivemindDHT._get_p2p_daemon_listen_maddr)
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
+        await self._start_grpc()
         await self._attach(self._daemon_maddr)
         await is_reachable()
-
-    def identity(self) -> Identity | None:
-        """Only a key that the user keeps in a file is within our reach."""
-        with contextlib.suppress(Exception):
-            return Identity(Path(self._dht.kwargs["identity_path"]).read_bytes())
-        return None
-
-    async def rejoin(self) -> None:
-        """Its routing table is the user's business."""
 
     async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
         await self._dht.store(key, value, expiration, subkey=subkey, return_future=True)
 
     async def _get(self, key: str) -> Any:
         return await self._dht.get(key, latest=True, return_future=True)
-
-
-def peer_id_in(address: str) -> PeerID:
-    return PeerID.from_base58(address.rpartition("/p2p/")[2])

@@ -1,0 +1,103 @@
+"""Starts, applies and drops the rounds of an attached peer, as its history asks."""
+
+from msgspec.structs import replace
+
+from averaging.protocol.round.events import Begin
+from averaging.protocol.run import actions, news
+from averaging.protocol.run.positions import Claim, RoundRecord
+from averaging.protocol.wire.messages import Offer
+from averaging.rounds.pending import RoundRequest
+from averaging.rounds.result import RoundResult
+from averaging.strategies import Batch
+from averaging.tensors import trees
+from averaging.tensors.slots import checked_slots
+from averaging.tensors.snapshot import Storage
+from averaging.training.donation import Donation
+from averaging.training.parts import Parts
+from averaging.training.round_log import Entry
+from averaging.training.running_round import RunningRound
+from averaging.training.witness import Witness
+
+_NO_GATHER = trees.pack(None)
+
+
+class Rounds:
+    """Its methods run on the training thread."""
+
+    def __init__(self, parts: Parts, donation: Donation, witness: Witness | None) -> None:
+        self._session, self._historian, self._worker, self._safepoints = parts
+        self._donation = donation
+        self._witness = witness
+
+    def start(self, action: actions.StartRound) -> None:
+        worker, historian = self._worker, self._historian
+        if action.claim.is_flushing:
+            worker.begin_idle_step()
+        try:
+            tensors, batch = worker.contribute(historian.view.progress.groups)
+            claim = self._completed(action, batch)
+            offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), claim=claim)
+            wait = 0.0 if action.is_alone else action.straggler_wait
+            begin = Begin(offer, action.topology, straggler_wait=wait, timeout=action.timeout, avoided=action.avoided)
+            records = self._session.audits or self._is_log_wanted()  # witnesses must all log one form
+            request = RoundRequest(tensors, begin, Storage(worker.replica.device, action.is_awaited), records)
+            is_alone = action.is_alone and not worker.strategy.codec()
+            if is_alone and claim.seniority < 2:
+                checked_slots(tensors)  # or it would first find out when another peer joins
+            worker.round = RunningRound(self._session, tensors, request, is_alone=is_alone)
+        except BaseException:
+            self.drop()
+            raise
+        worker.round.when_ended(lambda end: historian.post(news.RoundEnded(action.number, end)))
+
+    def apply(self, record: RoundRecord) -> RoundResult:
+        me = self._session.node.peer_id
+        worker = self._worker
+        with self._session.lock:  # or a joiner could copy half of the change
+            running, worker.round = worker.round, None
+            assert running is not None
+            try:
+                worker.lend_for_round()
+                entry = self._witnessed(running, record)
+                result, changes = running.accept()
+            except BaseException:
+                self.drop()
+                raise
+            if worker.strategy.is_synchronous:
+                self._safepoints.before_step()
+            seed = record.position.id if entry or len(record.claims) > 1 else b""
+            worker.apply(running.tensors, changes, record.samples, seed, me in result.excluded)
+            worker.agree_on_step(record, str(me))
+            self._donation.keep(entry)
+            self._historian.post(news.RoundApplied(record))
+            self._safepoints.touch()
+        return result
+
+    def drop(self) -> None:
+        self._worker.round = None
+        self._worker.abort()
+        if self._historian.view.status.is_flushing:
+            self._worker.cancel_step()
+
+    def _completed(self, action: actions.StartRound, batch: Batch) -> Claim:
+        """Add what depends on the tensors. Hashing is slow, and a peer that is alone has nobody to compare with."""
+        replica = self._worker.replica
+        remainder = fingerprint = b""
+        if action.claim.is_flushing and not action.is_alone:
+            remainder = replica.fingerprint_of_remainder()
+        if action.checks_weights and not action.is_alone:
+            fingerprint = replica.checksum() + (remainder if action.checks_remainder else b"")
+        claim = replace(action.claim, samples=batch.samples, fingerprint=fingerprint, remainder=remainder)
+        return self._worker.completed(replace(claim, name=self._session.name, has_bad_loss=batch.has_bad_loss))
+
+    def _is_log_wanted(self) -> bool:
+        is_for_a_joiner = self._historian.ask(lambda history: history.known.others.want_log(history.known.now))
+        return is_for_a_joiner or (self._witness is not None and self._historian.view.is_seal_wanted)
+
+    def _witnessed(self, running: RunningRound, record: RoundRecord) -> Entry | None:
+        """Return the round's entry for the log, if anybody wants one."""
+        view = self._historian.view
+        entry = running.entry(view.progress, record) if self._is_log_wanted() else None
+        if self._witness:
+            self._witness.before_round(view.progress.position, record.position, entry, seals_state=view.is_seal_wanted)
+        return entry

@@ -1,0 +1,36 @@
+"""Replaces a file in one step, so that a crash leaves either the old one or the new one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, mode: int = 0o666, is_durable: bool = True) -> Iterator[Path]:
+    """Yield an empty file beside `path`, which takes its place if the block ends well."""
+    draft = path.with_name(f".peermean-{os.urandom(4).hex()}.part")
+    try:
+        draft.touch(mode, exist_ok=False)
+        yield draft
+        if is_durable:
+            publish(draft, path)
+        else:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a file its name only once all of it is on the disk."""
+    _sync(draft)
+    draft.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
