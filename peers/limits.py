@@ -9,7 +9,7 @@ MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE  # of control messages that wait for a peer 
 
 # Links
 MAX_LINKS = 1088  # in a run, each with descriptors and heartbeats: a hub's, to the largest round and some observers
-MAX_HANDSHAKES = 64  # each way, so that a whole group can arrive at once
+MAX_HANDSHAKES = 64  # at once, each way. More who dial wait their turn, up to MAX_LINKS.
 MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
 MAX_OPEN_CALLS = 4096  # the links of several runs
 

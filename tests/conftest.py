@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from contextlib import nullcontext
@@ -17,6 +18,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of torch
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,8 @@ import psutil
 import torch
 from torch import nn
 
+from peers.roles import Role
+
 COMMAND = Path(sys.executable).with_name("peermean")
 PATIENCE = 60  # seconds; only a hang takes this long
 
@@ -120,6 +122,11 @@ def roster_of(averager):
 def wait_for_links(averagers, count=None):
     count = len(averagers) - 1 if count is None else count
     eventually(lambda: all(len(roster_of(averager).links) == count for averager in averagers))
+
+
+def wait_for_company(averagers):
+    """Each must have a way to all the others: a link, or a relay."""
+    eventually(lambda: all(len(roster_of(each).peers(Role.MEMBER)) >= len(averagers) - 1 for each in averagers))
 
 
 def is_gone(process):

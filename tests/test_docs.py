@@ -65,8 +65,8 @@ def test_the_pretrained_language_model_learns_on_two_launched_peers():
 def test_the_commands_that_keep_a_run_and_bring_it_back(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PEERMEAN_INITIAL_PEERS", raising=False)
-    Path("train.py").write_text(first_example("docs/storage.md"))
-    lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/storage.md").read_text(), re.DOTALL)).splitlines()
+    Path("train.py").write_text(first_example("docs/keeping.md"))
+    lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/keeping.md").read_text(), re.DOTALL)).splitlines()
     keeper = start(*shlex.split(lines[0])[1:])
     try:
         address = keeper.stdout.readline().strip()

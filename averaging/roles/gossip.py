@@ -1,20 +1,21 @@
 """Tells the other members how this peer is doing, and hears from them. That needs no round."""
 
+import asyncio
 from collections.abc import Callable
 
 from averaging.protocol.run import news
 from averaging.protocol.run.positions import Status
 from averaging.protocol.wire import encoding
-from averaging.protocol.wire.messages import Notice, Taken
+from averaging.protocol.wire.messages import Echo, Notice, Taken
 from averaging.services import Service
-from averaging.timeouts import TAKEN_SECONDS
+from averaging.timeouts import ECHO_SECONDS, TAKEN_SECONDS
 from peers import loop
 from peers.mesh.roster import Roster
 from peers.roles import Departure, Role
 
 
 class Gossip(Service):
-    hears = Notice | Taken
+    hears = Notice | Taken | Echo
 
     def __init__(self, roster: Roster, listener: Callable[[news.Gossip | Taken], None]) -> None:
         super().__init__(roster)
@@ -22,6 +23,7 @@ class Gossip(Service):
         self._own: Status | None = None
         self._taken: dict[str, Taken] = {}  # our latest, by dataset
         self._unsent: set[str] = set()
+        self._echoes: dict[str, asyncio.Future[None]] = {}
         self._readers: set[str] = set()  # assistants too, who must know when to hold a round
 
     def post(self, status: Status) -> None:
@@ -35,6 +37,14 @@ class Gossip(Service):
             self._unsent.add(taken.dataset)
             events = loop.event_loop()
             events.call_soon_threadsafe(events.call_later, TAKEN_SECONDS, self._broadcast_taken, taken.dataset)
+
+    async def wait_until_heard(self) -> None:
+        """Return once the members have all that was posted so far, or have had time for it."""
+        self._echoes = {peer: asyncio.Future() for peer in self.roster.peers(Role.MEMBER)}
+        for peer in self._echoes:
+            self.send(peer, Echo())
+        if self._echoes:
+            await asyncio.wait(self._echoes.values(), timeout=ECHO_SECONDS)
 
     def on_peer_up(self, peer: str) -> None:
         profile = self.roster.profile_of(peer)
@@ -59,10 +69,18 @@ class Gossip(Service):
             self._readers.remove(peer)
             self._listener(news.MemberDown(peer, departure is Departure.GOODBYE, departure is Departure.SILENT))
 
-    def on_message(self, peer: str, message: Notice | Taken, data: memoryview) -> None:
-        self._listener(news.StatusHeard(peer, message.status) if isinstance(message, Notice) else message)
-        if isinstance(message, Notice) and message.wants_answer and self._own:
-            self.send(peer, Notice(self._own))
+    def on_message(self, peer: str, message: Notice | Taken | Echo, data: memoryview) -> None:
+        match message:
+            case Notice(status, wants_answer):
+                self._listener(news.StatusHeard(peer, status))
+                if wants_answer and self._own:
+                    self.send(peer, Notice(self._own))
+            case Taken():
+                self._listener(message)
+            case Echo(is_answer=False):
+                self.send(peer, Echo(is_answer=True))
+            case Echo() if peer in self._echoes:
+                self._echoes.pop(peer).set_result(None)
 
     def _broadcast(self, status: Status) -> None:
         self._own = status

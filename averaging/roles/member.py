@@ -281,6 +281,9 @@ class Session:
         if services := self._services:
             services.gossip.post(status)
 
+    def wait_until_heard(self) -> None:
+        loop.run(self.check_open().gossip.wait_until_heard())
+
     def post_taken(self, news: Taken) -> None:
         if services := self._services:
             services.gossip.post_taken(news)

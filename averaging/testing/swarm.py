@@ -41,8 +41,6 @@ class LocalSwarm:
     ) -> None:
         self.size = arguments.count(peers, "peers", least=0)
         self._processes = processes
-        if processes and internet:
-            raise ValueError("An Internet lies within one process, so it does not go with processes=True.")
         self.internet = internet
         self._started: dict[Node, NodeTarget] = {}
         self.bootstrap = self._start_node({})
@@ -215,6 +213,8 @@ class LocalSwarm:
         return target.node
 
     def _spawn(self, rank: int, job: Job, node_options: dict[str, Any], launcher: Sequence[str]) -> PeerProcess:
+        if self.internet:  # a real daemon would dial the made-up addresses
+            raise ValueError("An Internet lies within one process, so its swarm cannot have peers in other processes.")
         child = PeerProcess(rank, job, {**self._node_options, **node_options}, launcher, self._enforce_partition)
         self._runners.append(child)
         self._by_rank[rank] = child

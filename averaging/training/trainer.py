@@ -127,6 +127,7 @@ class Trainer:
             self._line = loop.submit(display.keep_line(Path(line), self.session))
         self.data.announce()
         self._run(History.enter)
+        self.session.wait_until_heard()  # until then the others take this peer to be loading, and step without it
         if was_in_round and self.historian.view.progress is resumed:
             self._restart_round()
         weights = self.replica.fingerprint() if self._joining.installs else resumed.position.id

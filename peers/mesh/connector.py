@@ -91,6 +91,7 @@ class Connector:
         self._answering: set[str] = set()  # our dial has reached them
         self._dialing_us: set[str] = set()  # they refused our dial, because theirs is on its way
         self._handshakes: collections.Counter[str] = collections.Counter()
+        self._turns = asyncio.Semaphore(MAX_HANDSHAKES)
         self._wanted_at: dict[Link, float] = {}  # for the links that we opened
         self._taken_since: float | None = None  # when peers began to say that somebody else has our id
         self._listed = 0
@@ -282,12 +283,16 @@ class Connector:
             self.hints.on_busy(peer, now)
 
     async def _on_stream(self, stream: Stream) -> None:
-        is_crowded = self._handshakes.total() >= MAX_HANDSHAKES
+        is_crowded = self._handshakes.total() >= MAX_LINKS  # a whole run arrives at once when its server restarts
         if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
             await stream.close()
         else:
             self._handshakes[stream.peer] += 1
-            self._tasks.spawn(self._accept(stream))
+            self._tasks.spawn(self._accept_in_turn(stream))
+
+    async def _accept_in_turn(self, stream: Stream) -> None:
+        async with self._turns:
+            await self._accept(stream)
 
     async def _accept(self, stream: Stream) -> None:
         peer = stream.peer

@@ -7,15 +7,18 @@ import functools
 import io
 import itertools
 import logging
+import os
 import resource
 import runpy
 import statistics
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,14 +28,17 @@ import averaging
 from averaging.testing import LocalSwarm, Peer
 from averaging.watching.estimate import forecast
 from peers import Node
+from peers.admission.invitations import Organiser
 from peers.mesh import connector
+from scripts.benchmarks.counting import sent_messages
+from scripts.benchmarks.internet import Internet
 
 STEP_SECONDS = 0.1
 PERIOD = timedelta(seconds=4)
 
 
 class Sleeper:
-    def __init__(self, node: Node, run: str, parameters: int = 10_000, **options: Any) -> None:
+    def __init__(self, node: Node | None, run: str, parameters: int = 10_000, **options: Any) -> None:
         self.weight = torch.nn.Parameter(torch.zeros(parameters))
         self.optimizer = torch.optim.AdamW([self.weight])
         self.rounds: list[averaging.RoundResult] = []
@@ -159,26 +165,6 @@ def churn() -> None:
         )
 
 
-@contextlib.contextmanager
-def counted_messages(nodes: Sequence[Node]) -> Iterator[list[int]]:
-    from peers.node import running_host
-
-    counts = [0] * len(nodes)
-
-    def counting(rank: int) -> Callable[..., None]:
-        def on_message(_: object, send: Callable[[], None]) -> None:
-            counts[rank] += 1
-            send()
-
-        return on_message
-
-    for rank, node in enumerate(nodes):
-        running_host(node).site.tap.on_message = counting(rank)
-    yield counts
-    for node in nodes:
-        del running_host(node).site.tap.on_message
-
-
 def crowd(sizes: Sequence[int] = (8, 16, 32, 72)) -> None:
     """Real peers in one process, with a tiny model."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -204,7 +190,7 @@ def _crowd_of(nodes: list[Node], strategy: averaging.Strategy) -> str:
     ]
     at_once(lambda each: each.train(0, lambda own: len(own.rounds) >= 1), peers)
     time.sleep(2)
-    with counted_messages(nodes) as counts:
+    with sent_messages() as sizes:
         began = time.monotonic()
         at_once(lambda each: each.train(0, lambda own: len(own.rounds) >= 4), peers)
         seconds = (time.monotonic() - began) / 3
@@ -216,7 +202,61 @@ def _crowd_of(nodes: list[Node], strategy: averaging.Strategy) -> str:
     at_once(lambda each: each.averager.shutdown(), peers)
     return (
         f"{strategy.name}, {len(nodes)} peers: {seconds:.2f} s a round, {descriptors} descriptors. The median peer has "
-        f"{links:.0f} links and sends {statistics.median(counts) / 3:.0f} messages a round."
+        f"{links:.0f} links and sends {statistics.median(map(len, sizes.values())) / 3:.0f} messages a round."
+    )
+
+
+VOLUNTEERS_A_HOME = 10  # in one process, because 70 copies of torch would take 20 GB
+
+
+def household(peer: Peer, invitations: list[str]) -> list[tuple[list[int], int, float, bytes]]:
+    """Each volunteer has a node and an invitation of its own. All other options are at their defaults."""
+    logging.disable(logging.WARNING)
+
+    def join(invitation: str) -> Sleeper:
+        return Sleeper(None, "routers", strategy=averaging.DiLoCo(5), access_key=invitation)
+
+    volunteers = [join(each) for each in invitations]
+    peer.report("joined")
+    peer.receive()
+    at_once(lambda each: each.train(1, lambda own: len(own.rounds) >= 4).averager.flush(), volunteers)
+    return [
+        (
+            [len(result) for result in each.rounds],
+            len(each.averager._trainer.session.roster.links),  # noqa: SLF001
+            statistics.median(result.seconds for result in each.rounds),
+            each.weight.detach().numpy().tobytes(),
+        )
+        for each in volunteers
+    ]
+
+
+def routers(homes: int = 7) -> None:
+    """Volunteers with real daemons, behind real routers, and the manual's one server. It needs root."""
+    organiser = Organiser(key := Organiser.generate())
+    command = [str(Path(sys.executable).with_name("peermean")), "node", "--assist", "routers", "--host", "0.0.0.0"]
+    with Internet() as internet, LocalSwarm(0) as swarm:
+        environment = os.environ | {"PEERMEAN_ACCESS_KEY": key}
+        server = subprocess.Popen(
+            internet.server().command(*command), env=environment, stdout=subprocess.PIPE, text=True
+        )
+        internet.callback(server.wait), internet.callback(server.terminate)
+        address = server.stdout.readline().strip()
+        peers = []
+        for home in range(homes):
+            names = [f"volunteer {home}.{number}" for number in range(VOLUNTEERS_A_HOME)]
+            invitations = [organiser.invite("routers", name, [address]).text for name in names]
+            peers.append(
+                swarm.add_peer(household, invitations, launcher=internet.home().command(), initial_peers=address)
+            )
+        for peer in peers:
+            peer.next_report(600)
+        for peer in peers:
+            peer.send("train")
+        sizes, links, seconds, weights = zip(*(each for peer in peers for each in peer.result(600)), strict=True)
+    print(
+        f"{len(sizes)} volunteers behind {homes} routers: rounds of {sorted(set(itertools.chain(*sizes)))} members, "
+        f"{statistics.median(seconds):.1f} s a round, at most {max(links)} link(s) each, {len(set(weights))} model(s)."
     )
 
 
@@ -287,6 +327,7 @@ SCENARIOS = {
     "estimates": estimates,
     "churn": churn,
     "crowd": crowd,
+    "routers": routers,
     "traffic": traffic,
     "language-model": language_model,
 }

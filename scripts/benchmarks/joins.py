@@ -20,7 +20,7 @@ from torch import nn
 import averaging
 from averaging.testing import LocalSwarm
 from peers import Node
-from peers.node import running_host
+from scripts.benchmarks.counting import sent_messages
 
 STEP_SECONDS = 0.18
 CALM_SECONDS = 10.0
@@ -140,22 +140,17 @@ def lora() -> str:
         donor = Trainer(0, trained, frozen, 9).attach(swarm.nodes[0], averaging.SyncGradients(), 1)
         donor.step()
         joiner = Trainer(1, trained, frozen, 9)
-        received = count_received(swarm.nodes[0])
-        with joiner.attach(swarm.nodes[1], averaging.SyncGradients(), 1).averager, donor.averager:
+        with (
+            sent_messages() as sizes,
+            joiner.attach(swarm.nodes[1], averaging.SyncGradients(), 1).averager,
+            donor.averager,
+        ):
             assert all(map(torch.equal, donor.model, joiner.model))
+    received = sizes[str(swarm.nodes[0].peer_id)]
     least = 3 * 4 * sum(trained)
     return (
         f"{sum(received) / 1e6:.2f} MB, {sum(received) / least - 1:+.1%}, beside a base of {4e-6 * sum(frozen):.0f} MB"
     )
-
-
-def count_received(donor: Node) -> list[int]:
-    """Return a list that gets the size of every message that this node sends."""
-    sizes: list[int] = []
-    tap = running_host(donor).site.tap
-    on_message = tap.on_message
-    tap.on_message = lambda parts, send: (sizes.append(sum(map(len, parts))), on_message(parts, send))
-    return sizes
 
 
 def catch_up_memory() -> str:

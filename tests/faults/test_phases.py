@@ -75,6 +75,7 @@ def test_each_side_of_a_partition_goes_on_and_they_meet_again_when_it_heals(run,
     assert [len(result) for result in checked_round(averagers)] == [4] * 4
 
 
+@pytest.mark.real
 def test_another_protocol_version_gets_a_prompt_error_on_both_sides(run, swarm):
     def speak_the_future(peer, prefix):
         import averaging
@@ -94,6 +95,7 @@ def test_another_protocol_version_gets_a_prompt_error_on_both_sides(run, swarm):
         future.result(PATIENCE)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("direct", [True, False])
 def test_a_link_of_one_megabit_is_not_taken_for_dead(run, swarm, direct):
     tensors, nodes = (

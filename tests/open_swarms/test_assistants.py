@@ -14,7 +14,7 @@ from peers.roles import Profile, Role
 from peers.transport.link import Ends, Link
 from tests.conftest import Run
 from tests.faults.tools import PATTERN, checked_round
-from tests.helpers import all_same, eventually, roster_of, small_model, step_all, together, train_step
+from tests.helpers import all_same, eventually, small_model, step_all, together, train_step, wait_for_company
 
 pytestmark = pytest.mark.simulated
 
@@ -29,10 +29,6 @@ def clients(internet):
 def run(clients):
     with Run(clients.nodes) as current, Helper(clients.bootstrap, current.prefix):
         yield current
-
-
-def wait_for_company(averagers):
-    eventually(lambda: all(len(roster_of(each).peers(Role.MEMBER)) == len(averagers) - 1 for each in averagers))
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "bf16", "aggregator": "clip"}], ids=["plain", "coded"])

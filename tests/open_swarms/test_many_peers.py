@@ -26,7 +26,7 @@ def spread(tensors):
     return (torch.stack(tensors).amax(0) - torch.stack(tensors).amin(0)).max()
 
 
-def test_16_peers_in_groups_of_4_reach_the_weighted_mean_and_the_grid_follows_when_some_leave(run):
+def test_16_peers_in_groups_of_4_reach_the_weighted_mean_and_regroup_when_some_leave(run):
     tensors, weights = [random(50, seed=n, dtype=torch.float64) for n in range(16)], list(range(1, 17))
     averagers, mean = [run.averager([each], target_group_size=4) for each in tensors], weighted_mean(tensors, weights)
     wait_for_links(averagers)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import averaging
+from scripts.benchmarks import internet as network
 from tests.helpers import COMMAND, output_of, roster_of, small_model, train_step, wait_for_links
-from tests.open_swarms import internet as network
 
 pytestmark = [
     pytest.mark.skipif(not network.is_possible(), reason="needs root, iproute2 and nftables"),

@@ -1,21 +1,36 @@
 import pytest
 
+from averaging.roles.helper import Helper
 from averaging.watching.watcher import Watcher
 from peers.admission.invitations import Organiser
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee
 from tests.conftest import Run
-from tests.helpers import wait_for_links
+from tests.helpers import wait_for_company
 
 
 class PublicRun(Run):
-    """A run with an organiser, in which each trainee gets a node and an invitation of its own."""
+    """A run as the manual has it: one server that assists, and volunteers behind routers, each with an invitation."""
 
-    def __init__(self, swarm, folder):
-        super().__init__(iter(swarm.add_node, None))
-        self.swarm, self.key = swarm, folder / "organiser.key"
+    def __init__(self, swarm, folder, *, has_routers=True):
+        super().__init__(iter(self.new_node, None))
+        self.swarm, self.key, self._has_routers = swarm, folder / "organiser.key", has_routers
         self.key.write_text(Organiser.generate())
-        self.organiser = Organiser(self.key.read_text())
+        self.organiser, self.server = Organiser(self.key.read_text()), None
+        if has_routers:
+            self.serve()
+
+    def serve(self, **options):
+        """Start the server's part in the run, or start it anew."""
+        if self.server:
+            self.server.shutdown()
+        self.server = Helper(self.swarm.bootstrap, self.prefix, self.key, **options)
+        self.averagers.append(self.server)
+        return self.server
+
+    def new_node(self):
+        internet = self.swarm.internet
+        return self.swarm.add_node(network=internet.home() if self._has_routers else internet.server())
 
     def invite(self, name, **options):
         return self.organiser.invite(self.prefix, name, self.swarm.initial_peers, **options).text
@@ -29,7 +44,7 @@ class PublicRun(Run):
         team = [
             self.join(name, strategy, 0, Trainee(rank, **details or {}), **options) for rank, name in enumerate(names)
         ]
-        wait_for_links([each.handle for each in team])
+        wait_for_company([each.handle for each in team])
         return team
 
     def command(self, name, *arguments, key=None):
@@ -43,4 +58,11 @@ class PublicRun(Run):
 @pytest.fixture
 def public(swarm, tmp_path):
     with PublicRun(swarm, tmp_path) as run:
+        yield run
+
+
+@pytest.fixture
+def among_servers(swarm, tmp_path):
+    """The same with no assistant, among volunteers that accept connections, and so reduce and vote."""
+    with PublicRun(swarm, tmp_path, has_routers=False) as run:
         yield run

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from averaging.transfer.stored import copies_in
+from scripts.benchmarks import internet as network
 from tests.helpers import COMMAND, PATIENCE, all_same, eventually
-from tests.open_swarms import internet as network
 from tests.test_docs import ROOT, first_example
 
 pytestmark = [
@@ -91,7 +91,7 @@ def test_three_volunteers_and_the_keeper_end_on_the_same_bits(machine):
     assert homes[1].type(status).count("paused") == 4, "the run, and each of the three"
     organise(resume), organise(stop)
 
-    last = max(int(re.search(r"stopped the run at step (\d+)", finish(each))[1]) for each in volunteers)
+    (last,) = {int(re.search(r"stopped the run at step (\d+)", finish(each))[1]) for each in volunteers}
     kept = max(copies_in(server.folder / "backups"), key=lambda copy: copy.position.samples)
     assert kept.position.steps == last >= paused["step"]
     assert all_same([kept.load()[1], *(home.model() for home in homes)])

@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +7,6 @@ from msgspec.structs import replace
 
 from averaging import DiLoCo, LocalSGD, RunStoppedError, SyncGradients
 from averaging.protocol.run.orders import Order
-from averaging.roles.helper import Helper
 from tests import helpers
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish, through_a_file
 from tests.helpers import PATIENCE, eventually, output_of, start_script, together
@@ -76,16 +76,13 @@ def test_all_pause_at_one_step_and_go_on_and_stop_on_one_model(public, caplog, s
 
 
 def test_an_order_survives_a_keepers_restart_and_does_not_bind_a_new_run_of_that_name(public, tmp_path, monkeypatch):
-    def keeper():
-        return Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path)
-
-    with keeper():
+    with public.serve(keep_dir=tmp_path):
         ada = public.join("Ada", SyncGradients())
         finish([ada], range(3))
         ada.handle.shutdown()
         assert public.command("control", "--lr-scale", 0).exit_code == 0
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
-    with keeper():
+    with public.serve(keep_dir=tmp_path):
         bob = public.join("Bob", SyncGradients(), 1)
         finish([bob], range(3, 5))
         assert_one_model([ada, bob])
@@ -118,7 +115,9 @@ def test_an_old_or_forged_order_changes_nothing(public):
 
 
 def test_an_order_that_reaches_nobody_is_an_error(public):
+    public.server.shutdown()
     assert "has not been told" in public.command("control", "--pause").stderr
+    public.serve()
     public.join("Ada", SyncGradients())
     assert "no round yet" in public.command("control", "--pause").stderr
     assert public.command("control", "--pause", "--stop").exit_code == public.command("control").exit_code == 2
@@ -139,3 +138,23 @@ def test_a_stopped_run_that_everyone_has_left_can_be_resumed(public):
     again, reference = public.join("Ada", SyncGradients(), resume=saved), Trainee()
     again.train([2]), reference.train(range(3))
     assert_one_model([again], reference)
+
+
+@pytest.mark.parametrize("strategy", [DiLoCo(10), SyncGradients()], ids=lambda each: each.name)
+def test_a_stop_that_follows_a_resume_at_once_ends_all_at_one_step(public, strategy):
+    team = public.team(strategy, NAMES, min_peers=1)
+
+    def work(trainee):
+        with pytest.raises(RunStoppedError):
+            while True:
+                time.sleep(0.01 * (1 + trainee.rank))
+                trainee.train([0])
+
+    def steer():
+        for word in ("--pause", "--resume", "--stop"):
+            time.sleep(3 * (word != "--stop"))
+            assert public.command("control", word).exit_code == 0
+
+    together(lambda each: work(each) if each else steer(), [*team, None])
+    assert_one_model(team)
+    assert len({each.handle.steps for each in team}) == 1

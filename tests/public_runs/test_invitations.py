@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 import averaging
 from averaging import AveragingError, SyncGradients
-from averaging.roles.helper import Helper
 from peers.admission import access, gatekeeper
 from peers.admission.invitations import Organiser, revocation_of
 from peers.errors import LinkError
 from peers.roles import Role
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish
-from tests.helpers import eventually, roster_of, session_of, wait_for_links
+from tests.helpers import eventually, roster_of, session_of
 
 pytestmark = pytest.mark.simulated
 
@@ -45,7 +44,7 @@ def test_an_invitation_supplies_the_address_and_the_name(public, tmp_path, monke
 
 def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited_again(public, tmp_path, monkeypatch):
     old, away = public.invite("Eve"), public.invite("EVE")
-    with Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path):
+    with public.serve(keep_dir=tmp_path):
         ada, eve = public.join("Ada", SyncGradients()), public.join("", SyncGradients(), access_key=old)
         assert "Revoked the invitation of eve" in public.command("revoke", "eve").stderr
         assert "revoked the invitation of Eve" in failure_of(eve)
@@ -56,7 +55,7 @@ def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited
         ada.handle.shutdown()
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "a new server"))
-    with Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path):
+    with public.serve(keep_dir=tmp_path):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "a machine that was away"))
         with pytest.raises(
             AveragingError, match="cannot join the run: the organiser has revoked the invitation of EVE"
@@ -70,7 +69,7 @@ def test_a_peer_is_out_once_its_invitation_expires(public, tmp_path):
     (path := tmp_path / "bob.invite").write_text(public.invite("Bob", seconds=4))
     bob = public.join("", SyncGradients(), access_key=path)
     assert "the invitation of Bob expired on 20" in failure_of(bob)
-    wait_for_links([ada.handle], 0)
+    eventually(lambda: not ada.handle._trainer.has_company)
     assert "expired" in invoke("launch", "--key-file", path, __file__).stderr
 
 

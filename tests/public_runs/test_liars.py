@@ -31,6 +31,12 @@ def wide_model(seed):
 WIDE = {"model": wide_model}
 
 
+@pytest.fixture
+def public(among_servers):
+    """Only a member that accepts connections reduces, and can lie about a mean."""
+    return among_servers
+
+
 def train_beside(liars, honest, steps):
     """The liars train until they are left out, and are then shut down."""
 

@@ -76,8 +76,9 @@ class Trainer(threading.Thread):
         if self.gives_up:
             self.gives_up = False
             return self.handle.flush(self._world.rng.choice([1, 20]))
-        self.weights[0].data += 0.01 * self.drifts
-        self.drifts = False
+        if self.drifts and self.weights[0].grad is not None:  # before the first step, that is loading a checkpoint
+            self.weights[0].data += 0.01
+            self.drifts = False
         for each in self.weights:
             each.grad = each.detach() - self._target
         self.handle.record(samples=self._samples)

@@ -94,6 +94,12 @@ class Notice(Message, frozen=True, tag="notice"):
     wants_answer: bool = False
 
 
+class Echo(Message, frozen=True, tag="echo"):
+    """Its answer shows that all my earlier messages have arrived."""
+
+    is_answer: bool = False
+
+
 class Taken(Message, frozen=True, tag="taken"):
     """These blocks of this pass over a dataset have been read, by me or by others."""
 

@@ -14,6 +14,8 @@ from averaging.codecs.choosing import codec_for
 from tests.averaging.strategies.trainee import Trainee, adam, batch, decaying, momentum_sgd
 from tests.helpers import all_same, copies, eventually, history_of, output_of, small_model, start_script, together
 
+pytestmark = pytest.mark.simulated
+
 
 class Script(Trainee):
     def __init__(self, run, rank=0, seed=0, dtype=torch.float64, **options):
@@ -222,11 +224,8 @@ def test_hivemind_s_codecs_map_to_ours():
 HIVEMIND_SCRIPT = """
 import os, sys, hivemind, torch
 from tests.averaging.strategies.trainee import batch, decaying, momentum_sgd
-from averaging.codecs.choosing import codec_for
-from tests.helpers import history_of, small_model
+from tests.helpers import small_model
 import averaging
-
-pytestmark = pytest.mark.simulated
 
 for library in (hivemind, averaging):
     dht = hivemind.DHT(host_maddrs=["/ip4/127.0.0.1/tcp/0"], nat_port_map=False, auto_nat=False, start=True)
@@ -248,6 +247,7 @@ for library in (hivemind, averaging):
 """
 
 
+@pytest.mark.real
 def test_one_script_runs_on_both_libraries_and_hivemind_s_checkpoint_loads(run, tmp_path):
     output_of(start_script(HIVEMIND_SCRIPT, tmp_path))
     for library in ("averaging", "hivemind"):

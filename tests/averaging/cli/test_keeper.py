@@ -95,6 +95,7 @@ def test_a_full_disk_and_a_damaged_file_leave_the_last_good_copy(run, keeper, tm
     assert not list(tmp_path.glob(".*.part"))
 
 
+@pytest.mark.real
 def test_the_command_keeps_through_sigkill_and_status_shows_the_age(swarm, tmp_path):
     def node():
         return start(

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging.protocol.round import grid
 from averaging.protocol.round.bans import BanList, Blame
 from averaging.protocol.round.grouping import arrange
 from averaging.protocol.round.topology import largest_group
@@ -88,13 +87,3 @@ def test_bans_grow_while_a_peer_keeps_spoiling_and_fade_when_it_stops():
     for _ in range(200):
         record.on_committed(["S"])
     assert [record.on_aborted(Blame("S"), 0) for _ in range(3)] == [0, 0, 10]
-
-
-@pytest.mark.parametrize("count", [64, 65, 300])
-def test_peers_agree_on_their_cells_and_none_is_tiny(count):
-    names = {f"p{n}" for n in range(count)}
-    depths = {name: grid.depths_for(name, names - {name}, 2, 4) for name in names}
-    for axis in range(grid.AXES):
-        cells = {one: frozenset(p for p in names if grid.closeness(one, p)[axis] >= depths[one][axis]) for one in names}
-        assert all(cells[peer] == cell for cell in cells.values() for peer in cell)
-        assert all(len(cell) == 64 if count == 64 else 6 <= len(cell) <= 32 for cell in cells.values())

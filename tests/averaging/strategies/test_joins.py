@@ -16,7 +16,7 @@ from torch import nn
 from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients
 from averaging.tensors.average import Average
 from averaging.training.joining import Joining
-from averaging.training.running_round import Attempt
+from averaging.training.running_round import RunningRound
 from averaging.transfer import download, report
 from averaging.transfer.image import Image
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, each_strategy, finish, team
@@ -126,7 +126,7 @@ def test_a_replay_ends_on_the_bits_of_those_who_were_there(run, strategy, compre
 
     def late_install(self, keeps_work):
         eventually(lambda: all(each.scheduler.last_epoch == 10 for each in trainees))
-        eventually(lambda: self._controller._history.others.donors().popitem()[1].position.steps == 10)
+        eventually(lambda: self._historian._history.known.others.donors().popitem()[1].position.steps == 10)
         install(self, keeps_work)
 
     monkeypatch.setattr(Image, "contents", overtaken)
@@ -272,7 +272,7 @@ def test_a_round_that_cannot_be_applied_costs_a_download_and_not_the_run(run, mo
 
 def test_no_round_or_download_keeps_its_tensors_alive_until_a_collection(run):
     def alive():
-        return [each for each in gc.get_objects() if type(each) in (Attempt, Image)]
+        return [each for each in gc.get_objects() if type(each) in (RunningRound, Image)]
 
     seeds = itertools.count()
     gc.collect(), gc.disable()

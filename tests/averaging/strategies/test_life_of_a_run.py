@@ -88,6 +88,15 @@ def test_a_late_peer_takes_everything_before_it_contributes(run, strategy):
     assert_one_model([early, late])
 
 
+def test_once_attach_has_returned_the_others_do_not_step_without_the_newcomer(run, shared_swarm):
+    shared_swarm.shape(1, delay=0.2)
+    first = Trainee().attach(run, SyncGradients())
+    first.train(range(4))
+    second = Trainee(1).attach(run, SyncGradients())
+    finish([second, first], range(4))
+    assert first.handle.steps == second.handle.steps == 8
+
+
 @each_strategy
 def test_a_peer_that_fell_behind_loads_the_state_and_its_stale_work_does_not_count(run, strategy):
     *active, sleeper = team(run, strategy, 3, options={"min_peers": 2, "min_matchmaking_time": 0.1})
@@ -104,7 +113,7 @@ def test_a_peer_whose_download_stands_still_says_so_sits_out_and_catches_up_late
     donor, laggard = team(run, strategy, 2, options={"min_peers": 1, "min_matchmaking_time": 0.05, "timeout": 1})
     eventually(lambda: donor.train([0]) or donor.handle.last_round)
     history = history_of(laggard.handle)
-    eventually(lambda: history.others.ahead_of(history.progress.position))
+    eventually(lambda: history.known.others.ahead_of(history.known.progress.position))
     with monkeypatch.context() as patch:
         patch.setattr(Donor, "on_message", lambda *_: None)
         laggard.train(range(12))
@@ -225,6 +234,7 @@ def test_a_newcomer_with_another_model_or_strategy_is_told_and_the_run_goes_on(r
     assert veteran.handle.steps == 2
 
 
+@pytest.mark.real
 def test_the_first_peer_logs_an_address_that_the_environment_can_pass_on(caplog, monkeypatch):
     monkeypatch.delenv("PEERMEAN_INITIAL_PEERS", raising=False)
     first, second = Trainee(seed=0), Trainee(seed=1)

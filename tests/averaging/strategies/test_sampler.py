@@ -60,6 +60,7 @@ def test_a_lone_peer_reads_each_pass_whole_in_a_new_order_that_the_seed_fixes(ru
     assert take(Trainee().attach(run, QUIET).handle.sampler(5000), 50) == first[:50]
 
 
+@pytest.mark.real
 def test_three_peers_read_one_pass_between_them_through_loader_workers(run):
     drawn = []
     for each in team(run, QUIET, 3):

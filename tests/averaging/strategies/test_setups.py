@@ -192,8 +192,8 @@ def test_8_bit_state_stays_8_bit_on_a_joiner_through_rounds_and_in_a_file(run, s
 
 def test_state_that_cannot_be_sent_stops_the_first_peer_by_name(run):
     trainee = Trainee()
-    trainee.optimizer.param_groups[0]["guard"] = threading.Lock()
-    with pytest.raises(TypeError, match=r"group\['guard'\] is a lock, which cannot be sent"):
+    trainee.optimizer.param_groups[0]["guard"] = threading.Semaphore()
+    with pytest.raises(TypeError, match=r"group\['guard'\] is a Semaphore, which cannot be sent"):
         trainee.attach(run, ALONE)
 
     class Late(torch.optim.SGD):
