@@ -20,7 +20,6 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
-
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all of torch
 

@@ -9,12 +9,16 @@ import pytest
 import safetensors.torch
 import torch
 
+from averaging import AveragingError
+from averaging.roles.helper import Helper
 from averaging.watching import backup
 from averaging.watching.dashboard import Dashboard
+from averaging.watching.timeline import Timeline
 from peers import Node
 from peers.admission import access
 from tests.compatibility import recipes
 from tests.compatibility.surface import surface
+from tests.helpers import history_of
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*/surface.txt")), ids=lambda path: path.parent.name)
@@ -99,3 +103,32 @@ def test_instances_keep_their_attributes(run):
     result = future.result()
     assert (result.weights, result.attempts, result.is_partial) == ({averager.peer_id: 2}, 1, False)
     assert vars(result).keys() >= {"metrics", "excluded", "clipped", "digest", "seconds", "bytes_sent"}
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*/public.pt")), ids=lambda path: path.parent.name)
+def server(request, tmp_path):
+    """A copy of what an organiser had."""
+    return Path(shutil.copytree(request.param.parent, tmp_path / "server"))
+
+
+@pytest.mark.simulated
+def test_a_public_run_goes_on_from_its_server_s_folder_with_its_invitations_and_revocations(server, swarm):
+    expected, strategy = torch.load(server / "public.pt", weights_only=True), recipes.STRATEGIES["diloco"]
+    with Helper(swarm.bootstrap, recipes.RUN, server / "test-only.organiser", keep_dir=server / "kept"):
+        with pytest.raises(AveragingError, match="revoked the invitation of Eve"):
+            recipes.Trainer(swarm.add_node(), strategy, seed=9, access_key=server / "test-only.revoked")
+        trainer = recipes.Trainer(swarm.add_node(), strategy, seed=9, access_key=server / "test-only.invite")
+        with trainer.averager:
+            torch.testing.assert_close(trainer.values(), expected["saved"], rtol=0, atol=0)
+            assert history_of(trainer.averager).known.progress.credit == {"Ada": 4 * recipes.SAVED_AT}
+            trainer.train(range(recipes.SAVED_AT, recipes.LAST_STEP))
+            torch.testing.assert_close(trainer.values(), expected["later"], rtol=1e-9, atol=1e-9)
+
+
+def test_the_dashboard_s_history_opens_whole(server):
+    (saved,) = json.loads((server / "history/history.json").read_text())["runs"]
+    timeline = Timeline()
+    timeline.keep_in(server / "history")
+    (shown,) = json.loads(timeline.as_json())["runs"]
+    assert saved["events"] and shown["events"] == saved["events"]
+    assert shown["status"]["contributors"] == [{"name": "Ada", "samples": 4 * recipes.SAVED_AT}]

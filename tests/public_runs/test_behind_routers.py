@@ -91,7 +91,8 @@ def test_three_volunteers_and_the_keeper_end_on_the_same_bits(machine):
     assert homes[1].type(status).count("paused") == 4, "the run, and each of the three"
     organise(resume), organise(stop)
 
-    (last,) = {int(re.search(r"stopped the run at step (\d+)", finish(each))[1]) for each in volunteers}
+    # A peer that joined while a round was owed took one step more before it.
+    last = max(int(re.search(r"stopped the run at step (\d+)", finish(each))[1]) for each in volunteers)
     kept = max(copies_in(server.folder / "backups"), key=lambda copy: copy.position.samples)
     assert kept.position.steps == last >= paused["step"]
     assert all_same([kept.load()[1], *(home.model() for home in homes)])

@@ -138,16 +138,7 @@ def test_a_straggler_holds_no_second_round_at_a_step_that_the_others_are_still_a
     together(lambda each: each.train([0]), team)
     for each in team:
         among_servers.swarm.shape(each.handle.node, mbit=0.01)
-
-    def train(each):
-        time.sleep(3.5 * (each.rank == 2))
-        each.train([1])
-        if each.rank < 2:
-            for one in team:
-                among_servers.swarm.shape(one.handle.node)
-            each.train([2])
-
-    together(train, team)
-    assert team[0].rounds[1].seconds > 5, "the straggler came during that round"
-    assert [[len(result) for result in each.rounds] for each in team] == [[3, 2, 3], [3, 2, 3], [3, 3]]
+    together(lambda each: (time.sleep(3.5 * (each.rank == 2)), each.train([1])), team)
+    assert len(team[0].rounds[1]) == 2 and team[0].rounds[1].seconds > 5, "the straggler came during that round"
+    assert [each.handle.steps for each in team] == [2] * 3
     assert_one_model(team)

@@ -2,15 +2,19 @@ import json
 import re
 import signal
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
+import torch
 
+from averaging import SyncGradients, attach
 from averaging.cli import main
 from peers import Node
 from peers.admission import access
 from tests.averaging.cli.tools import invoke, start
-from tests.helpers import is_gone, output_of, start_script
+from tests.helpers import COMMAND, PATIENCE, is_gone, output_of, start_script
 
 
 @pytest.mark.thorough
@@ -90,3 +94,22 @@ def test_every_help_shows_examples_and_does_not_import_torch():
     """
     out = output_of(start_script(script))
     assert out.count("Examples:") == 1 + len(main.commands) and out.endswith("False\n")
+
+
+def test_commands_that_need_no_model_never_import_torch(swarm, tmp_path):
+    key, join = tmp_path / "organiser.key", ["--join", *swarm.initial_peers]
+    run = ["--key-file", key, "--run", "light", *join]
+
+    def imports_of(*words):
+        command = [sys.executable, "-X", "importtime", COMMAND, *words]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr[-500:]
+        return set(re.findall(r"\| +(\w+)\S*$", done.stderr, re.MULTILINE))
+
+    found = imports_of("keygen", "--organiser", "-o", key)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1)
+    with attach(optimizer, run="light", strategy=SyncGradients(), node=swarm.add_node(), access_key=key):
+        optimizer.step()
+        for words in (["invite", *run, "--name", "Ada"], ["control", *run, "--lr-scale", "2"], ["status", *run]):
+            found |= imports_of(*words)
+    assert {"click", "hivemind"} <= found and "torch" not in found
