@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from averaging.protocol.round.shares import BYTES_A_MEGABIT
@@ -14,7 +14,7 @@ from averaging.protocol.wire import encoding, messages, state_messages
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
 from peers.transport.link import Connection, Ends, Link
-from peers.transport.network import Network, Stream
+from peers.transport.network import Handler, Network, Stream
 from peers.transport.packets import Buffer
 
 PHASES: dict[str, type[messages.Message]] = {
@@ -53,7 +53,7 @@ class Conditions:
             raise LinkError("the network is partitioned")
         return await self._network.dial(peer, addresses, protocol)
 
-    async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
+    async def listen(self, protocol: str, handler: Handler) -> None:
         await self._network.listen(
             protocol, lambda stream: handler(stream) if self._admits(stream.peer) else stream.close()
         )

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from peers.addresses import peer_id_in
 from peers.errors import LinkError, NodeError, duplicate_identity, no_answer
@@ -23,7 +23,6 @@ class OwnNetwork(Libp2pNetwork):
     """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
 
     _daemon: Daemon | None = None
-    _dht: Any = None
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
         assert self.settings.identity is not None
@@ -95,17 +94,12 @@ class OwnNetwork(Libp2pNetwork):
         self._dht.blacklist.register_success(peer)
         await asyncio.sleep(0)  # the ping updates the routing table in a task of its own
 
-    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
-        await self._dht.store(key, value, expiration, subkey=subkey)
-
-    async def _get(self, key: str) -> Any:
-        return await self._dht.get(key, latest=True)
-
 
 class BorrowedNetwork(Libp2pNetwork):
     """A user's own `hivemind.DHT`. Its daemon cannot host a second DHT node, so we go through its process."""
 
     answers_dial_backs = False  # so its kind cannot prove each other, and its `client_mode` is taken at its word
+    _dht_options: ClassVar = {"return_future": True}
 
     def __init__(self, dht: HivemindDHT) -> None:
         if not dht.is_alive():
@@ -125,9 +119,3 @@ class BorrowedNetwork(Libp2pNetwork):
         await self._start_grpc()
         await self._attach(self._daemon_maddr)
         await is_reachable()
-
-    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
-        await self._dht.store(key, value, expiration, subkey=subkey, return_future=True)
-
-    async def _get(self, key: str) -> Any:
-        return await self._dht.get(key, latest=True, return_future=True)

@@ -1,13 +1,12 @@
-"""Streams through a libp2p daemon, with gRPC beside them. `dhts` adds the DHT."""
+"""Streams through a libp2p daemon, with gRPC beside them. `dhts` provides the daemon and the DHT."""
 
-import abc
 import asyncio
 import contextlib
 import logging
 import struct
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 from peers import addresses
 from peers.errors import LinkError, NodeError
@@ -16,7 +15,7 @@ from peers.text import printable
 from peers.timeouts import CONNECT_SECONDS, DHT_SECONDS, DIAL_SECONDS
 from peers.transport import forks, grpc_link
 from peers.transport.hivemind_parts import P2P, Multiaddr, PeerID, p2pd_pb2, read_pbmsg_safe, write_pbmsg
-from peers.transport.network import Network, Stream
+from peers.transport.network import Handler, Network
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +69,8 @@ class _LiveCalls(dict[Any, asyncio.Future[bytes]]):
 class Libp2pNetwork(Network):
     _p2p: Any = None
     _grpc: grpc_link.GrpcRoute | None = None
-
-    @abc.abstractmethod
-    async def _store(self, key: str, subkey: str, value: bytes, expiration: float) -> None: ...
-
-    @abc.abstractmethod
-    async def _get(self, key: str) -> Any: ...
+    _dht: Any = None
+    _dht_options: ClassVar[dict[str, bool]] = {}  # what its `store` and `get` need, to be awaited
 
     async def stop(self) -> None:
         if self._grpc is not None:
@@ -94,11 +89,11 @@ class Libp2pNetwork(Network):
 
     async def store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
         async with asyncio.timeout(DHT_SECONDS):
-            await self._store(key, subkey, value, expiration)
+            await self._dht.store(key, value, expiration, subkey=subkey, **self._dht_options)
 
     async def get(self, key: str) -> dict[str, tuple[bytes, float]]:
         async with asyncio.timeout(DHT_SECONDS):
-            found = await self._get(key)
+            found = await self._dht.get(key, latest=True, **self._dht_options)
         if found is None or not isinstance(found.value, dict):
             return {}
         return {
@@ -107,7 +102,7 @@ class Libp2pNetwork(Network):
             if isinstance(subkey, str) and isinstance(getattr(entry, "value", None), bytes)
         }
 
-    async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
+    async def listen(self, protocol: str, handler: Handler) -> None:
         async def adapt(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             await handler(Libp2pStream(str(info.peer_id), str(info.addr), reader, writer))
 

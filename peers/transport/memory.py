@@ -12,7 +12,7 @@ from peers.errors import LinkError, NodeError, no_answer
 from peers.limits import MAX_PACKET
 from peers.loop import Tasks
 from peers.timeouts import CONNECT_SECONDS, DIAL_SECONDS
-from peers.transport.network import Network, Settings, Stream
+from peers.transport.network import Handler, Network, Settings, Stream
 
 
 class Internet:
@@ -58,7 +58,7 @@ class MemoryNetwork(Network):
         assert settings.identity is not None
         self.peer_id = settings.identity.peer_id
         self.machine = machine
-        self.handlers: dict[str, Callable[[Stream], Awaitable[None]]] = {}
+        self.handlers: dict[str, Handler] = {}
         self._port = int(settings.host_maddrs[0].rpartition("/")[2])
         self._tasks = Tasks()
 
@@ -84,7 +84,7 @@ class MemoryNetwork(Network):
         own = self.settings.announce_maddrs or [f"/ip4/{self.machine.ip}/tcp/{self._port}"]
         return [f"{address}/p2p/{self.peer_id}" for address in own]
 
-    async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None:
+    async def listen(self, protocol: str, handler: Handler) -> None:
         self.handlers[protocol] = handler
 
     async def stop_listening(self, protocol: str) -> None:
@@ -103,10 +103,7 @@ class MemoryNetwork(Network):
         return near
 
     def accept(self, protocol: str, stream: Stream) -> None:
-        async def handle(handler: Callable[[Stream], Awaitable[None]]) -> None:
-            await handler(stream)
-
-        self._tasks.spawn(handle(self.handlers[protocol]))
+        self._tasks.spawn(self.handlers[protocol](stream))
 
     async def knock(self, host: str, port: int, *, is_libp2p: bool) -> bool:
         machine = self.machine.reach(host)

@@ -3,9 +3,9 @@
 import abc
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import msgspec
 
@@ -37,6 +37,9 @@ class Stream(Connection, Protocol):
     address: str
 
     async def read(self, limit: int = MAX_PACKET) -> bytes: ...
+
+
+Handler = Callable[[Stream], Coroutine[Any, Any, None]]
 
 
 class DirectOffer(msgspec.Struct, frozen=True):
@@ -83,7 +86,7 @@ class Network(abc.ABC):
         """Return those that others pass as their initial peers."""
 
     @abc.abstractmethod
-    async def listen(self, protocol: str, handler: Callable[[Stream], Awaitable[None]]) -> None: ...
+    async def listen(self, protocol: str, handler: Handler) -> None: ...
 
     @abc.abstractmethod
     async def stop_listening(self, protocol: str) -> None: ...
