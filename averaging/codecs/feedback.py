@@ -7,26 +7,19 @@ from averaging.codecs.base import Codec, decoded, encoded
 LEAST_SCALE_TO_REPAY = 1e-4  # a lighter member would have to send its residual enormously magnified
 
 
-class ErrorFeedback:
-    """Wraps any codec. A residual is kept as what it took from the mean, so it is repaid whatever the weights become.
+def encoded_with_feedback(
+    codec: Codec, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor
+) -> torch.Tensor:
+    """Encode `values` for a mean that multiplies them by `scale`. It fills `still_owed`.
 
-    :ivar residuals: by tensor, as of the last round that was accepted.
+    A residual is kept as what it took from the mean, so it is repaid whatever the weights become.
     """
-
-    def __init__(self) -> None:
-        self.residuals: dict[str, torch.Tensor] = {}
-
-    @staticmethod
-    def encode(
-        codec: Codec, values: torch.Tensor, owed: torch.Tensor, scale: float, still_owed: torch.Tensor
-    ) -> torch.Tensor:
-        """Encode `values` for a mean that multiplies them by `scale`. It fills `still_owed`."""
-        repays = scale >= LEAST_SCALE_TO_REPAY
-        values = torch.add(values, owed, alpha=codec.error_decay / scale if repays else 0)
-        data = encoded(codec, values.nan_to_num_())
-        values -= decoded(codec, data, len(values), values.dtype)
-        if repays:
-            torch.mul(values, scale, out=still_owed)
-        else:
-            torch.add(owed, values, alpha=scale, out=still_owed)
-        return data
+    repays = scale >= LEAST_SCALE_TO_REPAY
+    values = torch.add(values, owed, alpha=codec.error_decay / scale if repays else 0)
+    data = encoded(codec, values.nan_to_num_())
+    values -= decoded(codec, data, len(values), values.dtype)
+    if repays:
+        torch.mul(values, scale, out=still_owed)
+    else:
+        torch.add(owed, values, alpha=scale, out=still_owed)
+    return data

@@ -7,6 +7,7 @@ import blake3
 import torch
 
 from averaging.codecs.base import Codec, decoded, encoded, wide
+from averaging.codecs.feedback import encoded_with_feedback
 from averaging.rounds import recording
 from averaging.rounds.compression import Compression, fitting
 from averaging.rounds.layout import Chunk, Layout, joined
@@ -60,7 +61,7 @@ class Coder:
                 self._residuals = compression.scratch.take(layout.nbytes, self._device)
         self._references = dict(compression.references) if compression else {}
         self._bases = dict(compression.mirrors) if compression and not self._is_on_host else self._references
-        self._owed = dict(compression.feedback.residuals) if compression else {}
+        self._owed = dict(compression.residuals) if compression else {}
 
     def commit(self, digest: bytes) -> None:
         if self._compression and self.result:
@@ -143,11 +144,10 @@ class Coder:
         values = values.to(wide(chunk.dtype))
         if chunk.is_change:
             values = values - self._gather(self._bases, chunk, self._device)
-        if not (self._compression and chunk.has_feedback):
+        if not chunk.has_feedback:
             return encoded(chunk.codec, values)
         owed = self._gather(self._owed, chunk, self._device)
-        feedback = self._compression.feedback
-        data = feedback.encode(chunk.codec, values, owed, chunk.scales[self._seat_id], self._residual_of(chunk))
+        data = encoded_with_feedback(chunk.codec, values, owed, chunk.scales[self._seat_id], self._residual_of(chunk))
         if chunk.is_taken_back:
             self._sent[index] = data
         return data
@@ -206,7 +206,7 @@ class Coder:
             self.store(index, mean)
         if self.result and chunk.has_feedback:
             result = self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype)
-            total -= result - self._base(chunk)
+            total -= (result - self._gather(self._references, chunk)) if chunk.is_change else result
             if exact is not None:
                 total -= exact.mul_(result == 0)
             if keeps_debts:
@@ -215,9 +215,6 @@ class Coder:
                 with self._snapshot.stream.entered():
                     self._residual_of(chunk).add_(next(devices.moved([total], self._device))).nan_to_num_()
         return mean
-
-    def _base(self, chunk: Chunk) -> torch.Tensor | float:
-        return self._gather(self._references, chunk) if chunk.is_change else 0.0
 
     def _residual_of(self, chunk: Chunk) -> torch.Tensor:
         return self._residuals.tensor(chunk.start, chunk.dtype, chunk.shape)

@@ -7,7 +7,6 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from averaging.codecs.base import Codec
-from averaging.codecs.feedback import ErrorFeedback
 from averaging.rounds.layout import Chunk, Layout
 from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.devices import HOST, moved
@@ -20,7 +19,7 @@ class Compression:
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
-        self.feedback = ErrorFeedback()
+        self.residuals: dict[str, torch.Tensor] = {}  # by tensor, as of the last round that was accepted
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
         # Where the rest is on a device: the references again, and what this peer has rounded away as a reducer.
@@ -49,11 +48,11 @@ class Compression:
                 else:
                     _keep(self.mirrors, slot, results[1].tensor(offset, slot.dtype, slot.shape))
             if index in layout.with_feedback:
-                self.feedback.residuals[slot.name] = residuals.tensor(offset, slot.dtype, slot.shape)
+                self.residuals[slot.name] = residuals.tensor(offset, slot.dtype, slot.shape)
                 self._homes[slot.name] = residuals
             else:
                 self._homes.pop(slot.name, None)
-                self.feedback.residuals.pop(slot.name, None)
+                self.residuals.pop(slot.name, None)
                 self.debts.pop(slot.name, None)
         self.round = digest
         self.scratch.clear()
@@ -71,19 +70,17 @@ class Compression:
 
     def bring_to(self, device: torch.device) -> None:
         """Move what a round on `device` needs there. It is there already, except after a load."""
-        residuals = self.feedback.residuals
-        residuals.update(zip(list(residuals), moved(list(residuals.values()), device), strict=True))
+        self.residuals |= _moved_by_name(self.residuals, device)
         if device != HOST:
             missing = {name: each for name, each in self.references.items() if name not in self.mirrors}
-            self.mirrors.update(zip(missing, moved(missing.values(), device), strict=True))
+            self.mirrors |= _moved_by_name(missing, device)
 
     def state_dict(self) -> dict[str, Any]:
-        residuals = self.feedback.residuals
         return {
             "round": self.round.hex(),
             "references": dict(self.references),
             # Each with a storage of its own, because torch.save refuses views of one that differ in dtype.
-            "residuals": dict(zip(residuals, map(from_dlpack, moved(residuals.values(), HOST)), strict=True)),
+            "residuals": {name: from_dlpack(each) for name, each in _moved_by_name(self.residuals, HOST).items()},
             "debts": dict(self.debts),
         }
 
@@ -93,7 +90,7 @@ class Compression:
         if state is not None:
             other.round = bytes.fromhex(state["round"])[:32]
             other.references = _copies(state["references"])
-            other.feedback.residuals = _copies(state["residuals"])
+            other.residuals = _copies(state["residuals"])
             other.debts = _copies(state.get("debts", {}))
         return other
 
@@ -101,6 +98,10 @@ class Compression:
 def fitting(kept: dict[str, torch.Tensor], slot: Slot) -> torch.Tensor | None:
     tensor = kept.get(slot.name)
     return tensor if tensor is not None and (tensor.shape, tensor.dtype) == (slot.shape, slot.dtype) else None
+
+
+def _moved_by_name(tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    return dict(zip(tensors, moved(tensors.values(), device), strict=True))
 
 
 def _keep(kept: dict[str, torch.Tensor], slot: Slot, value: torch.Tensor) -> None:

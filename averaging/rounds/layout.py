@@ -93,10 +93,7 @@ class _Section(NamedTuple):
     dtype: torch.dtype
     contributors: tuple[int, ...]
     counted: tuple[int, ...]  # whose weight is in the total
-    codec: Codec | None
-    is_change: bool
-    has_feedback: bool
-    is_whole_value: bool
+    coding: _Coding
     is_non_negative: bool
 
 
@@ -121,7 +118,8 @@ class Layout:
                 self.offsets[index] = self.nbytes
                 self.nbytes += slots[index].nbytes
             count = (self.nbytes - start) // section.dtype.itemsize
-            wire_bytes += section.codec.nbytes(count, wide(section.dtype)) if section.codec else self.nbytes - start
+            codec = section.coding.codec
+            wire_bytes += codec.nbytes(count, wide(section.dtype)) if codec else self.nbytes - start
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
         wanted = min(self.nbytes / CHUNKS_PER_SHARD, MAX_CHUNK * MAX_GROUP) / len(terms.shares)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
@@ -148,9 +146,8 @@ class Layout:
             )
             if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
                 coding = self._coding(index, slot, terms, bool(references[index]))
-                section = _Section(
-                    slot.dtype, contributors, counted, *coding, not terms.is_linear and slot.floor is Floor.ALWAYS
-                )
+                is_non_negative = not terms.is_linear and slot.floor is Floor.ALWAYS
+                section = _Section(slot.dtype, contributors, counted, coding, is_non_negative)
                 sections.setdefault(section, []).append(index)
         return sections
 
@@ -158,9 +155,7 @@ class Layout:
         codec = terms.codec
         is_counter = slot.kind is Kind.STATISTIC and not slot.shape
         # Rounding could push a variance among the extra tensors below zero.
-        if codec is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE:
-            return _Coding()
-        if not _saves_bytes(codec, slot.dtype):
+        if codec is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE or not _saves_bytes(codec, slot.dtype):
             return _Coding()
         if slot.floor is Floor.ALWAYS:
             return _Coding(self._for_second_moments)
@@ -194,7 +189,9 @@ class Layout:
             for position in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop) + 1):
                 offset = self.offsets[indices[position]]
                 pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
-            yield Chunk(start, stop, section.dtype, reducer, scales, pieces, *section[3:], absent)
+            yield Chunk(
+                start, stop, section.dtype, reducer, scales, pieces, *section.coding, section.is_non_negative, absent
+            )
             start = stop
 
 

@@ -85,7 +85,7 @@ def test_groups_compress_and_keep_the_swarm_s_mean(run, codec):
     wait_for_links(averagers)
     results = [result for _ in range(4) for result in step_all(averagers)]
     assert all(len(each) == 2 and each.bytes_sent < 0.3 * mean.nbytes for each in results)
-    owed = sum(each._session.compression.feedback.residuals["tensor 0"] for each in averagers)
+    owed = sum(each._session.compression.residuals["tensor 0"] for each in averagers)
     torch.testing.assert_close(weighted_mean(tensors) + owed / 2, mean, rtol=0, atol=1e-5)
     assert max((each - mean).abs().max() for each in tensors) < 0.05
 

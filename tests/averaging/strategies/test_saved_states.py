@@ -19,7 +19,7 @@ def test_a_compressed_run_resumes_with_all_that_its_rounding_owes(run, strategy)
     """At step 6 the delayed round has committed and is not applied, so its residual must not count yet."""
     trainees = team(run, strategy, 2, **COMPRESSED)
     together(lambda each: each.train(range(6)), trainees)
-    before = [copy.deepcopy(each.handle._trainer.session.compression.feedback.residuals) for each in trainees]
+    before = [copy.deepcopy(each.handle._trainer.session.compression.residuals) for each in trainees]
     eventually(lambda: not any(history_of(each.handle).status.is_in_round for each in trainees))
     saved = [through_a_file(each.handle.state_dict()) for each in trainees]
     for each in trainees:
@@ -28,7 +28,7 @@ def test_a_compressed_run_resumes_with_all_that_its_rounding_owes(run, strategy)
     resumed = team(run, strategy, 2, seed=5, **COMPRESSED)
     for each, state, owed in zip(resumed, saved, before, strict=True):
         each.handle.load_state_dict(state)
-        assert owed and is_equal(each.handle._trainer.session.compression.feedback.residuals, owed)
+        assert owed and is_equal(each.handle._trainer.session.compression.residuals, owed)
 
 
 def test_residuals_of_several_dtypes_go_into_one_file(run):
@@ -42,7 +42,7 @@ def test_residuals_of_several_dtypes_go_into_one_file(run):
 
     peers = [peer(rank) for rank in range(2)]
     together(lambda each: each[0].step(), peers)
-    owed = peers[0][1]._trainer.session.compression.feedback.residuals
+    owed = peers[0][1]._trainer.session.compression.residuals
     saved = through_a_file(peers[0][1].state_dict())["unsent"]["compression"]["residuals"]
     assert len(owed) == 2 and is_equal(saved, owed)
 
