@@ -5,7 +5,7 @@ from typing import Any
 
 from averaging.ranks.holdings import Write
 from averaging.replica.param_groups import Group
-from averaging.replica.schedules import Arguments
+from averaging.replica.schedule import Arguments
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch
 from peers.transport.hivemind_parts import PeerID

@@ -17,7 +17,7 @@ from averaging.ranks.mirror import Mirror
 from averaging.replica import optimizer_state, param_groups
 from averaging.replica.joint import members_of
 from averaging.replica.replica import Replica
-from averaging.replica.schedules import Arguments
+from averaging.replica.schedule import Arguments
 from averaging.tensors.buffers import unshared_empty
 from averaging.transfer.state import OptimizerState, Tail
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from averaging.limits import MAX_NAME
 from averaging.replica import names, optimizer_state, param_groups, portable, randomness
-from averaging.replica.schedules import Schedules
+from averaging.replica.schedule import Schedules
 from averaging.replica.source import OptimizerSource, Selection
 from averaging.tensors.buffers import bytes_to_read
 from averaging.tensors.checksums import checksums

@@ -1,11 +1,11 @@
-"""Keeps the user's scheduler as many steps along as the weights are, whoever took those steps."""
+"""Keeps the user's schedulers as many steps along as the weights are, whoever took those steps."""
 
 import collections
 import contextlib
 import copy
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +17,10 @@ from averaging.replica import portable
 
 logger = logging.getLogger(__name__)
 
+_SEVERAL = "several"
+
+Arguments = list[dict[str, Any]]  # for each scheduler
+
 
 class _Pace(msgspec.Struct):
     kind: str = ""
@@ -24,9 +28,73 @@ class _Pace(msgspec.Struct):
     is_due: bool = False  # the optimizer has stepped, and the loop is about to step the scheduler
 
 
-class Schedule:
-    """It works without a scheduler too, and then does nothing."""
+class Schedules:
+    """The schedulers of one peer, if it has any, moved together. It has the methods of `Schedule`.
 
+    :ivar on_call: surrounds each call that changes them, so that other ranks can be told to `call` it too.
+    """
+
+    def __init__(self, schedulers: Sequence[Any]) -> None:
+        self.on_call: Callable[[str, Arguments], contextlib.AbstractContextManager[None]]
+        self.on_call = lambda name, arguments: contextlib.nullcontext()
+        self._schedules = [Schedule(each) for each in schedulers]
+
+    @property
+    def epochs(self) -> int:
+        counts = [getattr(each.scheduler, "last_epoch", 0) for each in self._schedules]
+        return max((each if type(each) is int else 0 for each in counts), default=0)
+
+    def follow(self, lock: contextlib.AbstractContextManager[Any], *, drives: bool) -> None:
+        for each in self._schedules:
+            each.follow(lock, drives=drives)
+
+    def close(self) -> None:
+        for each in self._schedules:
+            each.close()
+
+    def before_step(self) -> None:
+        self._call_all("before_step")
+
+    def after_step(self, *, has_stepped: bool, had_round: bool) -> None:
+        self._call_all("after_step", has_stepped=has_stepped, had_round=had_round)
+
+    def after_idle_step(self) -> None:
+        self._call_all("after_idle_step")
+
+    def skip(self, steps: int) -> None:
+        self._call_all("skip", steps=steps)
+
+    def entries(self) -> dict[str, Any]:
+        if not self._schedules:
+            return {"scheduler": None}
+        first, *rest = (each.entries() for each in self._schedules)
+        return {"scheduler": [first, *rest], "pace": _SEVERAL} if rest else first
+
+    def load(self, entries: Mapping[str, Any]) -> None:
+        self._call_with_parts("load", entries)
+
+    def resume(self, entries: Mapping[str, Any]) -> None:
+        self._call_with_parts("resume", entries)
+
+    def call(self, name: str, arguments: Arguments) -> None:
+        with self.on_call(name, arguments):
+            for schedule, own in zip(self._schedules, arguments, strict=True):
+                getattr(schedule, name)(**own)
+
+    def _call_all(self, name: str, **arguments: int) -> None:
+        self.call(name, [arguments] * len(self._schedules))
+
+    def _call_with_parts(self, name: str, entries: Mapping[str, Any]) -> None:
+        if entries["scheduler"] is None or not self._schedules:
+            return
+        own = {"scheduler": entries["scheduler"], "pace": entries.get("pace")}
+        parts: list[Mapping[str, Any]] = entries["scheduler"] if own["pace"] == _SEVERAL else [own]
+        if len(parts) != len(self._schedules):
+            raise ValueError(f"it has {len(parts)} scheduler(s), and this peer has {len(self._schedules)}")
+        self.call(name, [{"entries": each} for each in parts])
+
+
+class Schedule:
     def __init__(self, scheduler: Any) -> None:
         # Accelerate's wrapper has no state of its own, and the loop may call either.
         is_wrapper = type(scheduler).__module__.startswith("accelerate.")
@@ -82,8 +150,6 @@ class Schedule:
 
     def entries(self) -> dict[str, Any]:
         """Return its part of a saved state. Raises UnsendableError."""
-        if self.scheduler is None:
-            return {"scheduler": None}
         is_due = bool(self._awaits_call and self._is_per_step and not (self._drops_call or self._drives))
         return {
             "scheduler": copy.deepcopy(_saved(self.scheduler.state_dict(), "The scheduler's state")),
@@ -92,15 +158,12 @@ class Schedule:
 
     def load(self, entries: Mapping[str, Any]) -> None:
         """Call `resume` once the optimizer's groups are loaded too."""
-        if self.scheduler is not None and entries["scheduler"] is not None:
-            is_same_kind = _pace_in(entries).kind == self._kind
-            theirs = portable.decode(entries["scheduler"])
-            self.scheduler.load_state_dict(_shaped_like(self.scheduler.state_dict(), theirs, is_same_kind))
+        is_same_kind = _pace_in(entries).kind == self._kind
+        theirs = portable.decode(entries["scheduler"])
+        self.scheduler.load_state_dict(_shaped_like(self.scheduler.state_dict(), theirs, is_same_kind))
 
     def resume(self, entries: Mapping[str, Any]) -> None:
         """Take the step that the donor's loop was about to, and drop the one that ours is."""
-        if entries["scheduler"] is None:
-            return
         self._was_loaded = True
         self._skipped = 0
         pace = _pace_in(entries)
@@ -195,9 +258,7 @@ def _shaped_like(own: Any, theirs: Any, is_same_kind: bool) -> Any:
     if isinstance(own, collections.Counter):
         return collections.Counter(theirs)
     if isinstance(own, dict):
-        if not isinstance(theirs, dict):
-            raise ValueError("its scheduler is of another kind")
-        if not is_same_kind and any(key not in own for key in theirs if str(key)[0] != "_"):
+        if not (isinstance(theirs, dict) and (is_same_kind or all(key in own for key in theirs if str(key)[0] != "_"))):
             raise ValueError("its scheduler is of another kind")
         return {
             key: _shaped_like(each, theirs[key], is_same_kind) if key in theirs else each for key, each in own.items()
