@@ -43,9 +43,12 @@ class Replica(OptimizerSource):
         self.scheduler = list(schedulers) if len(schedulers) > 1 else next(iter(schedulers), None)
         self.schedule = Schedules(schedulers)
         self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # the session's, once there is one
-        parameters = {name: whole(each) for name, each in (model.named_parameters() if model is not None else ())}
-        saved = model.state_dict(keep_vars=True).keys() if model is not None else set()
-        buffers = {name: each for name, each in (model.named_buffers() if model is not None else ()) if name in saved}
+        parameters: dict[str, torch.Tensor] = {}
+        buffers: dict[str, torch.Tensor] = {}
+        if model is not None:
+            parameters = {name: whole(each) for name, each in model.named_parameters()}
+            saved = model.state_dict(keep_vars=True)
+            buffers = {name: each for name, each in model.named_buffers() if name in saved}
         self.unwrapped = names.unwrapper([*parameters, *buffers])
         self.known_names = {parameter: name for name, parameter in parameters.items()}
         self._model_parameters = {self.unwrapped(name): each for name, each in parameters.items()}

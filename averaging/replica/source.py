@@ -110,25 +110,29 @@ class OptimizerSource:
         is_needed = self.selection.statistics and self.selection.statistics_are_due
         return template_of(self.parameters(), self.optimizer.state) if is_needed else b""
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def adopt(self, values: dict[str, torch.Tensor], templates: Sequence[bytes]) -> None:
         if not values:
             return
         donors = StateTemplates(templates)
         groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
-        with torch.inference_mode(False), torch.no_grad():
-            for index, (name, parameter) in enumerate(self.named_parameters().items()):
-                if (gradient := values.get(f"{name}.grad")) is not None:
-                    parameter.grad = _copy_for(parameter, gradient)
-                adopted = {
-                    key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values
-                }
-                if adopted and self._ensure_state(index, parameter, groups[index], donors, adopted):
-                    for key, value in adopted.items():
-                        home = scalar_device(parameter, groups[index])
-                        copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
-                        self.optimizer.state[parameter][key] = copy
-                elif adopted:
+        for index, (name, parameter) in enumerate(self.named_parameters().items()):
+            if (gradient := values.get(f"{name}.grad")) is not None:
+                parameter.grad = _copy_for(parameter, gradient)
+            adopted = {key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values}
+            if not adopted:
+                continue
+            home = scalar_device(parameter, groups[index])
+            if not self.optimizer.state.get(parameter):
+                if (blank := donors.blank_state(index, parameter, home)) is None:
                     logger.warning("%s gets no statistics yet: the other peers' optimizer state is too unusual", name)
+                    continue
+                _mend_harmful_zeros(blank, adopted.get("exp_avg", adopted.get("grad_avg")), groups[index])
+                self.optimizer.state[parameter] = blank
+            for key, value in adopted.items():
+                copy = value.to(home, copy=True) if key == "step" else _copy_for(parameter, value)
+                self.optimizer.state[parameter][key] = copy
 
     def heal(self) -> None:
         for state in self.optimizer.state.values():
@@ -156,22 +160,6 @@ class OptimizerSource:
             slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
             slots.append(slot)
         return slots
-
-    def _ensure_state(
-        self,
-        index: int,
-        parameter: torch.Tensor,
-        group: dict[str, Any],
-        donors: StateTemplates,
-        adopted: dict[str, Any],
-    ) -> bool:
-        if not self.optimizer.state.get(parameter):
-            blank = donors.blank_state(index, parameter, scalar_device(parameter, group))
-            if blank is None:
-                return False
-            _mend_harmful_zeros(blank, adopted.get("exp_avg", adopted.get("grad_avg")), group)
-            self.optimizer.state[parameter] = blank
-        return True
 
 
 def _mend_harmful_zeros(state: dict[str, Any], first_moment: torch.Tensor | None, group: dict[str, Any]) -> None:

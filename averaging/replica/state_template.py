@@ -4,6 +4,7 @@ An optimizer sets up a parameter's state only while that is empty. So a peer tha
 must fill in the rest: the donor's scalars, such as Adam's `step`, and zeros for everything else.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -43,18 +44,14 @@ class StateTemplates:
     def __init__(self, packed: Sequence[bytes]) -> None:
         self._templates = []
         for data in packed:
-            try:
+            with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):  # another member's may do
                 self._templates.append(msgspec.msgpack.decode(data, type=_Template))
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                continue  # another member's may do
 
     def blank_state(self, index: int, parameter: torch.Tensor, scalars_on: torch.device) -> dict[str, Any] | None:
         for template in self._templates:
-            try:
+            with contextlib.suppress(LookupError, ValueError, RuntimeError):
                 if entries := template.variants[template.choices[index]]:
                     return {key: _blank(key, entry, parameter, scalars_on) for key, entry in entries}
-            except (LookupError, ValueError, RuntimeError):
-                continue
         return None
 
 
@@ -66,9 +63,8 @@ def _entries(parameter: torch.Tensor, state: dict[Any, Any]) -> _Entries:
         if isinstance(value, torch.Tensor) and value.ndim == 0 and (parameter.ndim or key == "step"):
             entries.append((key, _Tensor(str(value.dtype), (), float(value.item()))))
         elif isinstance(value, torch.Tensor):
-            entries.append(
-                (key, _Tensor(str(value.dtype), None if value.shape == parameter.shape else (*value.shape,)))
-            )
+            shape = None if value.shape == parameter.shape else tuple(value.shape)
+            entries.append((key, _Tensor(str(value.dtype), shape)))
         elif value is None or type(value) in (bool, int, float):
             entries.append((key, value))
         else:
