@@ -13,7 +13,7 @@ import torch
 
 from averaging import arguments
 from averaging.compat.futures import UserFuture
-from averaging.compat.stepper import DataLock, Stepper
+from averaging.compat.stepper import DataLock, Step
 from averaging.limits import MAX_GATHER_BYTES
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import Topology
@@ -124,7 +124,7 @@ class DecentralizedAverager:
         self._session.sharing.allowed = allow_state_sharing
         if allow_state_sharing is None and self.mode is not AveragingMode.CLIENT:
             self.allow_state_sharing = self.mode is AveragingMode.NODE
-        self._stepper = Stepper(self._session, self._source, arguments.listener(on_round))
+        self._on_round = arguments.listener(on_round)
         if start:
             self.run_in_background()
 
@@ -278,7 +278,8 @@ class DecentralizedAverager:
             timeout=arguments.seconds(timeout, "timeout"),
             retry=allow_retries,
         )
-        future = self._stepper.submit(request, data_lock, blocking=wait, require_trigger=require_trigger)
+        step = Step(self._session, self._source, self._on_round, request, data_lock, blocking=wait)
+        future = step.submit(require_trigger=require_trigger)
         return future.wait() if wait else future
 
     def _download(

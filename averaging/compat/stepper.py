@@ -25,89 +25,78 @@ from peers import loop
 logger = logging.getLogger(__name__)
 
 
-class DataLock(Protocol):
+class DataLock(contextlib.AbstractContextManager[Any], Protocol):
     def acquire(self, blocking: bool = ..., timeout: float = ..., /) -> bool: ...
-
-    def __enter__(self) -> Any: ...
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
 
     def release(self) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class _Order:
-    future: StepFuture
+@dataclasses.dataclass
+class Step:
+    """One call of `step`. With `blocking`, the caller waits for its result."""
+
+    session: Session
+    source: Source
+    on_round: Callable[[RoundResult], None]
     request: Begin
-    deadline: float | None
     data_lock: DataLock | None
     blocking: bool
 
-
-class Stepper:
-    def __init__(self, session: Session, source: Source, on_round: Callable[[RoundResult], None]) -> None:
-        self._session = session
-        self._source = source
-        self._on_round = on_round
-
-    def submit(
-        self, request: Begin, data_lock: DataLock | None, *, blocking: bool, require_trigger: bool
-    ) -> StepFuture:
-        future = StepFuture(request.offer.weight)
-        deadline = None if request.timeout is None else time.monotonic() + request.timeout
-        order = _Order(future, request, deadline, data_lock, blocking)
-        self._session.track(future)
+    def submit(self, *, require_trigger: bool) -> StepFuture:
+        self._future = StepFuture(self.request.offer.weight)
+        self._deadline = None if self.request.timeout is None else time.monotonic() + self.request.timeout
+        self.session.track(self._future)
         if require_trigger:
-            future.trigger = functools.partial(self._start, order)
-            self._expire(order, "allow_allreduce() was not called")
+            self._future.trigger = self._start
+            self._expire("allow_allreduce() was not called")
         else:
-            self._start(order)
-        return future
+            self._start()
+        return self._future
 
-    def _start(self, order: _Order) -> None:
-        lock = order.data_lock
+    def _start(self) -> None:
+        lock = self.data_lock
         try:
             if lock is None:
-                self._launch(order)
-            elif _acquire(lock, order.request.timeout if order.blocking else 0):
+                self._launch()
+            elif _acquire(lock, self.request.timeout if self.blocking else 0):
                 with contextlib.ExitStack() as held:
                     held.callback(lock.release)
-                    self._launch(order)
-            elif order.blocking:
+                    self._launch()
+            elif self.blocking:
                 raise AveragingError("The step timed out before it began, because data_lock was not released.")
             else:  # the caller may be the one who holds it
-                self._expire(order, "data_lock was not released")
-                loop.BackgroundThread(functools.partial(self._launch_when_free, order, lock), "snapshot").start()
+                self._expire("data_lock was not released")
+                loop.BackgroundThread(functools.partial(self._launch_when_free, lock), "snapshot").start()
         except BaseException:
-            order.future.cancel()
+            self._future.cancel()
             raise
 
-    def _launch_when_free(self, order: _Order, lock: DataLock) -> None:
+    def _launch_when_free(self, lock: DataLock) -> None:
         try:
-            self._when_free(lock, functools.partial(self._launch, order), unless=order.future.done)
+            self._when_free(lock, self._launch, unless=self._future.done)
         except Exception as error:
-            order.future.fail(error)
+            self._future.fail(error)
 
-    def _expire(self, order: _Order, cause: str) -> None:
+    def _expire(self, cause: str) -> None:
         def check() -> None:
-            if order.future.round is None:
-                order.future.fail(AveragingError(f"The step timed out before it began, because {cause}."))
+            if self._future.round is None:
+                self._future.fail(AveragingError(f"The step timed out before it began, because {cause}."))
 
-        if order.deadline is not None:
-            loop.event_loop().call_soon_threadsafe(loop.event_loop().call_at, order.deadline, check)
+        if self._deadline is not None:
+            loop.event_loop().call_soon_threadsafe(loop.event_loop().call_at, self._deadline, check)
 
-    def _launch(self, order: _Order) -> None:
-        future = order.future
-        offer = msgspec.structs.replace(order.request.offer, weight=future.weight)
-        timeout = None if order.deadline is None else max(0.0, order.deadline - time.monotonic())
-        request = dataclasses.replace(order.request, offer=offer, timeout=timeout)
-        pending = future.round = self._session.start(RoundRequest(self._source, request))
+    def _launch(self) -> None:
+        future = self._future
+        offer = msgspec.structs.replace(self.request.offer, weight=future.weight)
+        timeout = None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+        request = dataclasses.replace(self.request, offer=offer, timeout=timeout)
+        pending = future.round = self.session.start(RoundRequest(self.source, request))
         if future.running() or future.done():  # it was given up during the snapshot
             pending.cancel()
-        pending.add_done_callback(lambda _: self._on_ended(order, pending))
+        pending.add_done_callback(lambda _: self._on_ended(pending))
 
-    def _on_ended(self, order: _Order, pending: PendingRound) -> None:
-        future = order.future
+    def _on_ended(self, pending: PendingRound) -> None:
+        future = self._future
         if pending.cancelled():
             future.round = None
             future.cancel()
@@ -116,34 +105,30 @@ class Stepper:
             future.fail(error)
         elif future.claim():
             future.round = None
-            future.deliver = functools.partial(self._deliver, pending.result(), order.data_lock)
-            loop.BackgroundThread(functools.partial(self._resolve, order, pending.result()), "result").start()
+            future.deliver = functools.partial(_deliver, self.session, pending.result(), self.data_lock)
+            loop.BackgroundThread(functools.partial(self._resolve, pending.result()), "result").start()
         else:
-            loop.BackgroundThread(functools.partial(self._session.discard, pending.result()), "result").start()
+            loop.BackgroundThread(functools.partial(self.session.discard, pending.result()), "result").start()
 
-    def _resolve(self, order: _Order, committed: CommittedRound) -> None:
+    def _resolve(self, committed: CommittedRound) -> None:
         def accept() -> None:
             with contextlib.suppress(AveragingError):  # `result` raises it
-                self._session.accept(committed)
+                self.session.accept(committed)
 
         try:
-            self._on_round(committed.result)
-            if order.data_lock is not None and not order.blocking:
-                self._when_free(order.data_lock, accept, unless=lambda: committed.average is None)
+            self.on_round(committed.result)
+            if self.data_lock is not None and not self.blocking:
+                self._when_free(self.data_lock, accept, unless=lambda: committed.average is None)
         except Exception as error:
-            order.future.set_exception(error)
+            self._future.set_exception(error)
         else:
-            order.future.set_result(committed.result)
-
-    def _deliver(self, committed: CommittedRound, data_lock: DataLock | None) -> None:
-        with data_lock if data_lock and committed.average else contextlib.nullcontext():
-            self._session.accept(committed)
+            self._future.set_result(committed.result)
 
     def _when_free(self, lock: DataLock, work: Callable[[], None], unless: Callable[[], bool]) -> None:
         warn_at = time.monotonic() + LOCK_WARNING_SECONDS
-        while not (unless() or self._session.failure):
+        while not (unless() or self.session.failure):
             with contextlib.ExitStack() as held:
-                for each in (lock, self._session.lock):  # a user may take them in the other order, so never block
+                for each in (lock, self.session.lock):  # a user may take them in the other order, so never block
                     if not each.acquire(True, POLL_SECONDS):
                         break
                     held.callback(each.release)
@@ -153,6 +138,12 @@ class Stepper:
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
                 logger.warning("A step is waiting for data_lock. Do not hold the lock while you wait for its result.")
+
+
+def _deliver(session: Session, committed: CommittedRound, data_lock: DataLock | None) -> None:
+    """The future keeps this, so as a method it would make a cycle that holds the round's buffers."""
+    with data_lock if data_lock and committed.average else contextlib.nullcontext():
+        session.accept(committed)
 
 
 def _acquire(lock: DataLock, timeout: float | None) -> bool:
