@@ -1,5 +1,6 @@
 """The main program of a peer that runs as a process. It talks only to its parent."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -56,9 +57,7 @@ def main(talk: int, control: int, stacks: int) -> None:
 
 
 def _obey(control: Connection, target: NodeTarget) -> None:
-    try:
+    with contextlib.suppress(EOFError, OSError):
         while True:
             target.command(*control.recv())
             control.send(None)
-    except (EOFError, OSError):
-        return

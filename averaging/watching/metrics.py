@@ -35,9 +35,7 @@ _OF_PEERS: dict[str, tuple[str, Callable[[PeerStatus], float | None]]] = {
 
 
 def exposition(runs: Sequence[RunStatus]) -> bytes:
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(_Runs(runs))
-    return prometheus_client.generate_latest(registry)
+    return prometheus_client.generate_latest(_Runs(runs))
 
 
 class _Runs(Collector):

@@ -5,8 +5,8 @@ the address that the request came from, so nobody can aim it at a third party.
 """
 
 import asyncio
+import collections
 import contextlib
-import ipaddress
 import logging
 import re
 import time
@@ -58,7 +58,7 @@ class Reach:
         self._network = network
         self._insists = network.settings.client_mode is False  # whatever a dial-back finds
         self._misses = 0
-        self._requests: dict[str, int] = {}
+        self._requests: collections.Counter[str] = collections.Counter()
         self._minute_began = time.monotonic()
 
     @property
@@ -134,16 +134,16 @@ class Reach:
 
     def _admits(self, peer: str) -> bool:
         if time.monotonic() - self._minute_began > 60:
-            self._requests = {}
+            self._requests.clear()
             self._minute_began = time.monotonic()
-        if sum(self._requests.values()) >= MAX_DIAL_BACKS or self._requests.get(peer, 0) >= MAX_DIAL_BACKS_FOR_ONE_PEER:
+        if self._requests.total() >= MAX_DIAL_BACKS or self._requests[peer] >= MAX_DIAL_BACKS_FOR_ONE_PEER:
             return False
-        self._requests[peer] = self._requests.get(peer, 0) + 1
+        self._requests[peer] += 1
         return True
 
 
 def _address(host: str, port: int) -> str:
     try:
-        return addresses.listen_address(str(ipaddress.ip_address(host)), port)
+        return addresses.listen_address(host, port)
     except ValueError:
         return ""

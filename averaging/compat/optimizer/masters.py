@@ -34,7 +34,7 @@ class Masters:
             if are_offloaded and (are_apart or not each.is_cpu or each.dtype != wide(each.dtype))
         }
         self.groups = [{**group, "params": [self.of(each) for each in group["params"]]} for group in groups]
-        self._versions = self._current_versions()
+        self._versions = {each: (each._version, copy._version) for each, copy in self._copies.items()}
         self.extras = tuple(each.detach().clone() for each in extras) if are_apart else extras
         self._extras = list(zip(extras, self.extras, strict=True)) if are_apart else []
         self._extra_versions = [copy._version for _, copy in self._extras]
@@ -62,6 +62,3 @@ class Masters:
         for (own, copy), version in zip(self._extras, self._extra_versions, strict=True):
             if copy._version != version:
                 copy_all([own], [copy])
-
-    def _current_versions(self) -> dict[torch.Tensor, tuple[int, int]]:
-        return {each: (each._version, copy._version) for each, copy in self._copies.items()}

@@ -137,9 +137,8 @@ class Optimizer(torch.optim.Optimizer):
         )
         self.opt: Any = made(self._masters.groups) if is_factory else made
         self._scheduler = scheduler(self.opt) if callable(scheduler) else scheduler
-        self._first_schedule = copy.deepcopy(
-            (_state_of(self._scheduler), [each["lr"] for each in self._rated_groups()])
-        )
+        state = self._scheduler.state_dict() if self._scheduler else None
+        self._first_schedule = copy.deepcopy((state, [each["lr"] for each in self._rated_groups()]))
         self._statistics = arguments.names(average_opt_statistics)
         self._options = SessionOptions(
             compression=codec_for(state_averaging_compression)
@@ -423,7 +422,3 @@ class Optimizer(torch.optim.Optimizer):
             samples,
             len(result),
         )
-
-
-def _state_of(scheduler: Any) -> Any:
-    return scheduler.state_dict() if scheduler else None
