@@ -42,7 +42,9 @@ def settings_of(named: Named) -> dict[str, Any]:
 def describe(name: str, version: int, settings: Mapping[str, Any]) -> str:
     """Return a short text that is equal exactly where the arguments are."""
     listed = ", ".join(f"{key}={_whole(value)!r}" for key, value in sorted(settings.items()))
-    text = name + f"({listed})" * bool(listed) + f", version {version}" * (version != 1)
+    text = f"{name}({listed})" if listed else name
+    if version != 1:
+        text += f", version {version}"
     if len(text) <= MAX_NAME:
         return text
     ending = f"... {hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -47,7 +47,7 @@ def demo(peers: int, rounds: int, chaos: bool, as_json: bool) -> None:
     data = digits.load()
     try:
         with _Display(console, peers, rounds) as display, LocalSwarm(peers, processes=True) as swarm:
-            spares = [_doom(swarm, seat, data, rounds, display) for seat in range(min(KILLS, peers) * chaos)]
+            spares = [_doom(swarm, seat, data, rounds, display) for seat in range(min(KILLS, peers))] if chaos else []
             outcomes = swarm.run(digits.train, data, rounds, timeout=None, on_report=display.show)
             replaced = [seat for seat, outcome in enumerate(outcomes) if outcome is None]
             for seat in replaced:

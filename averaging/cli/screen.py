@@ -31,7 +31,7 @@ class Screen:
 
     def print(self, text: str, target: TextIO | None = None) -> None:
         with self._lock:
-            _write(sys.stderr, ERASE * bool(self._line))
+            _write(sys.stderr, ERASE if self._line else "")
             _write(target or sys.stderr, f"{text}\n")
             _write(sys.stderr, self._line)
 
@@ -47,7 +47,7 @@ class Screen:
             line = "" if peer is None else printable(self.file_of(peer).read_text("utf-8"))
         if self._is_live:
             with self._lock:
-                erase = ERASE * bool(self._line or line)
+                erase = ERASE if self._line or line else ""
                 self._line = line and set_cell_size(line, shutil.get_terminal_size().columns - 1).rstrip()
                 _write(sys.stderr, erase + self._line)
         elif line:

@@ -74,9 +74,11 @@ class PeermeanCallback(AttachingCallback, TrainerCallback):
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """With a target, train on until the swarm has stepped. Each of Trainer's steps is then a real one."""
+        if not (self.averager and self._strategy.accumulates()):
+            return
         trainer = self._trainer
-        for _ in range(MAX_BATCHES_A_STEP if self._strategy.accumulates() else 0):
-            if not self.averager or self.averager.steps != self._steps_before:
+        for _ in range(MAX_BATCHES_A_STEP):
+            if self.averager.steps != self._steps_before:
                 return
             trainer.model.zero_grad()
             batches, tokens = self._draw()

@@ -62,7 +62,9 @@ class Follower:
     def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None:
         gradients = None if self._has_stepped or is_local else replicated_gradients(self._replica)
         self._has_stepped |= not is_local
-        seed: bytes | None = self._call(messages.Arrival("step" + " under no_sync" * is_local, batch, gradients))
+        seed: bytes | None = self._call(
+            messages.Arrival("step under no_sync" if is_local else "step", batch, gradients)
+        )
         return seed
 
     def after_step(self, *, is_local: bool) -> None:

@@ -50,8 +50,9 @@ def entries(replica: Replica, parts: Part) -> Iterator[tuple[Key, Any]]:
     for name, parameter in named.items():
         if Part.GRADIENTS in parts and parameter.grad is not None:
             yield Key(Part.GRADIENTS, name), parameter.grad
-        for statistic, value in replica.optimizer.state.get(parameter, {}).items() if Part.STATE in parts else ():
-            yield Key(Part.STATE, name, statistic), value
+        if Part.STATE in parts:
+            for statistic, value in replica.optimizer.state.get(parameter, {}).items():
+                yield Key(Part.STATE, name, statistic), value
 
 
 class Holdings:

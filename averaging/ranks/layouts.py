@@ -72,9 +72,8 @@ def group_for(
     if given is not None and not isinstance(given, dist.ProcessGroup):
         raise TypeError(f"process_group must be one that this rank is in, such as dist.group.WORLD, not {given!r}")
     _refuse_other_sharding(optimizer, parameters)
-    sharded: list[Any] = [
-        each for each in [*parameters, *(model.parameters() if model is not None else ())] if is_sharded(each)
-    ]
+    held = parameters if model is None else [*parameters, *model.parameters()]
+    sharded: list[Any] = list(filter(is_sharded, held))
     if not sharded:
         if given is None:
             _warn_of_ddp(parameters)

@@ -63,7 +63,7 @@ class Leader:
             return self.trainer.before_step(pooled, is_local=is_local)
 
         # Gradients that are hidden for the step come back after it, on every rank.
-        return self._call("step" + " under no_sync" * is_local, step, kept=Part.GRADIENTS)
+        return self._call("step under no_sync" if is_local else "step", step, kept=Part.GRADIENTS)
 
     def after_step(self, *, is_local: bool) -> None:
         self._call("the end of a step", lambda _: self.trainer.after_step(is_local=is_local))

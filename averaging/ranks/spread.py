@@ -162,7 +162,9 @@ class SpreadReplica(Replica):
     def arithmetic(self) -> str:
         """A step that sums over a tensor does so in another order on shards."""
         is_elementwise = all(type(each) in _ELEMENTWISE for each in members_of(self.optimizer))
-        return super().arithmetic() + f" in {len(self._ranks)} shards" * bool(self._mirror and not is_elementwise)
+        if self._mirror and not is_elementwise:
+            return f"{super().arithmetic()} in {len(self._ranks)} shards"
+        return super().arithmetic()
 
     def own_parameters(self) -> list[torch.Tensor]:
         return [

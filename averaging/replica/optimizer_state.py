@@ -203,7 +203,8 @@ def _counters(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {
         "." * position + key: each
         for position, member in enumerate(members_of(optimizer))
-        for key, each in (vars(member).items() if portable.package_of(member) else ())
+        if portable.package_of(member)
+        for key, each in vars(member).items()
         if not key.startswith(_LOCAL_ATTRIBUTES) and _is_numeric(each)
     }
 
@@ -241,8 +242,10 @@ def _in_own_memory(
     saved = dict(saved)
     copies = []
     for index, parameter in enumerate(source.parameters()):
+        if not isinstance(saved.get(index), dict):
+            continue
         own = source.optimizer.state.get(parameter, {})
-        for key, value in saved[index].items() if isinstance(saved.get(index), dict) else ():
+        for key, value in saved[index].items():
             like = own.get(key)
             if type(like) is torch.Tensor and type(value) is torch.Tensor and like.ndim and _kind(like) == _kind(value):
                 saved[index] = {**saved[index], key: like}

@@ -66,8 +66,8 @@ class ScaledRates:
 
     def apply(self, scale: float) -> None:
         self.undo()  # after a step that raised
-        for index, group in enumerate(self._optimizer.param_groups if scale != 1 else ()):
-            if isinstance(rate := _number("lr", group.get("lr")), float):
+        for index, group in enumerate(self._optimizer.param_groups):
+            if scale != 1 and isinstance(rate := _number("lr", group.get("lr")), float):
                 set_option(group, "lr", rate * scale)
                 self._changed.append((index, rate, float(group["lr"])))
 

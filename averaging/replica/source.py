@@ -135,8 +135,8 @@ class OptimizerSource:
                 self.optimizer.state[parameter][key] = copy
 
     def heal(self) -> None:
-        for state in self.optimizer.state.values():
-            for value in state.values() if isinstance(state, dict) else ():
+        for state in _parameter_states(self.optimizer):
+            for value in state.values():
                 if type(value) is torch.Tensor and value.dtype in AVERAGED and not is_finite(value):
                     value.zero_()
 
@@ -192,5 +192,8 @@ def scalar_device(parameter: torch.Tensor, group: dict[str, Any]) -> torch.devic
 
 
 def steps_taken(optimizer: torch.optim.Optimizer) -> int:
-    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-    return max((int(state.get("step", 0)) for state in states), default=0)
+    return max((int(state.get("step", 0)) for state in _parameter_states(optimizer)), default=0)
+
+
+def _parameter_states(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+    return [state for state in optimizer.state.values() if isinstance(state, dict)]

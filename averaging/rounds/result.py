@@ -60,7 +60,7 @@ def _weight(seat: Seat, counted: float, was_clipped: bool) -> float:
 
 
 def _clipping(seat: Seat, weight: float, was_far: bool) -> str:
-    reasons = ["its values lay far from the others'"] * was_far
+    reasons = ["its values lay far from the others'"] if was_far else []
     if 0 < weight < seat.offer.counted_weight:
         reasons.append(f"its weight of {seat.offer.weight:.4g} counted as {weight:.4g}")
     return ", and ".join(reasons)

@@ -83,7 +83,7 @@ class LocalSwarm:
         """
         with self._lock:
             rank = self.size + self._added
-            self._added = self._added + 1
+            self._added += 1
         return self._spawn(rank, Job(function, args, self.size, self.stacks, on_report), node_options, launcher)
 
     def start(

@@ -199,5 +199,7 @@ class Examination:
             remedy = "Check the run's name, and start `peermean node --assist RUN` on a machine with open ports."
             return Check("run", Verdict.FAIL, "no peer of it can be reached, and nobody can reach this one", remedy)
         others = [name for name in await directory.run_names(host.records) if name != run]
-        finding = f"no peer of it answers{f'; the swarm also names {others[:8]}' * bool(others)}"
+        finding = "no peer of it answers"
+        if others:
+            finding += f"; the swarm also names {others[:8]}"
         return Check("run", Verdict.WARN, finding, "Check its name. If it is right, this machine would be the first.")

@@ -91,10 +91,12 @@ def _estimate(method: _Method, parameters: int, step_seconds: float, rate: float
     wanted_seconds = max(round_seconds, pause * WANTED_SHARE / (1 - WANTED_SHARE))
     every = 1 if method.name == "SyncGradients" else max(LEAST_EVERY, math.ceil(wanted_seconds / step_seconds))
     period = every * step_seconds + pause
-    settings = f"strategy={method.name}({f'every={every}' * (every > 1)})"
+    settings = f"strategy={method.name}(every={every})" if every > 1 else f"strategy={method.name}()"
+    if method.compression:
+        settings += f', compression="{method.compression}"'
     return Estimate(
         method.name,
-        settings + f', compression="{method.compression}"' * bool(method.compression),
+        settings,
         every,
         round_seconds,
         every * step_seconds / period,

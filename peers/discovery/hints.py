@@ -83,7 +83,8 @@ class Hints:
 
     def on_linked(self, peer: str, *, dialed: bool) -> None:
         if hint := self._hints.get(peer):
-            self._allowance += dialed and not hint.was_linked
+            if dialed and not hint.was_linked:
+                self._allowance += 1
             hint.was_linked = True
 
     def on_failed(self, peer: str, now: float) -> None:
@@ -110,7 +111,8 @@ class Hints:
         self._allowance = min(MOST_FAILED_DIALS, self._allowance + earned)
         self._counted_at = max(now, self._counted_at)
         can_pay = self._allowance >= 1
-        self._allowance -= can_pay
+        if can_pay:
+            self._allowance -= 1
         return can_pay
 
     def _make_room(self, *, is_hearsay: bool) -> bool:

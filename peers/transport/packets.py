@@ -163,9 +163,12 @@ class Packer:
         message = _Outgoing(views, sum(map(len, views)), bulk_tag)
         if message.remaining > MAX_MESSAGE:
             raise ValueError(f"A message of {message.remaining} bytes is over the limit of {MAX_MESSAGE}")
-        (self._control if bulk_tag is None else self._bulk).append(message)
-        self._control_bytes += message.remaining if bulk_tag is None else 0
-        self._bulk_bytes += 0 if bulk_tag is None else message.remaining
+        if bulk_tag is None:
+            self._control.append(message)
+            self._control_bytes += message.remaining
+        else:
+            self._bulk.append(message)
+            self._bulk_bytes += message.remaining
 
     def discard(self, bulk_tag: object) -> None:
         """Drop the bulk messages with this tag that have not begun to leave."""
@@ -178,8 +181,8 @@ class Packer:
         room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self.window.packet_bytes)
         pieces: list[Buffer] = []
         control_bytes = self._fill(pieces, self._control, Record.CONTROL, Record.CONTROL_PART, room)
-        room = room - control_bytes
-        self._control_bytes = self._control_bytes - control_bytes
+        room -= control_bytes
+        self._control_bytes -= control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Record.BULK, Record.BULK_PART, room)):
             self.window.on_sent(count, now)
             self._bulk_bytes -= count

@@ -30,10 +30,11 @@ class Accumulator:
             if self.reuse_grad_buffers:
                 self.reset_accumulated_grads_()
             return False
-        for parameter, gradient in () if self.reuse_grad_buffers else gradients.items():
-            if parameter not in self._sums:
-                self._sums[parameter] = torch.zeros_like(gradient, dtype=wide(gradient.dtype))
-            self._sums[parameter].add_(gradient, alpha=batch_size / scale)
+        if not self.reuse_grad_buffers:
+            for parameter, gradient in gradients.items():
+                if parameter not in self._sums:
+                    self._sums[parameter] = torch.zeros_like(gradient, dtype=wide(gradient.dtype))
+                self._sums[parameter].add_(gradient, alpha=batch_size / scale)
         self._scale = scale
         self.local_samples_accumulated += batch_size
         self.local_times_accumulated += 1
@@ -58,8 +59,9 @@ class Accumulator:
         self.local_samples_accumulated = 0.0
         self.local_times_accumulated = 0
         self.is_void = False
-        for parameter in self.parameters if self.reuse_grad_buffers else ():
-            parameter.grad = None
+        if self.reuse_grad_buffers:
+            for parameter in self.parameters:
+                parameter.grad = None
 
     def _own_gradients(self) -> Gradients:
         return {each: each.grad for each in self.parameters if each.grad is not None}

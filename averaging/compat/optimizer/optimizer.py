@@ -325,11 +325,11 @@ class Optimizer(torch.optim.Optimizer):
                 state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict
             )
         rules = Rules(straggler_wait=arguments.amount(self.matchmaking_time, "matchmaking_time"))
-        steps = max(epoch, steps_taken(self.opt) * self.use_local_updates) or None
+        steps = max(epoch, steps_taken(self.opt)) if self.use_local_updates else epoch
         self._masters.read_model()
         self._attachment = Attachment(
             Setup(self.opt, None, scheduler, self._masters.extras, "host" if self.offload_optimizer else "device"),
-            Entry(self.run_id, strategy, rules, self._options, node=self.dht, trained_steps=steps),
+            Entry(self.run_id, strategy, rules, self._options, node=self.dht, trained_steps=steps or None),
             self._log_round,
         )
         self._show_results()

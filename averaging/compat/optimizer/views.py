@@ -76,9 +76,9 @@ class Tracker:
         others = trainer.historian.view.statuses.values()
         best = best_of([own, *(each.position for each in others if not each.is_loading)])
         ahead = best.rounds - own.rounds if best.descends_from(own) else max(best.rounds, best.steps - own.steps)
-        samples = sum(each.samples for each in others if each.position == best) + local.samples_accumulated * (
-            best == own
-        )
+        samples = sum(each.samples for each in others if each.position == best)
+        if best == own:
+            samples += local.samples_accumulated
         links = list(roster.links.values()) if (roster := trainer.session.roster) else []
         clients = local.client_mode + sum(not each.profile.listens for each in links)
         rate = local.samples_per_second * (1 + len(others))  # the others' rates do not travel

@@ -106,24 +106,26 @@ class Auditor:
         raise AttemptError(", and ".join(each.reason for each in findings), findings[0].blame)
 
     def _awaited(self) -> Blame:
-        for index, arrived in self._recheck.arrived.items() if self._recheck else ():
-            chunk = self._chunks[index]
-            for seat_id in self._owed(chunk) - arrived.keys():
-                return Blame(self._peers[chunk.reducer if seat_id is None else seat_id])
+        if self._recheck:
+            for index, arrived in self._recheck.arrived.items():
+                chunk = self._chunks[index]
+                for seat_id in self._owed(chunk) - arrived.keys():
+                    return Blame(self._peers[chunk.reducer if seat_id is None else seat_id])
         return Blame(self._me, is_certain=False)
 
     def _sketch(self) -> tuple[bytes, bytes, dict[int, bytes]]:
         projection = Projection(self.audit.seed, self._chunks)
         ours, means = torch.zeros(2, len(self._sections), MIXES, WIDTH, dtype=torch.float64, device="cpu")
-        for row, indices in enumerate(self._sections.values() if self._aggregator.is_linear else ()):
-            for index in indices:
-                chunk = self._chunks[index]
-                mean = self._transcript.mean_values(index)
-                projection.add(means[row], index, mean)
-                if self._seat_id in chunk.scales:
-                    own = chunk.values_in(self._transcript.contribution(index))
-                    own = own * (mean != 0) if chunk.codec and chunk.codec.is_sparse else own
-                    projection.add(ours[row], index, own, chunk.scales[self._seat_id])
+        if self._aggregator.is_linear:
+            for row, indices in enumerate(self._sections.values()):
+                for index in indices:
+                    chunk = self._chunks[index]
+                    mean = self._transcript.mean_values(index)
+                    projection.add(means[row], index, mean)
+                    if self._seat_id in chunk.scales:
+                        own = chunk.values_in(self._transcript.contribution(index))
+                        own = own * (mean != 0) if chunk.codec and chunk.codec.is_sparse else own
+                        projection.add(ours[row], index, own, chunk.scales[self._seat_id])
         digests = {
             seat_id: blake3.blake3(b"".join(map(self._transcript.mean_hash, indices))).digest(16)
             for seat_id, indices in self._shards.items()
