@@ -266,3 +266,14 @@ def test_one_script_runs_on_both_libraries_and_hivemind_s_checkpoint_loads(run, 
     reference.step(torch.cat(until_epoch(fresh, 4, 4)))
     torch.testing.assert_close(fresh.weights, reference.weights, check_dtype=False, rtol=0, atol=1e-6)
     assert fresh.opt.param_groups[0]["lr"] == pytest.approx(0.05 * 0.9**4)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_choice_to_share_the_state_outlasts_loading_one(run, allowed):
+    script = Script(run)
+    script.train(range(2))
+    script.opt.state_averager.allow_state_sharing = allowed
+    script.opt.load_state_dict(script.opt.state_dict())
+    assert script.opt.state_averager.allow_state_sharing is allowed
+    script.opt.state_averager.local_epoch = 5
+    assert script.opt.state_averager.allow_state_sharing is allowed
