@@ -17,6 +17,7 @@ from averaging import AveragingError
 from averaging.limits import MAX_EARLY_BYTES
 from averaging.protocol.round import events
 from averaging.protocol.round.participant import Participant
+from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire import encoding, messages, state_messages
 from averaging.replica.state_template import StateTemplates, template_of
 from averaging.rounds.early import EarlyChunks
@@ -137,7 +138,11 @@ def test_no_sequence_of_messages_makes_a_peer_apply_a_round_or_miss_its_timeout(
     rng, tickets = random.Random(0), iter([IDS[not leads]])
     rng.randbytes = lambda count: next(tickets, None) or random.Random(rng.random()).randbytes(count)
     participant, offer = Participant("A", rng, 0), messages.Offer()
-    opening = [events.PeerUp("B"), events.PeerUp("C"), events.Begin(offer, (), b"same", target_size=2, timeout=100)]
+    opening = [
+        events.PeerUp("B"),
+        events.PeerUp("C"),
+        events.Begin(offer, Topology(target=2), (), b"same", timeout=100),
+    ]
     opening.append(events.Received("B", messages.Announce(IDS[leads], 1, b"same")))
     seats = (messages.Seat("B", IDS[0], offer, 0.5), messages.Seat("A", IDS[1], offer, 0.5))
     join = messages.Join(IDS[0], IDS[1], offer, 2, 2, None, frozenset("AC"))

@@ -144,7 +144,7 @@ def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
 def test_peers_fall_back_to_libp2p_when_the_grpc_port_is_closed(run, swarm):
     nodes = [swarm.add_node(), swarm.add_node()]
     for node in nodes:
-        loop.run(node.host.site.listener.stop())
+        loop.run(node.host.network.direct.stop())
     averagers = [run.averager([], dht=node, **exactly(2)) for node in nodes]
     assert len(step_all(averagers)[0]) == 2
     assert [each.route for each in roster_of(averagers[0]).links.values()] == ["libp2p"]

@@ -39,7 +39,10 @@ class Terminal:
                 self.text += os.read(self._screen, 1 << 16).decode()
             return re.search(pattern, self.text)
 
-        found = eventually(read, 2 * PATIENCE)
+        try:
+            found = eventually(read, 2 * PATIENCE)
+        except OSError:
+            pytest.fail(f"It ended without showing {pattern}: {self.text}")
         self.text = self.text[found.end() :]
         return found
 
@@ -51,7 +54,7 @@ def test_from_nothing_to_a_steered_run_with_a_keeper_an_invitation_and_a_dashboa
     keygen, node, invite, scale, pause, resume, stop, revoke = commands_on("docs/public-swarm.md")
     doctor, launch, status = commands_on("docs/volunteering.md")
     script = first_example("docs/public-swarm.md")
-    Path("train.py").write_text("import time\n" + script.replace("    inputs =", "    time.sleep(0.02)\n    inputs ="))
+    Path("train.py").write_text("import time\n" + script.replace("inputs =", "time.sleep(0.02); inputs ="))
     assert invoke(*keygen).exit_code == 0
     server, volunteer = start(*node), None
     try:

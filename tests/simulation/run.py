@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch._dynamo  # which draws random bytes, and would do so within the first schedule
 
 from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients, attach
 from averaging.protocol.run import news

@@ -262,11 +262,12 @@ class Optimizer(torch.optim.Optimizer):
             len(each["params"]) for each in self.param_groups
         ]:
             raise ValueError("This state has other parameter groups than the optimizer, and nothing was loaded.")
+        shares = self.state_averager.allow_state_sharing
         self.shutdown()
         try:
             self.opt.load_state_dict({**state_dict, "state": state})
         except Exception:
-            self._attach(self._epoch)
+            self._attach(self._epoch, shares=shares)
             raise
         loaded = [dict(group) for group in self.opt.param_groups]
         self._rewind_scheduler_to(epoch)
@@ -274,7 +275,7 @@ class Optimizer(torch.optim.Optimizer):
             group.update(options)
         if self.grad_averager:
             self.grad_averager.reset_accumulated_grads_()
-        self._attach(epoch)
+        self._attach(epoch, shares=shares)
 
     def shutdown(self) -> None:
         """Leave the run. The DHT goes on. A second call does nothing."""
@@ -311,7 +312,7 @@ class Optimizer(torch.optim.Optimizer):
         if mistake := next((text for text, is_made in mistakes.items() if is_made), None):
             raise ValueError(f"{mistake}.")
 
-    def _attach(self, epoch: int) -> None:
+    def _attach(self, epoch: int, *, shares: bool = True) -> None:
         scheduler = self._scheduler
         shared = arguments.positive(self.target_batch_size, "target_batch_size"), self.average_state_every, epoch
         strategy: Epochs
@@ -332,6 +333,7 @@ class Optimizer(torch.optim.Optimizer):
             Entry(self.run_id, strategy, rules, self._options, node=self.dht, trained_steps=steps or None),
             self._log_round,
         )
+        self.state_averager.allow_state_sharing = shares
         self._show_results()
 
     def _accumulate(self, accumulator: Accumulator, samples: float, scaler: scaling.GradScaler | None) -> None:

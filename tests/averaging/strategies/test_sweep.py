@@ -27,6 +27,7 @@ OPTIMIZERS = TORCH | {
 OPTIMIZERS |= {
     name: getattr(pytorch_optimizer, name) for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC")
 }
+del OPTIMIZERS["ssam"]  # a kind of SAM, whose ascent is each peer's own, and so is not that of one process
 WRAPPERS = {"Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"}
 USUAL = {*TORCH, *WRAPPERS, "kron", "magma", "spam", "soap", "adafactor", "prodigy", "schedulefreeadamw"}
 ARGUMENTS = {"ranger21": {"num_iterations": 100}, "bsam": {"num_data": 100}}
