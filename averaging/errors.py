@@ -23,6 +23,10 @@ class RoundInDoubtError(AveragingError):
     """This peer applied nothing, and could not learn whether the others applied the round."""
 
 
+class OriginError(AveragingError):
+    """This peer has weights that the run did not come from, and neither may replace the other."""
+
+
 class RankError(AveragingError):
     """Another rank of this peer has gone, or is out of step with this one. The peer has left the run."""
 
@@ -37,6 +41,10 @@ class TooManyPeersError(NoGroupError):
             f"{strategy} needs one mean over all peers, so this run takes at most {limit} peers "
             f"(target_group_size, at most {MAX_MEMBERS}). Use fewer peers, or LocalSGD, which can average in groups."
         )
+
+
+class StrandedError(AveragingError):
+    """An attached peer has no quorum in sight. Its history deals with that, so no user sees this."""
 
 
 class DismissedError(AveragingError):

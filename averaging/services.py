@@ -32,6 +32,8 @@ class Service:
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None: ...
 
+    def on_peer_gone(self, peer: str, is_certain: bool) -> None: ...
+
     def on_rerouted(self, peer: str) -> None: ...
 
     def on_link_up(self, link: Link) -> None: ...
@@ -62,6 +64,7 @@ class Switchboard:
         self._on_failure = on_failure
         self.on_peer_up = self._to_all("on_peer_up")
         self.on_peer_down = self._to_all("on_peer_down")
+        self.on_peer_gone = self._to_all("on_peer_gone")
         self.on_rerouted = self._to_all("on_rerouted")
         self.on_link_up = self._to_all("on_link_up")
         self.on_link_down = self._to_all("on_link_down")

@@ -36,8 +36,12 @@ MAX_SIT_OUT_SECONDS = 300.0  # the pause doubles up to this
 FLUSH_STRAGGLER_WAITS = 24  # times min_matchmaking_time, for a peer that neither trains nor flushes: it may evaluate
 KEEPER_START_SECONDS = 2.0  # at the end of a flush, for a keeper to say that it has begun its last copy
 LAST_COPY_SECONDS = 1800.0  # and for that copy to end: several GB on a home uplink
-CUT_OFF_SECONDS = 3600.0  # members that fell silent longer ago than this have left for good, as far as a flush cares
 WAITING_REPORT_SECONDS = 10.0  # then a flush, or a peer that must not start the run, says what it waits for
+
+# The quorum
+QUORUM_GRACE_SECONDS = 3.0  # for a link to reopen or a voter to prove gone, before a peer trains on without rounds
+RECOUNT_SECONDS = 0.5  # between two counts of the votes while they do not suffice, and two requests for those missing
+LAST_RESORT_SECONDS = 600.0  # for silent peers, before a run goes on without them: longer than a router's restart
 
 # Checks on members
 CONFIRM_SECONDS = 60.0  # for the other voters to see a lie for themselves, before the round is aborted anyway
@@ -55,6 +59,7 @@ SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames 
 # State transfer
 PRIORITY_SECONDS = 3.0  # for the other donors' answers once one has come, and for a piece before another donor is asked
 DONOR_STALL_SECONDS = 20.0  # longer than SAFEPOINT_SECONDS, so that a busy donor can say why it failed
+SLOW_PIECE_SECONDS = 20.0  # beyond that for a piece, which takes so long at 0.1 Mbit/s
 LEAST_STALL_SECONDS = 4.0  # however short the user's timeout, a donor needs time to pause and to copy
 FIRST_PROGRESS_SECONDS = 2.0  # a shorter download needs no progress report
 PROGRESS_SECONDS = 5.0  # between two lines about a download
@@ -75,6 +80,7 @@ WAKE_SECONDS = 0.5  # a trainer that waits for news looks this often whether its
 SPEC_SECONDS = 5.0  # for a member to describe its tensors, before another is asked
 ASSIST_RETRY_SECONDS = 0.2  # so that an assistant that cannot help does not spin
 KEEP_SECONDS = 300.0  # by default, between two of a keeper's copies: each costs a trainer an upload of the state
+LATE_COPY_SECONDS = 60.0  # that a copy may take, beyond twice the time between two, before `status` calls it old
 KEEP_RETRY_SECONDS = 2.0  # after a copy that failed. It doubles, up to the usual time.
 REPORT_SECONDS = 2.0  # for a peer's report, after which it is shown as silent
 DISCOVERY_SECONDS = 5.0  # between two DHT lookups of the runs' names

@@ -25,7 +25,8 @@ def publish(draft: Path, path: Path) -> None:
     """Give a file its name only once all of it is on the disk."""
     _sync(draft)
     draft.replace(path)
-    _sync(path.parent)
+    with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+        _sync(path.parent)
 
 
 def _sync(path: Path) -> None:

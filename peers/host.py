@@ -38,7 +38,7 @@ class Host:
         self.reach = reach.Reach(network)
         self.rosters: dict[str, Roster] = {}
         self.failure: NodeError | None = None
-        self._has_lasting_identity = has_lasting_identity
+        self.has_lasting_identity = has_lasting_identity
         self._tasks = loop.Tasks()
 
     @property
@@ -74,7 +74,7 @@ class Host:
         self.reach.on_change = self._on_reach_changed
         if self.network.answers_dial_backs and not self.network.settings.client_mode:
             await self.network.listen(reach.PROTOCOL, self.reach.serve)
-        if self._has_lasting_identity:
+        if self.has_lasting_identity:
             await self._refuse_duplicate_identity()
             await self._claim_identity()
         self._tasks.spawn(self._watch_daemon())
@@ -119,7 +119,7 @@ class Host:
             is_due = minute % MINUTES_BETWEEN_DIAL_BACKS == 0  # a laptop may have moved to another network
             if is_due or self.reach.is_unproven:
                 await self._check_reach()
-            if self._has_lasting_identity:
+            if self.has_lasting_identity:
                 await self._claim_identity()
 
     @property

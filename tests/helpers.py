@@ -10,6 +10,8 @@ import psutil
 import torch
 from torch import nn
 
+from averaging.transfer.stored import read_folder
+from averaging.transfer.weights import Weights
 from peers.roles import Role
 
 COMMAND = Path(sys.executable).with_name("peermean")
@@ -148,3 +150,15 @@ def output_of(process, seconds=120):
         process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def copies_in(folder):
+    """A keeper's files there, all of which must be readable."""
+    found, unreadable = read_folder(folder) if folder.exists() else ([], {})
+    assert not unreadable
+    return found
+
+
+def saved_step(path):
+    """Of a file of `peermean checkpoint`, or None while there is none."""
+    return Weights.header_of(path).step if path.exists() else None

@@ -16,7 +16,7 @@ from averaging.cli import main
 from averaging.testing import LocalSwarm
 from peers.admission import access
 from tests.averaging.cli.tools import invoke, start
-from tests.helpers import output_of, small_model, start_script
+from tests.helpers import output_of, small_model, start_script, together
 
 ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = ROOT / "docs/examples/language_model.py"
@@ -39,12 +39,25 @@ def on_two_peers(swarm, source, *arguments):
     return last_line
 
 
+def on_two_threads(example):
+    def run(lines):
+        exec(example.read_text(), {"__name__": "__main__", "print": lines.append})
+        return lines[-1]
+
+    (last_line,) = set(together(run, [[], []]))
+    return last_line
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS}), ids=lambda path: path.stem
 )
-def test_each_example_learns_and_ends_on_one_model(swarm, example):
-    printed = on_two_peers(swarm, example.read_text(), *["--tiny"] * ("gpt2" in example.name))
+def test_each_example_learns_and_ends_on_one_model(swarm, example, monkeypatch):
+    monkeypatch.setenv("PEERMEAN_INITIAL_PEERS", swarm.initial_peers[0])
+    if example.stem in ("finetune_gpt2", "lora"):  # their libraries keep global state
+        printed = on_two_peers(swarm, example.read_text(), *["--tiny"] * ("gpt2" in example.name))
+    else:
+        printed = on_two_threads(example)
     before, after = re.fullmatch(r"loss (\S+) -> (\S+), weights \S+", printed).groups()
     assert float(after) < 0.8 * float(before)
 

@@ -1,6 +1,7 @@
 """Options and habits that the commands share."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 PORT = click.IntRange(0, 65535)
+
+
+class Finite(click.FloatRange):
+    """No comparison with NaN is true, so a plain range lets it through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
 
 
 class _Pasted(click.ParamType):  # type: ignore[type-arg]

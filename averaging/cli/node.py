@@ -9,6 +9,7 @@ import click
 
 from averaging.cli.common import (
     PORT,
+    Finite,
     Stop,
     addresses_in,
     join_option,
@@ -18,11 +19,15 @@ from averaging.cli.common import (
     visitor,
     warn_if_private,
 )
+from averaging.limits import KEPT_COPIES, MAX_KEPT_COPIES
 from averaging.timeouts import KEEP_SECONDS, REFRESH_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.dashboard import Dashboard
     from averaging.watching.summary import RunStatus
+
+
+YEAR = 365 * 86_400
 
 
 @click.command(short_help="Run a peer that others join, and that can assist, keep or watch runs.")
@@ -48,11 +53,19 @@ if TYPE_CHECKING:
 @click.option("--keep-dir", type=click.Path(file_okay=False, path_type=Path), help="The folder for those copies.")
 @click.option(
     "--keep-every",
-    type=click.FloatRange(0, min_open=True),
+    type=Finite(0, YEAR, min_open=True),
     default=KEEP_SECONDS,
     show_default=True,
     metavar="SECONDS",
     help="The time between two copies.",
+)
+@click.option(
+    "--keep-copies",
+    type=click.IntRange(2, MAX_KEPT_COPIES),
+    default=KEPT_COPIES,
+    show_default=True,
+    metavar="N",
+    help="How many copies to hold. They thin out with age, and the first stays.",
 )
 @key_option
 @click.option("--dashboard", type=PORT, metavar="PORT", help="Serve a dashboard and /metrics on this port.")
@@ -74,6 +87,7 @@ def node(
     keep: tuple[str, ...],
     keep_dir: Path | None,
     keep_every: float,
+    keep_copies: int,
     key_file: Path | None,
     dashboard: int | None,
     dashboard_host: str,
@@ -117,7 +131,15 @@ def node(
             from averaging.roles.helper import Helper  # which brings torch
 
             folder = keep_dir if run in kept else None
-            helper = Helper(running, run, secret, assists=run in assisted, keep_dir=folder, keep_every=keep_every)
+            helper = Helper(
+                running,
+                run,
+                secret,
+                assists=run in assisted,
+                keep_dir=folder,
+                keep_every=keep_every,
+                keep_copies=keep_copies,
+            )
             helpers.append(stack.enter_context(helper))
         if page and (history or identity or dashboard):
             label = str(running.peer_id) if identity else f"port-{dashboard}"

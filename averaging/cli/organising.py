@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from averaging.cli.common import (
+    Finite,
     addresses_in,
     join_option,
     mistakes_explained,
@@ -36,12 +36,6 @@ _key_option = click.option(
 _run_option = click.option("--run", required=True, metavar="NAME", help="The run.")
 
 
-def _not_nan(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):
-        raise click.BadParameter("nan is not a number.")
-    return value
-
-
 @click.command(short_help="Let one volunteer into a run.")
 @_key_option
 @_run_option
@@ -49,8 +43,7 @@ def _not_nan(_: click.Context, __: click.Parameter, value: float | None) -> floa
 @click.option("--name", required=True, metavar="NAME", help="What the run calls the volunteer.")
 @click.option(
     "--days",
-    type=click.FloatRange(0, MOST_DAYS, min_open=True),
-    callback=_not_nan,
+    type=Finite(0, MOST_DAYS, min_open=True),
     default=30,
     show_default=True,
     metavar="N",
@@ -103,20 +96,25 @@ def revoke(key_file: Path | None, run: str, join: tuple[str, ...], name: tuple[s
         say(steering.revoke(person))
 
 
-@click.command(short_help="Scale the learning rate, or pause, resume or stop a run.")
+@click.command(short_help="Scale the learning rate, or pause, resume, stop or roll back a run.")
 @_key_option
 @_run_option
 @join_option(required=True)
 @click.option(
     "--lr-scale",
-    type=click.FloatRange(0, MAX_LR_SCALE),
-    callback=_not_nan,
+    type=Finite(0, MAX_LR_SCALE),
     metavar="X",
     help="Train at this multiple of the schedule's rate. 1 undoes it.",
 )
 @click.option("--pause", is_flag=True, help="Every peer waits in its next step.")
 @click.option("--resume", is_flag=True, help="Go on after a pause, or allow a stopped run to start again.")
 @click.option("--stop", is_flag=True, help="Every peer ends on one model, and exits.")
+@click.option(
+    "--rollback",
+    type=click.IntRange(0),
+    metavar="STEP",
+    help="Go back for good to the keeper's newest copy at or before this step.",
+)
 def control(
     key_file: Path | None,
     run: str,
@@ -125,6 +123,7 @@ def control(
     pause: bool,
     resume: bool,
     stop: bool,
+    rollback: int | None,
 ) -> None:
     """Give a run an order. It takes effect with the next round, on every peer.
 
@@ -132,11 +131,18 @@ def control(
     Examples:
       peermean control --key-file organiser.key --run my-run --join ADDRESS --lr-scale 0.5
       peermean control --key-file organiser.key --run my-run --join ADDRESS --pause
+      peermean control --key-file organiser.key --run my-run --join ADDRESS --rollback 41000 --lr-scale 0.5
     """
-    if pause + resume + stop > 1 or not (pause or resume or stop or lr_scale is not None):
-        raise click.UsageError("Give --lr-scale, or one of --pause, --resume and --stop, or both.")
+    if pause + resume + stop > 1 or not (pause or resume or stop or lr_scale is not None or rollback is not None):
+        raise click.UsageError(
+            "Give --lr-scale, --rollback, or one of --pause, --resume and --stop. They may go together."
+        )
     with _steering(key_file, run, join) as steering:
-        say(steering.order(lr_scale, "paused" if pause else "stopped" if stop else "running" if resume else None))
+        say(
+            steering.order(
+                lr_scale, "paused" if pause else "stopped" if stop else "running" if resume else None, rollback
+            )
+        )
 
 
 def _organiser(key_file: Path | None) -> "Organiser":

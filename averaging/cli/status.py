@@ -87,6 +87,8 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
         yield Text.assemble((printable(run.name), "bold"), f": {summary}")
         if run.state in ("paused", "stopped") or run.lr_scale != 1:
             yield Text(f"  By the organiser's order it is {run.state}, at {run.lr_scale:g} times the rate.", "yellow")
+        if run.rollback:
+            yield Text(f"  The organiser has rolled it back to step {run.rollback.step}.", "yellow")
         if run.peers:
             yield _table(run)
         for peer in [each for each in run.peers if each.alone][:SHOWN_FAILURES]:
@@ -96,8 +98,9 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
         if slow := run.bottleneck:
             name = next((peer.name for peer in run.peers if peer.id == slow.peer), None) or _short(slow.peer)
             yield Text(f"  {name} holds the others back: {slow.cause}. {slow.remedy}", "yellow")
-        if run.newest_copy:
-            yield Text(f"  {_kept(run.newest_copy)}")
+        for copy in run.keepers:
+            whose = f"Keeper {_short(copy.keeper or '')}: " if len(run.keepers) > 1 else ""
+            yield Text(f"  {whose}{_kept(copy)}", "yellow" if copy.problem or copy.is_old or copy.unreadable else "")
         for failure in run.failures[:SHOWN_FAILURES]:
             yield Text.assemble((f"  failed {failure.seconds_ago:.0f} s ago: ", "red"), _short(failure.failure or ""))
 
@@ -129,6 +132,12 @@ def _kept(copy: "KeptCopy") -> str:
         text = (
             f"The newest copy is of step {copy.step}, saved {datetime.timedelta(seconds=round(copy.seconds_ago))} ago."
         )
+    if len(copy.steps) > 1:
+        text += f" It also holds the steps {', '.join(map(str, copy.steps[:-1]))}."
+    if copy.is_old:
+        text += " The copy is growing old: if the run is still training, its peers do not reach the keeper."
+    if copy.unreadable:
+        text += f" It cannot read {copy.unreadable}."
     return f"{text} The last try failed: {_short(copy.problem)}" if copy.problem else text
 
 

@@ -17,7 +17,6 @@ from averaging.compat.stepper import DataLock, Step
 from averaging.limits import MAX_GATHER_BYTES
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import Topology
-from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.messages import AveragingMode, Offer
 from averaging.protocol.wire.report_messages import Report
 from averaging.roles.member import Owner, Session, SessionOptions
@@ -25,7 +24,7 @@ from averaging.rounds.result import RoundResult
 from averaging.tensors import trees
 from averaging.tensors.slots import Source, checked_slots
 from averaging.tensors.sources import TensorList
-from averaging.transfer.donor import StateSource
+from averaging.transfer.donor import StateSource, Wanted
 from averaging.transfer.download import DownloadRequest, NoStateError
 from averaging.transfer.image import Contents, Image
 from peers import loop
@@ -329,10 +328,10 @@ class DecentralizedAverager:
     def _on_round_applied(self) -> None:
         self._rounds_applied += 1
 
-    def _progress(self) -> tuple[int, int]:
-        return self._rounds_applied, 0
+    def _progress(self) -> tuple[int, ...]:
+        return 0, self._rounds_applied, 0
 
-    def _capture(self, after: Position | None) -> Image:
+    def _capture(self, wanted: Wanted) -> Image:
         # An override may take the user's own lock, which comes before ours.
         with contextlib.ExitStack() as self._donating.held:
             metadata, tensors, *_ = self.get_current_state()

@@ -12,13 +12,13 @@ from averaging.compat.decentralized import DecentralizedAverager
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock
 from averaging.errors import AveragingError
-from averaging.protocol.run.positions import Position
 from averaging.replica import optimizer_state
 from averaging.replica.source import OptimizerSource, Selection, steps_taken
 from averaging.tensors.slots import Source
 from averaging.tensors.sources import as_tuple
 from averaging.torch_glue.hooks import StepHooks, stepping_part
 from averaging.training.safepoints import Safepoints
+from averaging.transfer.donor import Wanted
 from averaging.transfer.image import Contents, Image
 from averaging.transfer.state import OptimizerState
 from peers.text import printable
@@ -181,8 +181,8 @@ class TrainingAverager(DecentralizedAverager):
     def _on_round_applied(self) -> None:
         self.local_step += 1
 
-    def _progress(self) -> tuple[int, int]:
-        return max(0, min(MAX_COUNT, int(self.local_step))), max(0, min(MAX_COUNT, self._optimizer_steps))
+    def _progress(self) -> tuple[int, ...]:
+        return 0, max(0, min(MAX_COUNT, int(self.local_step))), max(0, min(MAX_COUNT, self._optimizer_steps))
 
-    def _capture(self, after: Position | None) -> Image:
+    def _capture(self, wanted: Wanted) -> Image:
         return self._safepoints.capture(self.get_current_state)

@@ -67,6 +67,15 @@ class DataShares:
             if news.dataset in self._passes or news.dataset in self._cursors or len(self._passes) < MAX_DATASETS:
                 self._passes.setdefault(news.dataset, Pass()).merge(news.number, int.from_bytes(news.blocks, "little"))
 
+    def passes(self) -> dict[str, Any]:
+        """Return what the run has read, without this peer's own place in it."""
+        return {dataset: each | {"cursor": {}} for dataset, each in self.state_dict().items()}
+
+    def read_on(self, saved: SavedPlaces) -> None:
+        """Count as read what a run's state lists so."""
+        for dataset, each in saved.items():
+            self.on_taken(Taken(dataset, each.number, int(each.taken, 16).to_bytes(MAX_BLOCKS // 8, "little")))
+
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
             saved = {

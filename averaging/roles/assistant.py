@@ -13,16 +13,19 @@ from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.messages import AveragingMode, Decline, MatchMessage, Offer
+from averaging.roles.notary import Notary
 from averaging.rounds.aggregators import aggregator_named
 from averaging.rounds.attempt import RoundSettings, Work
 from averaging.rounds.compression import Compression
 from averaging.rounds.driver import Driver
+from averaging.rounds.records import record_of
 from averaging.rounds.specs import slots_from
 from averaging.services import Service
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
+from peers.roles import Role
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -33,9 +36,10 @@ class Assistant(Service):
 
     hears = RoundSpec | MatchMessage
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, notary: Notary) -> None:
         super().__init__(driver.roster)
         self._driver = driver
+        self._notary = notary
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
 
@@ -110,7 +114,8 @@ class Assistant(Service):
             step.cancel()
             await asyncio.wait([step])
             if not step.cancelled():
-                step.result()
+                attempt, result = step.result()
+                self._notary.on_committed(record_of(attempt.plan, result), len(self.roster.peers(Role.MEMBER)))
 
     async def _wait_for_news(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -12,6 +12,7 @@ from averaging.timeouts import ECHO_SECONDS, TAKEN_SECONDS
 from peers import loop
 from peers.mesh.roster import Roster
 from peers.roles import Departure, Role
+from peers.transport.link import Link
 
 
 class Gossip(Service):
@@ -54,6 +55,19 @@ class Gossip(Service):
             self._readers.add(peer)
         self.on_rerouted(peer)
 
+    def on_link_up(self, link: Link) -> None:
+        role = link.profile.role
+        if role is not Role.OBSERVER:
+            can_lead = role is not Role.KEEPER and link.profile.listens
+            traits = role is Role.ASSISTANT, can_lead, self.roster.is_organisers(link.peer)
+            self._listener(news.Linked(link.peer, *traits, is_dialable=link.own_profile.listens))
+
+    def on_link_down(self, link: Link, reason: str) -> None:
+        self._listener(news.Unlinked(link.peer))
+
+    def on_peer_gone(self, peer: str, is_certain: bool) -> None:
+        self._listener(news.Gone(peer))
+
     def on_rerouted(self, peer: str) -> None:
         """Tell it all that it may have missed."""
         if peer not in self._readers:
@@ -67,7 +81,7 @@ class Gossip(Service):
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
         if peer in self._readers:
             self._readers.remove(peer)
-            self._listener(news.MemberDown(peer, departure is Departure.GOODBYE, departure is Departure.SILENT))
+            self._listener(news.MemberDown(peer, departure is Departure.GOODBYE))
 
     def on_message(self, peer: str, message: Notice | Taken | Echo, data: memoryview) -> None:
         match message:

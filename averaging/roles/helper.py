@@ -7,19 +7,26 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Self
 
+import platformdirs
+
 from averaging import arguments
+from averaging.limits import KEPT_COPIES
 from averaging.roles.assistant import Assistant
 from averaging.roles.gossip import Gossip
 from averaging.roles.keeper import Keeper
+from averaging.roles.notary import Notary
+from averaging.roles.orders import Orders
 from averaging.roles.reporter import Reporter
+from averaging.rounds import votes
 from averaging.rounds.attempt import RoundSettings
 from averaging.rounds.driver import Driver
 from averaging.rounds.telemetry import Telemetry
 from averaging.services import Service, Switchboard
 from averaging.timeouts import KEEP_SECONDS
-from averaging.transfer.archive import Archive
+from averaging.transfer.archive import Archive, stem_for
 from averaging.transfer.donor import Donor, Sharing, StateSource
 from averaging.transfer.download import Downloader
+from averaging.transfer.image import Image
 from peers import loop
 from peers.admission.access import AccessKey, key_for
 from peers.errors import NodeError
@@ -40,6 +47,7 @@ class Helper:
         assists: bool = True,
         keep_dir: Path | None = None,
         keep_every: float = KEEP_SECONDS,
+        keep_copies: int = KEPT_COPIES,
     ) -> None:
         if node.client_mode:
             raise NodeError(
@@ -50,11 +58,17 @@ class Helper:
         host = running_host(node)
         profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keep_dir is not None)
         folders = () if keep_dir is None else (keep_dir.expanduser(),)
-        self._terms = Terms(run, profile, key_for(run, access_key), folders=folders)
+        self._terms = Terms(run, profile, key := key_for(run, access_key), folders=folders)
+        self._vote_file = _vote_file(node, run, keep_dir)
         self._tasks = loop.Tasks()
         with contextlib.ExitStack() as cleanup:
-            archive = None if keep_dir is None else cleanup.enter_context(contextlib.closing(_opened(keep_dir, run)))
-            switchboard = loop.run(self._start(host, Keeper(archive, keep_every) if archive else None))
+            archive = (
+                None
+                if keep_dir is None
+                else cleanup.enter_context(contextlib.closing(_opened(keep_dir, run, keep_copies)))
+            )
+            keeper = Keeper(archive, keep_every, key.invitation if key else None) if archive else None
+            switchboard = loop.run(self._start(host, keeper))
             self.roster = switchboard.roster
             cleanup.callback(lambda: loop.run(switchboard.close(), STOP_SECONDS))
             cleanup.callback(lambda: loop.run(self._tasks.cancel(), STOP_SECONDS))
@@ -62,21 +76,28 @@ class Helper:
 
     async def _start(self, host: Host, keeper: Keeper | None) -> Switchboard:
         roster = host.roster(self._terms)
-        telemetry = Telemetry()
+        telemetry, notary = Telemetry(), Notary()
         services: list[Service] = []
         jobs: list[Callable[[], Coroutine[None, None, None]]] = []
         if self._terms.profile.role is Role.ASSISTANT:
-            driver = Driver(roster, RoundSettings(), telemetry)
-            services += [driver, assistant := Assistant(driver)]
+            driver = Driver(roster, RoundSettings(), telemetry, votes.VoteKeeping(path=self._vote_file))
+            services += [driver, assistant := Assistant(driver, notary)]
             jobs.append(assistant.serve)
         if keeper:
             gossip, downloader = Gossip(roster, keeper.on_news), Downloader(roster)
-            donor = Donor(roster, StateSource(keeper.capture, keeper.progress), Sharing(allowed=True))
-            services += [gossip, donor, downloader, Reporter(roster, lambda: keeper.describe(telemetry.report()))]
+            donor = Donor(roster, StateSource(keeper.capture, keeper.progress, notary.testify), Sharing(allowed=True))
+            services += [
+                gossip,
+                donor,
+                downloader,
+                Orders(roster, keeper.on_order),
+                Reporter(roster, lambda: keeper.describe(telemetry.report())),
+            ]
             jobs.append(functools.partial(keeper.run, downloader, gossip.post))
             gossip.post(keeper.status)
         else:
-            services.append(Reporter(roster, telemetry.report))
+            no_state = StateSource(lambda wanted: Image.of(None, []), tuple, notary.testify)
+            services += [Donor(roster, no_state, Sharing(allowed=False)), Reporter(roster, telemetry.report)]
         switchboard = Switchboard(roster, services)
         await switchboard.open()
         for job in jobs:
@@ -93,8 +114,17 @@ class Helper:
         self.shutdown()
 
 
-def _opened(folder: Path, run: str) -> Archive:
+def _vote_file(node: Node, run: str, keep_dir: Path | None) -> Path | None:
+    """A node with neither a folder nor a lasting identity is a stranger after a restart."""
+    name = f".{stem_for(run)}{votes.SUFFIX}"
+    if keep_dir:
+        return keep_dir.expanduser() / name
+    is_lasting = running_host(node).has_lasting_identity
+    return platformdirs.user_state_path("peermean") / "votes" / str(node.peer_id) / name if is_lasting else None
+
+
+def _opened(folder: Path, run: str, most: int) -> Archive:
     try:
-        return Archive(Path(os.path.expanduser(folder)), run)
+        return Archive(Path(os.path.expanduser(folder)), run, most)
     except OSError as error:
         raise ValueError(f"Cannot keep the run in {folder}: {error.strerror or error}.") from error

@@ -2,27 +2,33 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from msgspec.structs import replace
 
 from averaging.background import in_thread
-from averaging.limits import MAX_NOTE_REASON
+from averaging.limits import MAX_KEPT_COPIES, MAX_NOTE_REASON
 from averaging.protocol.run.news import Gossip
+from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.positions import Position, Status, best_of, donor_progress
 from averaging.protocol.run.statuses import Statuses
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
 from averaging.protocol.wire.report_messages import Copy, Report, RunReport
+from averaging.roles.orders import check_generation
 from averaging.timeouts import KEEP_RETRY_SECONDS
 from averaging.transfer.archive import Archive
+from averaging.transfer.donor import Wanted
 from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
 from averaging.transfer.image import Contents, Image
 from averaging.transfer.state import Replay, State
 from averaging.transfer.stored import StoredImage
+from peers import loop
+from peers.admission.invitations import Invitation
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
@@ -31,7 +37,9 @@ logger = logging.getLogger(__name__)
 class Keeper:
     """Every method runs on the event loop."""
 
-    def __init__(self, archive: Archive, every: float) -> None:
+    def __init__(self, archive: Archive, every: float, invitation: Invitation | None) -> None:
+        self._invitation = invitation
+        self._order = NO_ORDER
         self._archive = archive
         self._every = every
         self._others = Statuses()
@@ -44,51 +52,68 @@ class Keeper:
         best = self._archive.best
         return Status(best.position if best else Position(0.0, 0, b""), is_loading=best is None)
 
-    def progress(self) -> tuple[int, int]:
+    def progress(self) -> tuple[int, ...]:
         return donor_progress(self.status, is_keeper=True)
 
-    def capture(self, after: Position | None) -> Image:
+    def capture(self, wanted: Wanted) -> Image:
         """Any thread. A keeper has no log of rounds."""
-        if (best := self._archive.best) is None:
-            raise FileNotFoundError("The keeper has no copy yet")
-        return Image.of(*Replay().contents()) if after else best
+        if wanted.after:
+            return Image.of(*Replay().contents())
+        best = self._archive.best_whole()
+        loop.event_loop().call_soon_threadsafe(self._news.set)  # its status may have changed
+        if best is None:
+            raise FileNotFoundError("The keeper has no copy")
+        return best
 
     def describe(self, report: Report) -> Report:
+        unreadable = "; ".join(f"{path.name}: {why}" for path, why in self._archive.unreadable.items())
+        line = tuple((each.position.steps, each.position.label) for each in self._archive.line[-MAX_KEPT_COPIES:])
+        copy = Copy(None, None, self._problem, self._every, unreadable[:MAX_NOTE_REASON], line)
         if (best := self._archive.best) is None:
-            return replace(report, copy=Copy(None, None, self._problem))
-        copy = Copy(best.position.steps, max(0.0, time.time() - best.saved_at), self._problem)
+            return replace(report, copy=copy)
+        copy = replace(copy, step=best.position.steps, age=max(0.0, time.time() - best.saved_at))
         run = RunReport(best.position, order=best.progress.order, credit=best.progress.credit)
         return replace(report, copy=copy, run=run)
 
     async def run(self, downloader: Downloader, post: Callable[[Status], None]) -> None:
         last_try = -NEVER
         failures = 0
-        is_copying = False  # as the others know it: two copies in a row count as one
-        tried_end: Position | None = None
+        posted = self.status  # two copies in a row count as one
+        tried: tuple[Position | None, Order] = None, NO_ORDER
         failed: dict[str, Status] = {}
         while True:
+            source = self._archive.copy_for(self._order) if self._order.generation else None
             donors = self._donors(failed) or self._donors({})
-            # The end of a run is worth a copy at once, while its trainers are still there.
-            end = next((status.position for status in donors.values() if status.has_flushed), tried_end)
+            wanted = self._end_of(donors) or tried[0], self._order if source else tried[1]
             retry = KEEP_RETRY_SECONDS * 2 ** min(failures - 1, 20) if failures else self._every
-            pause = last_try + min(self._every, retry) - time.monotonic() if end == tried_end else 0.0
-            if donors and pause <= 0:
-                last_try = time.monotonic()
-                tried_end = end
-                is_copying = True
-                copying = replace(self.status, is_copying=True)
-                post(replace(copying, wants_seal=True))
-                await self._copy(downloader, list(donors), functools.partial(post, copying))
+            pause = last_try + min(self._every, retry) - time.monotonic() if wanted == tried else 0.0
+            if (source or donors) and pause <= 0:
+                last_try, tried = time.monotonic(), wanted
+                posted = replace(self.status, is_copying=True)
+                post(replace(posted, wants_seal=not source))
+                if source:
+                    await self._store(functools.partial(self._roll_back, source, self._order))
+                else:
+                    await self._store(
+                        functools.partial(self._copy, downloader, list(donors), functools.partial(post, posted))
+                    )
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
                 continue
-            if is_copying:
-                post(self.status)
-            is_copying = False
+            if posted != self.status:
+                post(posted := self.status)
             self._news.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause if donors else None):
+                async with asyncio.timeout(pause if source or donors else None):
                     await self._news.wait()
+
+    def _end_of(self, donors: dict[str, Status]) -> Position | None:
+        """Return their position if it is worth a copy at once, because they have finished or are all leaving."""
+        holders = [each for each in donors.values() if each.was_seated]
+        is_end = any(each.has_flushed for each in donors.values()) or (
+            holders and all(each.is_leaving for each in holders)
+        )
+        return next(iter(donors.values())).position if is_end else None
 
     def _donors(self, passed_over: Collection[str]) -> dict[str, Status]:
         """Return those with the best state that is worth a copy."""
@@ -105,11 +130,40 @@ class Keeper:
             self._others.on_news(news, time.monotonic())
             self._news.set()
 
+    def on_order(self, order: Order) -> None:
+        self._order = order
+        self._news.set()
+
+    async def _store(self, write: Callable[[], Awaitable[None]]) -> None:
+        """Whatever the disk does, the next try may work."""
+        for _ in range(MAX_KEPT_COPIES):
+            try:
+                await write()
+            except NoStateError as error:
+                return self._complain(printable(error))
+            except Exception as error:
+                with contextlib.suppress(OSError):
+                    self._archive.remove_drafts()
+                    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                    spared = self._order.copy if self._archive.copy_for(self._order) else ""
+                    if is_full and self._archive.make_room(spared):
+                        continue
+                return self._complain(
+                    f"it could not be written: {printable(getattr(error, 'strerror', None) or error)}"
+                )
+            self._problem = ""
+            return None
+
+    async def _roll_back(self, source: StoredImage, order: Order) -> None:
+        await in_thread(functools.partial(self._archive.roll_back, source, order), "keeper")
+        logger.warning("The run is rolled back to step %d. The later copies stay in the folder.", order.step)
+
     async def _copy(self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None]) -> None:
         # What has not changed since the last copy, such as a frozen base, comes from that one.
         request = DownloadRequest(
             self._validate,
             donors=donors,
+            is_common=True,
             allocate=self._archive.draft,
             is_witnessed=True,
             on_believed=on_believed,
@@ -120,16 +174,12 @@ class Keeper:
             await downloader.fetch(request)
             assert isinstance(request.image, StoredImage)
             await in_thread(functools.partial(self._archive.add, request.image), "keeper")
-        except NoStateError as error:
-            self._begun = request.image
-            self._complain(printable(error))
-        except Exception as error:  # whatever the disk does, the next copy may work
-            with contextlib.suppress(OSError):
-                self._archive.remove_drafts()
-            self._complain(f"it could not be written: {printable(getattr(error, 'strerror', None) or repr(error))}")
-        else:
-            self._problem = ""
             logger.info("Kept step %d in %s", request.image.position.steps, request.image.path)
+        except NoStateError:
+            self._begun = request.image
+            raise
+        finally:
+            request.image = None  # a draft takes up its room for as long as it is open
 
     def _complain(self, problem: str) -> None:
         problem = problem[:MAX_NOTE_REASON]
@@ -138,5 +188,6 @@ class Keeper:
         self._problem = problem
 
     def _validate(self, contents: Contents) -> None:
-        if not self._archive.would_keep(State.read(contents).latest.position):
+        check_generation(latest := State.read(contents).latest, self._invitation)
+        if not self._archive.would_keep(latest.position):
             raise ValueError("its state is no newer than the copy that is kept")

@@ -15,11 +15,12 @@ from averaging.codecs.choosing import codec_for
 from averaging.errors import AveragingError
 from averaging.futures import LoopFuture
 from averaging.limits import LEAST_STATE_LIMIT, STATE_ALLOWANCE
+from averaging.protocol.round import events
 from averaging.protocol.round.shares import BYTES_A_MEGABIT
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.news import News
 from averaging.protocol.run.orders import Order
-from averaging.protocol.run.positions import Status
+from averaging.protocol.run.positions import Position, Status
 from averaging.protocol.wire.fields import Schema
 from averaging.protocol.wire.messages import SETTING, AveragingMode, Taken
 from averaging.protocol.wire.report_messages import Report
@@ -33,6 +34,7 @@ from averaging.rounds.compression import Compression
 from averaging.rounds.driver import Driver
 from averaging.rounds.pending import PendingRound, RoundRequest, RoundStarter
 from averaging.rounds.telemetry import Telemetry
+from averaging.rounds.votes import VoteKeeping
 from averaging.services import Switchboard
 from averaging.settings import description_of
 from averaging.transfer.donor import Donor, Sharing, StateSource
@@ -77,6 +79,7 @@ class Owner(NamedTuple):
     state: StateSource
     describe: Callable[[Report], Report]  # adds what only the owner knows, for observers
     on_news: Callable[[News | Taken], None] = lambda news: None  # on the event loop
+    may_lend_vote: Callable[[Position], bool] = lambda position: False  # there too
 
 
 class _Services(NamedTuple):
@@ -115,9 +118,9 @@ class Session:
         self.telemetry = Telemetry()
         self.is_closed = False
         key = key_for(run, options.access_key)
-        self._invitation = key.invitation if key else None
-        self.name = (self._invitation and self._invitation.certificate.name) or options.name
-        self.audits = self._invitation is not None if options.audit is None else bool(options.audit)
+        self.invitation = key.invitation if key else None
+        self.name = (self.invitation and self.invitation.certificate.name) or options.name
+        self.audits = self.invitation is not None if options.audit is None else bool(options.audit)
         self._mode = arguments.mode_of(options.client_mode, options.auxiliary, node.client_mode, never_listens(node))
         cap = Cap(options.max_mbit * BYTES_A_MEGABIT) if options.max_mbit else None
         self._terms = Terms(run, Profile(listens=self._mode is not AveragingMode.CLIENT), key, cap)
@@ -233,8 +236,8 @@ class Session:
         self.check_open().starter.resize(pending, min_size)
 
     def end_search(self, donors: tuple[str, ...]) -> None:
-        """If that round has no group yet, have it fail with a `DismissedError`."""
-        self.check_open().starter.end_search(donors)
+        """If that round has no group yet, have it fail: as dismissed, or with no `donors` as stranded."""
+        self.check_open().starter.end_search(events.Overtaken(donors) if donors else events.Stranded())
 
     def accept(self, committed: CommittedRound) -> dict[str, torch.Tensor]:
         """Write the average into the tensors, keep what compression still owes, and return the changes' means."""
@@ -290,7 +293,7 @@ class Session:
 
     def is_genuine(self, order: Order) -> bool:
         """Return whether this run's organiser has signed it."""
-        return orders.is_genuine(order, self._invitation)
+        return orders.is_genuine(order, self.invitation)
 
     def distant_members(self) -> frozenset[str]:
         """Return the members that a peer knows of where it is linked only to the hubs."""
@@ -306,6 +309,10 @@ class Session:
         if not (driver.roster.is_reachable or driver.linked):
             found.append("nobody can connect to it, and the run has no assistant: start `peermean node --assist`")
         return found
+
+    def refusal(self) -> str:
+        """Return why the peers that this one joined through will never let it in, or an empty string."""
+        return roster.refusal() if (roster := self.roster) else ""
 
     def report(self) -> Report:
         """Return what an observer would be told. It runs on the event loop."""
@@ -337,7 +344,7 @@ class Session:
     async def _join(self, host: Host, owner: Owner) -> None:
         self._describe = owner.describe
         roster = host.roster(self._terms)
-        driver = Driver(roster, self._settings, self.telemetry)
+        driver = Driver(roster, self._settings, self.telemetry, VoteKeeping(owner.may_lend_vote))
         gossip, downloader = Gossip(roster, owner.on_news), Downloader(roster)
         donor = Donor(roster, owner.state, self.sharing)
         services = [

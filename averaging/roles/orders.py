@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from averaging.protocol.run.orders import NO_ORDER, Order
+from averaging.protocol.run.progress import Progress
 from averaging.services import Service
 from peers.admission.invitations import Decree, Invitation, Organiser
 from peers.mesh.roster import Roster
@@ -30,8 +31,8 @@ def decree_for(organiser: Organiser, run: str, order: Order) -> Decree:
 def order_in(decree: Decree | None) -> Order:
     if decree is None or decree.subject != SUBJECT:
         return NO_ORDER
-    order = msgspec.msgpack.decode(decree.content, type=Order)
-    return msgspec.structs.replace(order, serial=decree.serial, signature=decree.signature.hex())
+    content = msgspec.msgpack.decode(decree.content, type=list)
+    return msgspec.convert([*content[:3], decree.serial, decree.signature.hex(), *content[3:]], Order)
 
 
 def is_genuine(order: Order, invitation: Invitation | None) -> bool:
@@ -41,5 +42,13 @@ def is_genuine(order: Order, invitation: Invitation | None) -> bool:
     return invitation.vouches_for(Decree(invitation.certificate.run, SUBJECT, order.serial, _content(order), signature))
 
 
+def check_generation(progress: Progress, invitation: Invitation | None) -> None:
+    """Raise ValueError if the state claims a rollback that this run's organiser has not signed."""
+    generation, order = progress.position.generation, progress.order
+    if invitation and generation and not (generation <= order.generation and is_genuine(order, invitation)):
+        raise ValueError("it claims a rollback that the organiser has not ordered")
+
+
 def _content(order: Order) -> bytes:
-    return msgspec.msgpack.encode([order.lineage, order.lr_scale, order.state])
+    rollback = [order.generation, order.copy, order.step] if order.generation else []
+    return msgspec.msgpack.encode([order.lineage, order.lr_scale, order.state, *rollback])

@@ -5,13 +5,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-import blake3
-import msgspec
 import torch
 
 from averaging.background import compute
 from averaging.limits import WINDOW_BYTES
 from averaging.protocol.round.bans import Blame
+from averaging.protocol.round.manifest import Entry, RoundManifest
 from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, Message, Plan
 from averaging.rounds.aggregators import Aggregator, Contributions, NonFiniteContributionError
 from averaging.rounds.audit.transcript import Transcript
@@ -99,15 +98,24 @@ class Collective:
                 last_progress = clock.time()
                 continue
             await self._wait_for_mail(own, last_progress, stall_seconds, on_suspect)
-        if not self._is_trainer:
-            return b""
-        hashes = (self._coder.hashes[index] for index in range(len(self.layout.chunks)))
-        return blake3.blake3(b"".join([msgspec.msgpack.encode([self.plan, self.clipped()]), *hashes])).digest()
+        return self._manifest().digest() if self._is_trainer else b""
 
     def clipped(self) -> list[str]:
         """Return the members whose values any reducer has clipped."""
         seat_ids = set().union(*self._clipped.values())
         return [peer for seat_id, peer in enumerate(self._peers) if seat_id in seat_ids]
+
+    def _manifest(self) -> RoundManifest:
+        places: dict[tuple[int, ...], int] = {}
+        entries = [
+            Entry(
+                self._coder.hashes[index],
+                places.setdefault(tuple(chunk.scales), len(places)),
+                self._clipped.get(index, ()),
+            )
+            for index, chunk in enumerate(self.layout.chunks)
+        ]
+        return RoundManifest(self.plan, list(places), entries)
 
     async def _wait_for_mail(self, own: _Shard, since: float, stall_seconds: float, on_suspect: OnSuspect) -> None:
         if await self._has_mail_by(since + min(SUSPICION_SECONDS, stall_seconds)):

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from averaging.errors import AveragingError, DismissedError, NoGroupError
+from averaging.errors import AveragingError, DismissedError, NoGroupError, StrandedError
 from averaging.protocol.round import events
 from averaging.protocol.round.participant import Participant
 from averaging.protocol.wire import encoding
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.audit_messages import Evidence
 from averaging.protocol.wire.messages import (
+    AskVote,
     AveragingMode,
     CommitMessage,
     Contribution,
@@ -36,6 +37,7 @@ from averaging.rounds.neighbours import Neighbours
 from averaging.rounds.result import RoundResult
 from averaging.rounds.specs import specs_of
 from averaging.rounds.telemetry import Telemetry
+from averaging.rounds.votes import VoteKeeping
 from averaging.services import Service
 from averaging.settings import description_of
 from averaging.tensors.snapshot import Snapshot
@@ -67,11 +69,12 @@ class Driver(Service):
 
     hears = MatchMessage | CommitMessage | Data | Hubs | AskSpec
 
-    def __init__(self, roster: Roster, settings: RoundSettings, telemetry: Telemetry) -> None:
+    def __init__(self, roster: Roster, settings: RoundSettings, telemetry: Telemetry, votes: VoteKeeping) -> None:
         super().__init__(roster)
         self.settings = settings
         self.neighbours = Neighbours(roster, settings.topology)
-        self.participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic())
+        self.participant = Participant(roster.me, random.Random(os.urandom(32)), time.monotonic(), votes.stored())
+        self._votes = votes
         self.linked: set[str] = set()  # the members and assistants
         self._telemetry = telemetry
         self._step: _Step | None = None
@@ -88,8 +91,8 @@ class Driver(Service):
             self.handle(dataclasses.replace(request, offer=self._completed(request.offer, work.snapshot)))
             committed = await step.outcome
             self._meter.stop(learn=True)
-        except DismissedError:
-            raise  # which is no failure: this peer catches up
+        except (DismissedError, StrandedError):
+            raise  # which is no failure: this peer catches up, or trains on
         except AveragingError as error:
             self._telemetry.note_failure(step.attempt.plan.round_id if step.attempt and step.task else None, str(error))
             raise
@@ -129,6 +132,9 @@ class Driver(Service):
             self._telemetry.note_departure(link.peer, reason)
             self.handle(events.PeerDown(link.peer, reason))
 
+    def on_peer_gone(self, peer: str, is_certain: bool) -> None:
+        self.handle(events.PeerGone(peer, is_certain))
+
     async def close(self) -> None:
         self.handle(events.Cancel())
 
@@ -158,7 +164,7 @@ class Driver(Service):
         self, peer: str, message: MatchMessage | CommitMessage | Data | Hubs | AskSpec, data: memoryview
     ) -> None:
         step = self._step
-        if peer not in self.linked:
+        if peer not in self.linked or (isinstance(message, AskVote) and not self._votes.may_lend(message.position)):
             return
         if isinstance(message, MatchMessage | CommitMessage):
             self.handle(events.Received(peer, message))
@@ -192,6 +198,9 @@ class Driver(Service):
                 self._stop_attempt(step)
             case events.LeftOut(peer, seconds):
                 logger.warning("%s keeps spoiling rounds, so it is left out for %.0f s", peer, seconds)
+            case events.Waiting(reason, lacks_quorum=True):
+                logger.warning("%s", _safe(reason))
+                self._telemetry.note_failure(None, reason)
             case events.Waiting() if step.request.offer.is_assistant:
                 pass
             case events.Waiting(reason) if self._is_outvoted_by_another_version(step):
@@ -226,6 +235,7 @@ class Driver(Service):
             return self.handle(events.ReduceFailed(plan.round_id, reason))
         trusted = {peer for peer in plan.voters if not self.settings.audits or roster.is_organisers(peer)}
         try:
+            await self._votes.store(self.participant.voter.cast)
             await attempt.run(trusted, roster.round_trip(plan.peers), self.handle)
         except Exception as error:  # such as running out of memory, which a retry would not mend
             if not step.outcome.done():

@@ -13,7 +13,7 @@ import msgspec
 from averaging.background import compute
 from averaging.errors import AveragingError, NoGroupError
 from averaging.futures import LoopFuture
-from averaging.protocol.round.events import Begin, Overtaken, Resize
+from averaging.protocol.round.events import Begin, Overtaken, Resize, Stranded
 from averaging.protocol.wire.messages import AveragingMode
 from averaging.rounds.apply_queue import ApplyQueue, CommittedRound
 from averaging.rounds.attempt import Work
@@ -74,8 +74,8 @@ class RoundStarter:
         pending.least = min_size
         loop.event_loop().call_soon_threadsafe(self._driver.handle, Resize(min_size))
 
-    def end_search(self, donors: tuple[str, ...]) -> None:
-        loop.event_loop().call_soon_threadsafe(self._driver.handle, Overtaken(donors))
+    def end_search(self, why: Overtaken | Stranded) -> None:
+        loop.event_loop().call_soon_threadsafe(self._driver.handle, why)
 
     async def _run(self, pending: PendingRound, request: Begin, snapshot: Snapshot, started: float) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from averaging import arguments
+from averaging.limits import USUAL_PERIODS
 from averaging.strategies.base import Outcome, Payload
 from averaging.strategies.batch import Batch
 from averaging.strategies.outer import OuterOptimizer
@@ -40,6 +41,7 @@ class Anchored(Periodic):
     def setup(self) -> None:
         self._outer = self._outer_optimizer()
         self._fragment = 0
+        self._overdue: list[float] = []  # the periods of work in each of the next rounds, after an outage
         self._sent: dict[str, torch.Tensor] = {}  # the parameters as the running round began
         self._sent_batch = Batch()  # in that round, or in one that failed
         self._unsent = [Batch()] * self.fragments  # since each fragment's last round began
@@ -76,7 +78,10 @@ class Anchored(Periodic):
     def apply(self, outcome: Outcome) -> None:
         # A codec of the method's own has residuals to deliver even in a round with no samples.
         moves = bool(outcome.samples or self.codec())
-        self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves)
+        if (periods := 1 + (outcome.periods - 1) / self.fragments) > USUAL_PERIODS:
+            self._overdue = [periods] * self.fragments
+        periods = self._overdue.pop() if self._overdue else 1.0
+        self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves, periods=periods)
         self._fragment = (self._fragment + 1) % self.fragments
         self._sent = {}
         self._sent_batch = Batch()
@@ -85,11 +90,19 @@ class Anchored(Periodic):
         self._sent = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fragment": self._fragment, **self._outer.state_dict()}
+        return {"fragment": self._fragment, "overdue": list(self._overdue), **self._outer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._fragment = arguments.count(state["fragment"], "its fragment", least=0) % self.fragments
+        self._overdue = [max(1.0, arguments.amount(each, "its periods")) for each in state.get("overdue", ())]
         self._outer.load_state_dict(state)
+
+    def common_parameters(self) -> dict[str, torch.Tensor]:
+        return self._outer.anchors
+
+    def take_late_work(self, batch: Batch) -> bool:
+        self._unsent = [each + batch for each in self._unsent]
+        return True
 
     def unsent_state(self) -> dict[str, Any]:
         return {"batches": [each.to_dict() for each in [self._sent_batch, *self._unsent]], "sent": dict(self._sent)}

@@ -84,11 +84,13 @@ class Outcome:
     :ivar means: of `Payload.tensors`, with the same bits on every member. Copy what you keep past `apply`.
     :ivar samples: those of all members together. With none, the members counted alike.
     :ivar is_excluded: whether this peer's values were left out, because they held NaN or infinity.
+    :ivar periods: how many times as long as usual the members have trained since the last round, as after an outage.
     """
 
     means: dict[str, torch.Tensor]
     samples: float
     is_excluded: bool
+    periods: float = 1.0
 
 
 class Strategy(Named, abc.ABC):
@@ -182,6 +184,17 @@ class Strategy(Named, abc.ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over `state`, tensors and all. It is tried on a fresh copy first, so raise if it does not fit."""
+
+    def common_parameters(self) -> Mapping[str, torch.Tensor]:
+        """Return the parameters as the last round left them, if it keeps such copies. Backups then hold those."""
+        return {}
+
+    def take_late_work(self, batch: Batch) -> bool:
+        """This peer has caught up. Return True to have its own change added to the parameters again, and count `batch`.
+
+        That needs parameters that rounds average in place, or that `common_parameters` gives.
+        """
+        return False
 
     def unsent_state(self) -> dict[str, Any]:
         """Return this peer's own work that no round has applied, for checkpoints."""

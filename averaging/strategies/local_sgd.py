@@ -74,6 +74,10 @@ class LocalSGD(Periodic):
             statistics_may_be_absent=self.statistics is None,
         )
 
+    def take_late_work(self, batch: Batch) -> bool:
+        self._samples += batch.samples
+        return True
+
     def unsent_state(self) -> dict[str, Any]:
         return {"samples": self._samples}
 

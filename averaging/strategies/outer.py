@@ -24,7 +24,7 @@ class OuterOptimizer:
         self._device = host.device
         self._rate = rate
         self._momentum = momentum
-        self._anchors: Tensors = {}
+        self.anchors: Tensors = {}
         self._velocities: Tensors = {}
 
     def anchor_new_parameters(self) -> None:
@@ -37,7 +37,7 @@ class OuterOptimizer:
         start = 0
         chosen = {}
         for name, parameter in parameters.items():
-            if (start + parameter.numel() // 2) * fragments // total == wanted and name in self._anchors:
+            if (start + parameter.numel() // 2) * fragments // total == wanted and name in self.anchors:
                 chosen[name] = parameter
             start += parameter.numel()
         return chosen
@@ -53,10 +53,10 @@ class OuterOptimizer:
             name: sent[name] if name in sent else torch.empty(parameter.shape, dtype=_wide(parameter), device="meta")
             for name, parameter in self._parameters().items()
         }
-        return Payload(tensors, batch=batch, origins={name: self._anchors[name] for name in sent})
+        return Payload(tensors, batch=batch, origins={name: self.anchors[name] for name in sent})
 
     @torch.no_grad()
-    def step(self, changes: Tensors, sent: Tensors, *, moves: bool) -> None:
+    def step(self, changes: Tensors, sent: Tensors, *, moves: bool, periods: float = 1.0) -> None:
         """Take a Nesterov step, and use `changes` up. A parameter keeps what it has moved since a copy was `sent`."""
         parameters = self._parameters()
         self._anchor(changes)  # some may train only on other peers
@@ -64,9 +64,9 @@ class OuterOptimizer:
         now = devices.moved((parameters[name] for name in copied), self._device)
 
         def new_value(name: str) -> torch.Tensor:
-            anchor = self._anchors[name]
+            anchor = self.anchors[name]
             if moves:
-                self._descend(name, changes[name].to(self._device))
+                self._descend(name, changes[name].to(self._device), periods)
             if name not in sent or sent[name] is parameters[name]:
                 return anchor.to(parameters[name].dtype)
             progress = next(now).to(anchor.dtype, copy=True).sub_(sent[name])
@@ -75,7 +75,7 @@ class OuterOptimizer:
         devices.copy_all([parameters[name] for name in changes], map(new_value, changes))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"anchors": dict(sorted(self._anchors.items())), "velocities": dict(sorted(self._velocities.items()))}
+        return {"anchors": dict(sorted(self.anchors.items())), "velocities": dict(sorted(self._velocities.items()))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         expected = {name: (each.shape, _wide(each)) for name, each in self._parameters().items()}
@@ -85,19 +85,22 @@ class OuterOptimizer:
             unfit = [named[position][0]]
         if unfit:
             raise ValueError(f"its outer optimizer does not fit {unfit[0]}, or holds NaN or infinity there")
-        self._anchors = self._here(state["anchors"])
+        self.anchors = self._here(state["anchors"])
         self._velocities = self._here(state["velocities"])
 
     def checked_copy(self, sent: Tensors) -> Tensors:
-        if any(name not in self._anchors or each.shape != self._anchors[name].shape for name, each in sent.items()):
+        if any(name not in self.anchors or each.shape != self.anchors[name].shape for name, each in sent.items()):
             raise ValueError("the round that it was in does not fit this model")
         return self._here(sent)
 
-    def _descend(self, name: str, change: torch.Tensor) -> None:
-        anchor = self._anchors[name]
+    def _descend(self, name: str, change: torch.Tensor, periods: float) -> None:
+        anchor = self.anchors[name]
         if not self._momentum:
             anchor.sub_(change.mul_(self._rate))
             return
+        if periods > 1:  # momentum would repeat all of a long stretch, so the rest of it is only averaged
+            anchor.sub_(change * (1 - 1 / periods))
+            change.mul_(1 / periods)
         if name not in self._velocities:
             self._velocities[name] = empty_on(self._device, anchor.shape, anchor.dtype).zero_()
         for position, velocity, step in _in_blocks(anchor, self._velocities[name], change):
@@ -106,12 +109,12 @@ class OuterOptimizer:
             position.sub_(step.add_(velocity * self._momentum).mul_(self._rate))
 
     def _anchor(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self._anchors]:
+        if new := [name for name in names if name not in self.anchors]:
             parameters = self._parameters()
             values = [parameters[name] for name in new]
             anchors = [empty_on(self._device, each.shape, _wide(each)) for each in values]
             devices.copy_all(anchors, values)
-            self._anchors.update(zip(new, anchors, strict=True))
+            self.anchors.update(zip(new, anchors, strict=True))
 
     def _here(self, tensors: Tensors) -> Tensors:
         values = devices.moved(tensors.values(), self._device)

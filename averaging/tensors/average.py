@@ -35,6 +35,11 @@ class Average:
     def has_steps(self) -> bool:
         return any(self.snapshot.slots[index].kind.is_step for index in self.offsets)
 
+    def means(self) -> dict[str, torch.Tensor]:
+        """Return views of them by name, on the host. They hold until the first merge."""
+        slots = ((self.snapshot.slots[index], offset) for index, offset in self.offsets.items())
+        return {slot.name: self.buffer.tensor(offset, slot.dtype, slot.shape) for slot, offset in slots}
+
     def remember(self) -> None:
         """Let the next round's compression build on this one. It comes before any merge, which changes the buffer."""
         pending, self.on_remember = self.on_remember, None

@@ -5,6 +5,7 @@ import contextlib
 import torch
 from msgspec.structs import replace
 
+from averaging.data.sampler import DataShares
 from averaging.limits import MAX_TAIL_BYTES
 from averaging.protocol.run.history import View
 from averaging.protocol.run.positions import Position, donor_progress
@@ -14,15 +15,17 @@ from averaging.tensors import trees
 from averaging.training import saved_state
 from averaging.training.parts import Parts
 from averaging.training.round_log import Entry, RoundLog
+from averaging.transfer.donor import Wanted
 from averaging.transfer.image import Contents, Image
 from averaging.transfer.state import Replay, Sealed, State, Tail
 
 
 class Donation:
-    def __init__(self, run: str, parts: Parts) -> None:
+    def __init__(self, run: str, parts: Parts, data: DataShares) -> None:
         self.log = RoundLog()
         self._run = run
-        session, self._historian, self._worker, self._safepoints = parts
+        session, self._historian, self._worker, self._safepoints, self._common = parts
+        self._data = data
         self._lock = session.lock
         self._marks: dict[str, tuple[int, int]] = {}  # of the remainder, at the first snapshot that may be in use
 
@@ -35,13 +38,13 @@ class Donation:
         self.log.capacity = self.log.capacity if self.log else self._changing_bytes()
         self.log.add(entry)
 
-    def progress(self) -> tuple[int, int]:
+    def progress(self) -> tuple[int, ...]:
         return donor_progress(self._historian.view.status)
 
-    def capture(self, after: Position | None) -> Image:
+    def capture(self, wanted: Wanted) -> Image:
         """Runs on a background thread."""
-        if after is None:
-            return self._safepoints.capture(self._snapshot_for_joiner)
+        if (after := wanted.after) is None:
+            return self._safepoints.capture(lambda: self._snapshot_to_give(wanted.is_common))
         answer = self._rounds_since(after, with_tail=False)
         if answer.rounds or not answer.is_level:
             return Image.of(*answer.contents())
@@ -57,14 +60,15 @@ class Donation:
         running = self._worker.round
         return running.entry(view.progress, view.committed) if view.committed and running else None
 
-    def _snapshot_for_joiner(self) -> Contents:
+    def _snapshot_to_give(self, is_common: bool) -> Contents:
         with self._lock:
             view = self._historian.view
             pending = self.pending(view)
             state = self._exported(view.progress if pending else view.shared)
             if not (self.log and self._marks):
                 self._marks = {name: mark_of(each) for name, each in self._worker.replica.remainder().items()}
-            return replace(state, rounds=[pending.round] if pending else []).contents()
+            state = replace(state, rounds=[pending.round] if pending else [], passes=self._data.passes())
+            return (self._common.state_from(state) if is_common else state).contents()
 
     def _exported(self, progress: Progress) -> State:
         state = saved_state.export(self._worker, progress, self._run)

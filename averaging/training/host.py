@@ -41,7 +41,7 @@ class AttachedHost:
         return self._replica.named_parameters()
 
     def has_trained_for(self, seconds: float) -> bool:
-        return self._historian.ask(lambda history: history.has_trained_for(seconds))
+        return self._historian.ask(lambda history: history.pace.has_trained_for(seconds))
 
     def has_gathered(self, samples: float, target: float) -> bool:
-        return self._historian.ask(lambda history: history.has_gathered(float(samples), target))
+        return self._historian.ask(lambda history: history.pace.has_gathered(float(samples), target))

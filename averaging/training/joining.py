@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
+from averaging.data.sampler import DataShares, SavedPlaces
 from averaging.futures import LoopFuture
 from averaging.protocol.run import news
 from averaging.protocol.run.actions import StartDownload
@@ -15,11 +17,13 @@ from averaging.protocol.run.orders import NO_ORDER
 from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Progress
 from averaging.replica import optimizer_state, param_groups
+from averaging.roles.orders import check_generation
 from averaging.rounds import recording
 from averaging.strategies import Batch
 from averaging.tensors.slots import write_means
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
 from averaging.training import saved_state
+from averaging.training.late_work import LateWork
 from averaging.training.parts import Parts
 from averaging.training.round_log import RoundLog
 from averaging.training.saved_state import Unsent
@@ -34,10 +38,13 @@ logger = logging.getLogger(__name__)
 class Joining:
     """Its methods run on the training thread."""
 
-    def __init__(self, parts: Parts, log: RoundLog) -> None:
+    def __init__(self, parts: Parts, log: RoundLog, late_work: LateWork, data: DataShares, run: str) -> None:
         self.installs = 0  # how often the weights have been replaced
         self.is_replaying = False
-        self._session, self._historian, self._worker, self._safepoints = parts
+        self._session, self._historian, self._worker, self._safepoints, self._common = parts
+        self._late_work = late_work
+        self._data = data
+        self._run = run
         self._log = log
         self._download: tuple[int, LoopFuture[State | Replay]] | None = None  # with its number
         self._request: DownloadRequest[State | Replay] | None = None
@@ -94,19 +101,26 @@ class Joining:
         assert self._download is not None
         number, download = self._download
         try:
-            if isinstance(found := download.result(), Replay):
-                self._replay(found)
-            else:
-                self.install(found, None if keeps_work else Unsent(Batch(), None))
-                logger.info("Loaded the swarm's state at step %d", found.progress.steps)
+            with self._late_work.carried():
+                if isinstance(found := download.result(), Replay):
+                    self._replay(found)
+                else:
+                    if found.latest.position.abandons((own := self._historian.view.progress).position):
+                        saved_state.set_aside(self._worker, own, self._run)
+                    self.install(found, None if keeps_work else Unsent(Batch(), None))
+                    logger.info("Loaded the swarm's state at step %d", found.progress.steps)
         except ValueError as error:
             self._historian.post(news.DownloadEnded(number, _unfit(error)))
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+        with as_value_error():
+            passes = msgspec.convert(state.passes, SavedPlaces)
         with self._session.replacing_state(unsent.compression if unsent else self._session.compression):
             saved_state.install(self._worker, state, unsent)
+            self._common.on_installed(state.progress)
             self.move_to(state.progress)
+        self._data.read_on(passes)
         try:
             self._replay(Replay(state.rounds))
         except ValueError as error:
@@ -122,6 +136,7 @@ class Joining:
 
     def _state_in(self, contents: Contents) -> State:
         saved_state.validate(self._worker, state := State.read(contents))
+        check_generation(state.latest, self._session.invitation)
         return state
 
     def _own_tensors(self) -> Iterator[torch.Tensor]:
@@ -156,16 +171,19 @@ class Joining:
             worker.abort()
             worker.cancel_step()
             raise
-        worker.apply(
-            tensors, write_means(tensors, slots, means, logged.templates), logged.samples, logged.progress.position.id
-        )
+        self._common.on_round(means)
+        changes = write_means(tensors, slots, means, logged.templates)
+        worker.apply(tensors, changes, logged.samples, logged.progress.position.id, logged.periods)
         param_groups.set_options(worker.replica.optimizer, logged.groups)
         has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
         self.move_to(replace(logged.progress, steps=logged.progress.steps + has_stepped))
 
     def _checked(self, progress: Progress) -> Progress:
         """An order counts only if this run's organiser has signed it."""
-        return progress if self._session.is_genuine(progress.order) else replace(progress, order=NO_ORDER)
+        if self._session.is_genuine(progress.order):
+            return progress
+        position = replace(progress.position, generation=0) if self._session.invitation else progress.position
+        return replace(progress, position=position, order=NO_ORDER)
 
 
 def _unfit(error: ValueError) -> DownloadFailure:

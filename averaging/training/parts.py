@@ -1,8 +1,9 @@
-"""The four parts of an attached peer that its rounds, its downloads and its donations all work with."""
+"""The parts of an attached peer that its rounds, its downloads and its donations all work with."""
 
 from typing import NamedTuple
 
 from averaging.roles.member import Session
+from averaging.training.common import Common
 from averaging.training.historian import Historian
 from averaging.training.safepoints import Safepoints
 from averaging.training.worker import Worker
@@ -13,3 +14,4 @@ class Parts(NamedTuple):
     historian: Historian
     worker: Worker
     safepoints: Safepoints
+    common: Common

@@ -1,7 +1,6 @@
 """Where a peer starts from: its own weights, or whatever `resume=` names."""
 
 import contextlib
-import logging
 import os
 import pickle
 from collections.abc import Iterable, Mapping
@@ -21,12 +20,9 @@ from averaging.strategies import Batch
 from averaging.training import saved_state
 from averaging.training.saved_state import Unsent
 from averaging.training.worker import Worker
-from averaging.transfer import stored
-from averaging.transfer.archive import best_copy
+from averaging.transfer import shelf, stored
 from averaging.transfer.state import State, as_value_error
 from averaging.transfer.weights import Weights
-
-logger = logging.getLogger(__name__)
 
 _LACKS_BULK = "lacks_bulk"
 
@@ -34,12 +30,22 @@ _LACKS_BULK = "lacks_bulk"
 Resume = Mapping[str, Any] | State | Weights
 
 
-def first_progress(replica: Replica, trained_steps: int | None, *, is_loaded: bool = False) -> Progress:
+def first_progress(
+    replica: Replica, trained_steps: int | None, *, may_declare: bool, is_loaded: bool = False
+) -> Progress:
     """Without `trained_steps`, a restored optimizer or scheduler tells how far the weights have come."""
     prior = 0 if trained_steps is not None else max(steps_taken(replica.optimizer), replica.schedule.epochs)
     fingerprint = replica.fingerprint()
-    position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded)
+    is_declared = bool(trained_steps) and may_declare and not _is_restored(replica.optimizer)
+    position = Position(0.0, 0, fingerprint, steps=trained_steps or prior, is_loaded=is_loaded, is_declared=is_declared)
     return Progress(position, steps=trained_steps or 0, prior_steps=prior, groups=replica.first_groups)
+
+
+def _is_restored(optimizer: torch.optim.Optimizer) -> bool:
+    """That marks a restart. SGD counts no steps, but has no state before its first."""
+    return steps_taken(optimizer) > 0 or any(
+        "momentum_buffer" in each for each in optimizer.state.values() if isinstance(each, dict)
+    )
 
 
 def opened(resume: str | os.PathLike[str] | Mapping[str, Any], run: str) -> Resume:
@@ -52,7 +58,7 @@ def opened(resume: str | os.PathLike[str] | Mapping[str, Any], run: str) -> Resu
     if not (os.fspath(resume) and path.exists()):
         raise FileNotFoundError(f"resume: there is no file or folder {str(resume)!r}. Leave it out to start afresh.")
     try:
-        return _from_folder(path, run) if path.is_dir() else _from_file(path)
+        return State.read(shelf.load_from(path, run)[1]) if path.is_dir() else _from_file(path)
     except ValueError as error:
         raise ValueError(f"Cannot resume from {path}: {error}.") from error
 
@@ -71,7 +77,15 @@ def read(saved: Resume, worker: Worker, run: str, compression: Compression | Non
         position = progress.position
         if state.run not in (None, run):
             # In this run it has no past, and a round of the other's must not bring that back.
-            position = Position(0.0, 0, position.id, steps=position.steps, is_loaded=True, is_foreign=True)
+            position = Position(
+                0.0,
+                0,
+                position.id,
+                steps=position.steps,
+                is_loaded=True,
+                is_foreign=True,
+                is_declared=position.is_trained,
+            )
             state = replace(state, rounds=[])
             progress = replace(progress, next_check=0)
         elif not position.is_trained:
@@ -91,21 +105,6 @@ def _with_own_bulk(state: State, worker: Worker) -> State:
     by_name = dict(zip(own.names, own.tensors, strict=True))
     tensors = [by_name[name] if each is None else each for name, each in zip(saved.names, saved.tensors, strict=True)]
     return replace(state, optimizer=replace(saved, tensors=tensors, state=own.state, more=own.more))
-
-
-def _from_folder(folder: Path, run: str) -> State:
-    copies = stored.copies_in(folder)
-    runs = {copy.run for copy in copies}
-    if run not in runs and len(runs) > 1:
-        raise ValueError(f"it holds several runs, and none is named {run!r}. Name one of its files")
-    copies = [copy for copy in copies if copy.run == run or run not in runs]
-    while copy := best_copy(copies):
-        try:
-            return State.read(copy.load())
-        except ValueError as error:
-            logger.warning("%s is passed over, because %s", copy.path, error)
-            copies.remove(copy)
-    raise ValueError("it holds no whole copy that a keeper has written")
 
 
 def _from_file(path: Path) -> Resume:
@@ -134,8 +133,7 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     own = list(map(replica.unwrapped, replica.full_names()))
     if odd := sorted(set(own) ^ tensors.keys()):
         raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
-    # With no rounds it gives way to a state that has the optimizer's too.
-    position = replace(weights.position, rounds=0, id=weights.fingerprint())
+    position = replace(weights.position, id=weights.fingerprint(), is_loaded=True)
     state = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
     groups = weights.schedule.get("groups", state.optimizer.groups)
     optimizer = replace(state.optimizer, tensors=[tensors[name] for name in own], state={}, groups=groups)

@@ -13,6 +13,7 @@ from averaging.tensors import trees
 from averaging.tensors.slots import checked_slots
 from averaging.tensors.snapshot import Storage
 from averaging.training.donation import Donation
+from averaging.training.late_work import LateWork
 from averaging.training.parts import Parts
 from averaging.training.round_log import Entry
 from averaging.training.running_round import RunningRound
@@ -24,8 +25,9 @@ _NO_GATHER = trees.pack(None)
 class Rounds:
     """Its methods run on the training thread."""
 
-    def __init__(self, parts: Parts, donation: Donation, witness: Witness | None) -> None:
-        self._session, self._historian, self._worker, self._safepoints = parts
+    def __init__(self, parts: Parts, donation: Donation, witness: Witness | None, late_work: LateWork) -> None:
+        self._session, self._historian, self._worker, self._safepoints, self._common = parts
+        self._late_work = late_work
         self._donation = donation
         self._witness = witness
 
@@ -36,9 +38,19 @@ class Rounds:
         try:
             tensors, batch = worker.contribute(historian.view.progress.groups)
             claim = self._completed(action, batch)
+            self._common.on_round_started()
             offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), claim=claim)
             wait = 0.0 if action.is_alone else action.straggler_wait
-            begin = Begin(offer, action.topology, straggler_wait=wait, timeout=action.timeout, avoided=action.avoided)
+            begin = Begin(
+                offer,
+                action.topology,
+                straggler_wait=wait,
+                timeout=action.timeout,
+                avoided=action.avoided,
+                voters=action.voters,
+                needs_host=action.needs_host,
+                last_resort=action.last_resort,
+            )
             records = self._session.audits or self._is_log_wanted()  # witnesses must all log one form
             request = RoundRequest(tensors, begin, Storage(worker.replica.device, action.is_awaited), records)
             is_alone = action.is_alone and not worker.strategy.codec()
@@ -59,6 +71,8 @@ class Rounds:
             try:
                 worker.lend_for_round()
                 entry = self._witnessed(running, record)
+                if not worker.strategy.is_synchronous:
+                    self._common.on_round(running.means())
                 result, changes = running.accept()
             except BaseException:
                 self.drop()
@@ -66,16 +80,19 @@ class Rounds:
             if worker.strategy.is_synchronous:
                 self._safepoints.before_step()
             seed = record.position.id if entry or len(record.claims) > 1 else b""
-            worker.apply(running.tensors, changes, record.samples, seed, me in result.excluded)
+            worker.apply(running.tensors, changes, record.samples, seed, record.periods, me in result.excluded)
+            self._late_work.begin()
             worker.agree_on_step(record, str(me))
             self._donation.keep(entry)
             self._historian.post(news.RoundApplied(record))
             self._safepoints.touch()
         return result
 
-    def drop(self) -> None:
+    def drop(self, *, is_in_doubt: bool = False) -> None:
         self._worker.round = None
         self._worker.abort()
+        if is_in_doubt:
+            self._late_work.on_doubt()
         if self._historian.view.status.is_flushing:
             self._worker.cancel_step()
 

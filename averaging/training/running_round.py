@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable
 
 from averaging.errors import AveragingError
-from averaging.protocol.run.orders import latest_of
-from averaging.protocol.run.positions import MOST_SAMPLES, RoundRecord
+from averaging.protocol.run.positions import RoundRecord
 from averaging.protocol.run.progress import Progress
 from averaging.protocol.wire.messages import Plan, Seat
 from averaging.roles.member import Session
 from averaging.rounds import recording
 from averaging.rounds.apply_queue import CommittedRound
 from averaging.rounds.pending import RoundRequest
+from averaging.rounds.records import record_of
 from averaging.rounds.result import RoundResult
 from averaging.training.round_log import Entry
 from averaging.training.round_tensors import Means, RoundTensors
@@ -41,7 +41,7 @@ class RunningRound:
         if self._pending:
             self._pending.add_done_callback(lambda done: report(_end_of(session, done)))
         else:
-            report(_record_of(session, self._plan, self._result))
+            report(record_of(self._plan, self._result, session.is_genuine))
 
     def cancel(self) -> None:
         if self._pending:
@@ -62,9 +62,15 @@ class RunningRound:
             means, templates = average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
         else:
             raise self._pending.result().error or AveragingError("The round has already been applied.")
-        logged = LoggedRound(before.after(record), record.samples, means, templates, averaged_groups=before.groups)
+        logged = LoggedRound(before.after(record), record.samples, means, templates, [], before.groups, record.periods)
         nbytes = recording.recorded_bytes(means) + sum(map(len, before.credit))
         return Entry(before.position, logged, nbytes, len(before.credit) + sum(len(part[0]) for part in means))
+
+    def means(self) -> Means:
+        """Return those of the replica's own tensors, by slot. That must come before `accept` too."""
+        if self._pending is None:
+            return self.tensors.in_place()
+        return average.means() if (average := self._pending.result().average) else {}
 
     def accept(self) -> tuple[RoundResult, Means]:
         """Write the averages in place, and return the means of the strategy's own tensors."""
@@ -79,14 +85,4 @@ def _end_of(session: Session, pending: concurrent.futures.Future[CommittedRound]
         return None
     if error := pending.exception():
         return error if isinstance(error, AveragingError) else AveragingError(f"The round failed: {error!r}")
-    return _record_of(session, pending.result().plan, pending.result().result)
-
-
-def _record_of(session: Session, plan: Plan, result: RoundResult) -> RoundRecord:
-    claims = {seat.peer: seat.offer.claim for seat in plan.seats if seat.offer.claim}
-    samples = min(sum(result.weights.values()), MOST_SAMPLES)
-    counted = {seat.peer for seat in plan.seats if seat.offer.counted_weight}
-    earned = tuple((each.name, each.new_samples) for peer, each in claims.items() if peer in counted)
-    shown = {each.order for each in claims.values() if each.order}
-    order = latest_of(each for each in shown if session.is_genuine(each))
-    return RoundRecord(claims, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order)
+    return record_of(pending.result().plan, pending.result().result, session.is_genuine)

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Mapping
 from dataclasses import MISSING
 from typing import Any
 
 import msgspec
 import numpy as np
+import platformdirs
+import torch
 
 from averaging.data.sampler import SavedPlaces
 from averaging.protocol.run.progress import Progress
@@ -17,10 +20,14 @@ from averaging.settings import settings_of
 from averaging.strategies import Batch, Strategy
 from averaging.tensors import trees
 from averaging.training import migrations
+from averaging.training.common import for_storing
 from averaging.training.worker import Worker
 from averaging.transfer.state import State, StrategySettings, as_value_error
+from peers import files
 
-FORMAT_VERSION = 2
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass
@@ -76,8 +83,25 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
         "compression": unsent.compression and unsent.compression.state_dict(),
         "data": unsent.data,
     }
-    metadata, tensors = state.contents()
+    metadata, tensors = state.with_progress(for_storing).contents()
     return {"version": FORMAT_VERSION, "metadata": _without_numpy(metadata), "tensors": tensors, "unsent": own}
+
+
+def set_aside(worker: Worker, progress: Progress, run: str) -> None:
+    """Save a state whose rounds the run has gone on without, before it is replaced."""
+    position = progress.position
+    path = platformdirs.user_state_path("peermean") / "set-aside" / f"step-{position.steps}-{position.label}.pt"
+    saved = to_checkpoint(
+        export(worker, progress, run), Unsent(worker.unapplied, worker.strategy.unsent_state(), data={})
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as draft, draft.open("wb") as file:
+            torch.save(saved, file)
+    except (OSError, RuntimeError) as error:
+        logger.warning("The run has gone on without this peer's last rounds, which cannot be saved: %s", error)
+    else:
+        logger.warning("The run has gone on without this peer's last rounds. Its state is saved in %s.", path)
 
 
 def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:

@@ -62,9 +62,15 @@ class SynchronousWorker(Worker):
         return replace(claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples)
 
     def apply(
-        self, tensors: RoundTensors, changes: Means, samples: float, seed: bytes, is_excluded: bool = False
+        self,
+        tensors: RoundTensors,
+        changes: Means,
+        samples: float,
+        seed: bytes,
+        periods: float,
+        is_excluded: bool = False,
     ) -> None:
-        super().apply(tensors, changes, samples, seed, is_excluded)
+        super().apply(tensors, changes, samples, seed, periods, is_excluded)
         self.is_stepping = bool(samples)
         self._seed = seed
         self._had_round = True

@@ -13,13 +13,12 @@ from torch.utils.data import Sampler
 
 from averaging.data.sampler import DataShares
 from averaging.environment import LINE_VARIABLE
-from averaging.errors import RunStoppedError
+from averaging.errors import AveragingError, RunStoppedError
 from averaging.limits import MAX_NAME
 from averaging.protocol.run import actions, flush, news
 from averaging.protocol.run.actions import Action, Procedure
-from averaging.protocol.run.catch_up import FOREIGN
 from averaging.protocol.run.history import History
-from averaging.protocol.run.positions import RoundRecord
+from averaging.protocol.run.positions import Position, RoundRecord
 from averaging.protocol.run.progress import Rules
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
@@ -33,10 +32,13 @@ from averaging.rounds.result import RoundResult
 from averaging.settings import description_of
 from averaging.strategies import Batch, Strategy
 from averaging.training import display, resuming, saved_state
+from averaging.training.common import Common
 from averaging.training.donation import Donation
 from averaging.training.historian import Historian
 from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
+from averaging.training.late_work import LateWork
+from averaging.training.leaving import Leaving
 from averaging.training.parts import Parts
 from averaging.training.rounds import Rounds
 from averaging.training.safepoints import Safepoints
@@ -91,23 +93,30 @@ class Trainer:
             needs_one_group=strategy.needs_one_group,
             steps_at_own_pace=strategy.steps_at_own_pace(),
             is_synchronous=strategy.is_synchronous,
+            has_organiser=session.invitation is not None,
+            is_volunteer=bool(session.invitation and session.invitation.certificate.name),
             settings=tuple((name, value[:MAX_NAME]) for name, value in session.round_settings),
         )
-        history = History(rules, resuming.first_progress(replica, trained_steps), time.monotonic())
+        self._may_declare = rules.declares_weights
+        first = resuming.first_progress(replica, trained_steps, may_declare=self._may_declare)
+        history = History(str(node.peer_id), rules, first, time.monotonic())
         self.historian = Historian(history, session, replica.check_ranks)
         replica.lock = session.lock
         self.safepoints = Safepoints(session.lock, replica.own_tensors, replica.own_parameters)
         host = AttachedHost(replica, self.historian)
         self._worker = (SynchronousWorker if strategy.is_synchronous else Worker)(replica, strategy, host)
-        parts = Parts(session, self.historian, self._worker, self.safepoints)
-        donation = Donation(run, parts)
+        parts = Parts(session, self.historian, self._worker, self.safepoints, Common(self._worker))
+        self._common = parts.common
+        self._late_work = LateWork(parts)
+        self._leaving = Leaving(parts)
+        self.data = DataShares(self._lane, session.post_taken)
+        donation = Donation(run, parts, self.data)
         witness = (
             Witness(parts, donation) if session.audits and not topology.in_groups else None
         )  # groups share no position
         self._state_source = StateSource(donation.capture, donation.progress, witness.testify if witness else Testimony)
-        self._rounds = Rounds(parts, donation, witness)
-        self._joining = Joining(parts, donation.log)
-        self.data = DataShares(self._lane, session.post_taken)
+        self._rounds = Rounds(parts, donation, witness, self._late_work)
+        self._joining = Joining(parts, donation.log, self._late_work, self.data, run)
         self._solitude = Solitude()
         self._on_round = on_round
         self._unreported: RoundResult | None = None
@@ -122,7 +131,7 @@ class Trainer:
         saved_state.check_sendable(self._worker)
         was_in_round = resume is not None and self._load(resume)
         resumed = self.historian.view.progress
-        self.session.open(Owner(self._state_source, self._describe, self._on_news))
+        self.session.open(Owner(self._state_source, self._describe, self._on_news, self._lend_vote))
         if line := os.environ.get(LINE_VARIABLE):
             self._line = loop.submit(display.keep_line(Path(line), self.session))
         self.data.announce()
@@ -134,10 +143,14 @@ class Trainer:
         self._at_entry = _Entry(weights, steps_taken(self.replica.optimizer), self._joining.installs)
         self._waited = 0.0
         self._step_ended = time.monotonic()
+        self._leaving.on_entered()
 
     def close(self) -> None:
-        self.session.close()
-        self._worker.close()
+        try:
+            self._leaving.hand_over()
+        finally:
+            self.session.close()
+            self._worker.close()
 
     # The user's calls
 
@@ -194,7 +207,7 @@ class Trainer:
         # So does one that other ranks would have to apply, because they may not be calling.
         must_wait = strategy.is_synchronous or strategy.delays()[0] or self.replica.has_ranks
         if self.historian.view.has_round and not (must_wait or self.session.failure):
-            self._run(lambda history: history.settle(time.monotonic() + history.straggler_wait))
+            self._run(lambda history: history.settle(time.monotonic() + history.pace.straggler_wait))
         unsent = Unsent(
             self._worker.unapplied,
             strategy.unsent_state(),
@@ -253,9 +266,12 @@ class Trainer:
         else:
             self.historian.post(heard)
 
+    def _lend_vote(self, position: Position) -> bool:
+        return self.historian.ask(lambda history: history.lend_vote(position))
+
     def _describe(self, report: Report) -> Report:
         view = self.historian.view
-        run = display.run_report(view, self.session.name, self._solitude.reason)
+        run = display.run_report(view, self.session.name, view.outage or self._solitude.reason)
         return replace(report, step=view.progress.steps, run=run)
 
     def _lane(self) -> tuple[int, int]:
@@ -282,12 +298,13 @@ class Trainer:
         """Return whether the state was saved in the middle of a round."""
         try:
             state, unsent = resuming.read(saved, self._worker, self._run_name, self.session.compression)
-            steps = self.historian.ask(lambda history: history.catch_up.trained_steps_elsewhere())
-            if steps is not None and state.progress.position.is_foreign:
-                raise ValueError(FOREIGN.format(steps))
+            position = state.progress.position
+            if objection := self.historian.ask(lambda history: history.catch_up.objection(position, is_entering=True)):
+                raise ValueError(objection)
             self._joining.install(state, unsent)
         except ValueError as error:
             raise ValueError(f"This state cannot be loaded, and nothing changed: {error}") from error
+        self._late_work.begin(is_known=False)
         if unsent.data is not None:
             self.data.load(unsent.data)
         return unsent.is_in_round
@@ -306,11 +323,16 @@ class Trainer:
         is_restored = steps_taken(self.replica.optimizer) != entry.optimizer_steps
         is_own = is_restored or not self.historian.view.has_met_others
         progress = resuming.first_progress(
-            self.replica, self._trained_steps if is_own else self._trained_steps or 0, is_loaded=True
+            self.replica,
+            self._trained_steps if is_own else self._trained_steps or 0,
+            may_declare=self._may_declare,
+            is_loaded=True,
         )
         with self.session.replacing_state():
             self._worker.strategy = self._worker.fresh_strategy()
+            self._common.on_installed(progress)
             self._joining.move_to(progress)
+        self._late_work.begin(is_known=False)
         return self._run(lambda history: history.catch_up.run())
 
     def _end_step(self, has_stepped: bool) -> None:
@@ -323,9 +345,11 @@ class Trainer:
         self._report_round()
 
     def _follow_the_fastest(self) -> None:
-        if self.strategy.steps_at_own_pace():
-            with self.session.lock:  # or a joiner could copy the count without the schedule
-                self.replica.schedule.skip(self.historian.ask(History.follow_the_fastest))
+        with self.session.lock:  # or a joiner could copy the count without the schedule
+            if (
+                skipped := self.historian.ask(lambda history: history.pace.follow_the_fastest())
+            ) or self.strategy.steps_at_own_pace():
+                self.replica.schedule.skip(skipped)
 
     def _report_round(self) -> None:
         result, self._unreported = self._unreported, None
@@ -352,6 +376,11 @@ class Trainer:
         match action:
             case actions.AskIfDue():
                 return self.strategy.is_due()
+            case actions.CheckAdmission() if refusal := self.session.refusal():
+                raise AveragingError(
+                    f"The run's server does not admit this peer: {refusal}. "
+                    "The invitation or key may be of another organiser's. Ask the run's organiser for a new one."
+                )
             case actions.StartRound():
                 self._rounds.start(action)
             case actions.ResizeRound(min_size) if self._worker.round:
@@ -360,8 +389,8 @@ class Trainer:
                 self._worker.round.cancel()
             case actions.ApplyRound(record):
                 self._apply_round(record)
-            case actions.DropRound():
-                self._rounds.drop()
+            case actions.DropRound(is_in_doubt):
+                self._rounds.drop(is_in_doubt=is_in_doubt)
             case actions.EndSearch(donors):
                 self.session.end_search(donors)
             case actions.StartDownload():

@@ -52,8 +52,10 @@ class Witness:
 
     def testify(self, question: AskSeal) -> Testimony:
         """Runs on a background thread."""
-        if not self._memories:
-            return Testimony(question)  # it has been in no round, so it would only repeat another's word
+        with self._lock:
+            generation = max((each.generation for each in self._memories), default=-1)
+        if generation < question.position.generation or self._historian.ask(lambda history: history.has_lent_vote):
+            return Testimony(question)  # it has been in no round there, so it would only repeat another's word
         deadline = time.monotonic() + WITNESS_LAG_SECONDS
         while (rounds := self._rounds_from(question.position, question.rounds)) is None:
             if time.monotonic() > deadline:

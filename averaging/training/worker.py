@@ -106,7 +106,13 @@ class Worker:
         """Make the coming step the same as the other members'."""
 
     def apply(
-        self, tensors: RoundTensors, changes: Means, samples: float, seed: bytes, is_excluded: bool = False
+        self,
+        tensors: RoundTensors,
+        changes: Means,
+        samples: float,
+        seed: bytes,
+        periods: float,
+        is_excluded: bool = False,
     ) -> None:
         """Let the strategy finish a round, live or replayed, whose means are in the replica's tensors.
 
@@ -114,7 +120,7 @@ class Worker:
         """
         self._sent = Batch()
         with torch.no_grad():
-            self.strategy.apply(Outcome(tensors.as_given(changes), samples, is_excluded))
+            self.strategy.apply(Outcome(tensors.as_given(changes), samples, is_excluded, periods))
 
     def abort(self) -> None:
         self.restart(self.unapplied)

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from averaging.background import finished_before_exit, in_thread
 from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
@@ -26,12 +27,17 @@ class BusyError(Exception):
     """The state cannot be copied now, but it can later. The message goes to the joiner."""
 
 
+class Wanted(NamedTuple):
+    after: Position | None = None  # the rounds since then, and not the whole state
+    is_common: bool = False  # the state as the last round left it
+
+
 @dataclass(frozen=True)
 class StateSource:
     """Whoever has the state. `capture` and `testify` run on threads of their own, and may block."""
 
-    capture: Callable[[Position | None], Image]  # the whole state, or the rounds since that position
-    progress: Callable[[], tuple[int, int]]
+    capture: Callable[[Wanted], Image]
+    progress: Callable[[], tuple[int, ...]]
     testify: Callable[[messages.AskSeal], messages.Testimony] = messages.Testimony
 
 
@@ -49,7 +55,7 @@ class Sharing:
 @dataclass(eq=False)
 class _Lease:
     download: bytes
-    after: Position | None
+    wanted: Wanted
     image: Image | None = None
     digest: bytes = b""
     served: set[int] = field(default_factory=set)
@@ -113,7 +119,7 @@ class Donor(Service):
         self.on_rerouted(peer)
 
     def on_rerouted(self, peer: str) -> None:
-        if (lease := self._release(peer)) and lease.image and not lease.after:
+        if (lease := self._release(peer)) and lease.image and not lease.wanted.after:
             self._broken = peer, lease
             asyncio.get_running_loop().call_later(LEASE_SECONDS, self._forget_broken, lease.download)
 
@@ -125,7 +131,7 @@ class Donor(Service):
 
     def _on_ask(self, peer: str, message: messages.AskSnapshot) -> None:
         self._release(peer)
-        lease = self._leases[peer] = _Lease(message.download, message.after)
+        lease = self._leases[peer] = _Lease(message.download, Wanted(message.after, message.is_common))
         broken = self._broken
         if broken and (broken[0] == peer or (not message.after and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
             self._broken = None
@@ -149,40 +155,44 @@ class Donor(Service):
     async def _capture_all(self) -> None:
         """One at a time, and once for all the joiners that ask the same."""
         while waiting := [lease for lease in self._leases.values() if lease.image is None]:
-            after = waiting[0].after
+            wanted = waiting[0].wanted
             try:
-                await self._capture(after)
+                await self._capture(wanted)
             except BusyError as error:
-                self._refuse_all(after, str(error), is_busy=True)
+                self._refuse_all(wanted, str(error), is_busy=True)
             except Exception as error:  # get_current_state is the user's code
                 logger.warning("Could not take a snapshot of the state for a joining peer", exc_info=True)
-                self._refuse_all(after, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)
+                self._refuse_all(wanted, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)
 
-    async def _capture(self, after: Position | None) -> None:
-        held = self._held()
+    async def _capture(self, wanted: Wanted) -> None:
+        held, after = self._held(), wanted.after
+        alike = [lease.image for lease in self._leases.values() if lease.image and lease.wanted == wanted]
         if (
             after
-            and len({lease.image for lease in self._leases.values() if lease.after and lease.image}) >= MAX_REPLAYS
+            and len({lease.image for lease in self._leases.values() if lease.wanted.after and lease.image})
+            >= MAX_REPLAYS
         ):
             raise BusyError("it is serving as many joiners as it can")
-        if after or len(held) < MAX_SNAPSHOTS:
-            fresh = await in_thread(functools.partial(self._hashed_capture, after), "snapshot")
+        if after or len(held) < MAX_SNAPSHOTS or not alike:
+            fresh = await in_thread(functools.partial(self._hashed_capture, wanted), "snapshot")
             image = next((other for other in held if other.manifest == fresh.manifest), fresh)
         else:
-            image = held[-1]
+            image = alike[-1]
         for peer, lease in self._leases.items():
-            if lease.image is None and lease.after == after:
+            if lease.image is None and lease.wanted == wanted:
                 self._grant(peer, lease, image)
 
-    def _hashed_capture(self, after: Position | None) -> Image:
-        image = self._source.capture(after)
+    def _hashed_capture(self, wanted: Wanted) -> Image:
+        image = self._source.capture(wanted)
         if not image.manifest.hashes:
             with finished_before_exit():
                 image.hash_pieces()
         return image
 
     def _held(self) -> list[Image]:
-        return list(dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.after))
+        return list(
+            dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.wanted.after)
+        )
 
     def _grant(self, peer: str, lease: _Lease, image: Image) -> None:
         lease.image = image
@@ -190,9 +200,9 @@ class Donor(Service):
         self._renew(peer, lease)
         self.send(peer, messages.SnapshotTaken(lease.download, image.manifest))
 
-    def _refuse_all(self, after: Position | None, reason: str, *, is_busy: bool) -> None:
+    def _refuse_all(self, wanted: Wanted, reason: str, *, is_busy: bool) -> None:
         for peer, lease in list(self._leases.items()):
-            if lease.image is None and lease.after == after:
+            if lease.image is None and lease.wanted == wanted:
                 self.send(peer, messages.Refusal(lease.download, reason[:MAX_REASON], is_busy))
                 self._release(peer)
 

@@ -21,7 +21,7 @@ from averaging.protocol.run.seals import Verdict
 from averaging.protocol.wire import encoding
 from averaging.protocol.wire import state_messages as messages
 from averaging.services import Service
-from averaging.timeouts import DONOR_STALL_SECONDS, LEASE_SECONDS, PRIORITY_SECONDS
+from averaging.timeouts import DONOR_STALL_SECONDS, LEASE_SECONDS, PRIORITY_SECONDS, SLOW_PIECE_SECONDS
 from averaging.transfer.image import Contents, Image
 from averaging.transfer.report import DownloadReport
 from averaging.transfer.seals import Inquiry
@@ -54,6 +54,7 @@ class DownloadRequest(Generic[T]):
     stall_seconds: float = DONOR_STALL_SECONDS
     donors: Collection[str] | None = None
     after: Position | None = None  # fetch the rounds since then, and not the whole state
+    is_common: bool = False  # fetch it as the last round left it
     own_tensors: Callable[[], Iterable[torch.Tensor]] = tuple  # what these hold is not downloaded
     allocate: Callable[[messages.Manifest, float], Image] = Image
     is_witnessed: bool = False  # the other members are asked whether the donor's state is the run's
@@ -131,7 +132,7 @@ class Download(Generic[T]):
         self._problems: dict[str, str] = {}
         self._is_anyone_busy = False
         self._unheard: set[str] = set()
-        self._priorities: dict[str, tuple[float, tuple[int, int]]] = {}
+        self._priorities: dict[str, tuple[float, tuple[int, ...]]] = {}
         self._donors: dict[str, _Donor] = {}
         self._image: Image | None = None
         self._missing: dict[int, range] = {}
@@ -212,7 +213,7 @@ class Download(Generic[T]):
         begun = self._request.image.digest if self._request.image else b""
         for peer in [peer for peer, priority in self._priorities.items() if priority == best][:MAX_DONORS]:
             self._donors[peer] = _Donor(time.monotonic())
-            self._send(peer, messages.AskSnapshot(self.id, self._request.after, begun))
+            self._send(peer, messages.AskSnapshot(self.id, self._request.after, begun, self._request.is_common))
 
     async def _fetch(self) -> tuple[T] | None:
         """Work with the present donors until the state is whole or none is left."""
@@ -237,6 +238,8 @@ class Download(Generic[T]):
             patience = (
                 self._hasty_seconds if self._priorities.keys() - self._donors.keys() else self._request.stall_seconds
             )
+            if patience == DONOR_STALL_SECONDS and donor.asked:  # a piece arrives whole, and the link may be thin
+                patience += SLOW_PIECE_SECONDS
             if time.monotonic() - donor.heard > patience and not (donor.manifest or donor.arrived):
                 raise ValueError(f"it sent nothing for {patience:.3g} s")
         except ValueError as error:

@@ -1,7 +1,7 @@
 """A state as pieces of bytes, each with a hash. A piece never spans two tensors, so equal tensors have equal hashes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import blake3
@@ -121,6 +121,18 @@ class Image:
         """Return the state with tensors on the meta device, to check it before it is downloaded."""
         blanks = {(dtype, shape): torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in set(self.kinds)}
         return self._contents([blanks[kind] for kind in self.kinds])
+
+    def restated(self, change: Callable[[Contents], Contents]) -> Manifest:
+        """Return the manifest of a state with other metadata and the same tensors, which need not be read for it."""
+        blanks = [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in self.kinds]
+        metadata, everything = change(self._contents(blanks))
+        packed = trees.pack([metadata, len(everything)], everything)
+        places = {id(each): index for index, each in enumerate(blanks)}
+        order = [places[id(each)] for each in everything]
+        hashes = [b""] * len(blanks)
+        for index, piece in enumerate(self.pieces):
+            hashes[piece.tensor] += self.hash_of(index)
+        return Manifest(packed, tuple(self.manifest.tensors[i] for i in order), b"".join(hashes[i] for i in order))
 
     def outline(self) -> tuple[Any, list[Any]]:
         """Return the state with `hash_of_tensor` in place of each tensor. That needs only the manifest."""

@@ -33,7 +33,7 @@ def state_digests(state: State) -> list[bytes]:
 
 
 def round_digest(logged: LoggedRound) -> bytes:
-    return _digest([msgspec.structs.astuple(logged.progress.position), logged.samples, logged.means])
+    return _digest([msgspec.msgpack.encode(logged.progress.position), logged.samples, logged.means])
 
 
 def chain_of(round_digests: Sequence[bytes]) -> bytes:
@@ -55,6 +55,8 @@ class Inquiry:
         self._question: AskSeal | None = None
         self._awaited: set[str] = set()
         self._testimonies: list[Testimony] = []
+        self._notaries: set[str] = set()
+        self._is_vouched = False
         self._news = asyncio.Event()
 
     async def verdict(self, donor: str, image: Image, after: Position | None) -> Verdict:
@@ -66,21 +68,25 @@ class Inquiry:
         if question is None:
             return Verdict.BELIEVED
         self._question = question
-        self._awaited = set(witnesses)
+        self._notaries = set(filter(self._roster.is_organisers, self._roster.peers(Role.ASSISTANT)))
+        self._awaited = witnesses | self._notaries
         self._testimonies = []
-        for peer in witnesses:
+        self._is_vouched = False
+        for peer in self._awaited:
             self._roster.send(peer, [encoding.encode(question)])
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DONOR_STALL_SECONDS):
                 while self._awaited and not is_confirmed(offered, self._testimonies, len(witnesses)):
                     await self._news.wait()
                     self._news.clear()
-        return verdict_on(offered, self._testimonies)
+        return verdict_on(offered, self._testimonies, is_vouched=self._is_vouched)
 
     def on_seal(self, peer: str, seal: Seal) -> None:
         if peer not in self._awaited or seal.testimony.question != self._question:
             return
-        if peer in self._roster.links or signer(seal.public_key, seal.signature, _statement(seal.testimony)) == peer:
+        if peer in self._notaries:
+            self._is_vouched |= bool(seal.testimony.knows_position) and peer in self._roster.links
+        elif peer in self._roster.links or signer(seal.public_key, seal.signature, _statement(seal.testimony)) == peer:
             self._testimonies.append(seal.testimony)
         self.on_peer_down(peer)
 
@@ -92,10 +98,12 @@ class Inquiry:
         try:
             if after:
                 rounds = Replay.read(image.outline()).rounds
-                question = AskSeal(self._download, after, False, len(rounds)) if rounds else None
+                question = (
+                    AskSeal(self._download, after, False, len(rounds), rounds[-1].progress.position) if rounds else None
+                )
                 return question, [chain_of(list(map(round_digest, rounds)))]
             state = State.read(image.outline())
-            question = AskSeal(self._download, state.progress.position, True, len(state.rounds))
+            question = AskSeal(self._download, state.progress.position, True, len(state.rounds), state.latest.position)
             return question, [*state_digests(state), chain_of(list(map(round_digest, state.rounds)))]
         except (AttributeError, LookupError, TypeError, RecursionError):
             raise ValueError("its state is malformed") from None

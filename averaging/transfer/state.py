@@ -1,11 +1,11 @@
 """An attached peer's state as types. It travels and is stored as nested plain values, which only this module reads."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from msgspec import Struct, ValidationError, convert
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from averaging.protocol.run.progress import Progress, progress_entries, progress_in
 from averaging.protocol.wire.fields import Amount, Count
@@ -60,6 +60,7 @@ class LoggedRound(Struct):
     templates: list[bytes]
     groups: Options = []  # that a synchronous step was taken with
     averaged_groups: Count = 0
+    periods: Amount = 1.0
 
 
 class Tail(Struct):
@@ -103,11 +104,16 @@ class State(Struct):
     full_names: list[str] | None = None  # of the tensors, as the model spells them
     rounds: list[LoggedRound] = []  # that have committed since, and that the donor had yet to apply
     sealed: Sealed | None = None
+    passes: dict[str, Any] = {}  # what the run has read of its datasets
 
     @property
     def latest(self) -> Progress:
         """Where it leads, with its rounds."""
         return self.rounds[-1].progress if self.rounds else self.progress
+
+    def with_progress(self, change: Callable[[Progress], Progress]) -> Self:
+        rounds = [replace(each, progress=change(each.progress)) for each in self.rounds]
+        return replace(self, progress=change(self.progress), rounds=rounds)
 
     @classmethod
     def read(cls, contents: Contents) -> Self:
@@ -127,6 +133,7 @@ class State(Struct):
             "full_names": self.full_names,
             "settings": asdict(self.settings),
             "strategy": self.strategy,
+            "passes": self.passes,
             **self.schedule,
         }
         if self.sealed:

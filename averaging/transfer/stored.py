@@ -4,7 +4,6 @@ The file is the magic line, the length of the header in 8 bytes, the header in M
 the tensors' bytes. The header has a hash of each piece of those. Format 1 lacks the hash of the header.
 """
 
-import logging
 import os
 import weakref
 from pathlib import Path
@@ -21,11 +20,13 @@ from averaging.transfer.state import State
 from peers import files
 from peers.limits import MAX_MESSAGE
 
-logger = logging.getLogger(__name__)
-
 MAGIC = b"peermean keeper\n"
 FORMAT_VERSION = 2
 SUFFIX = ".state"
+
+
+class NewerFormatError(ValueError):
+    pass
 
 
 class _Version(msgspec.Struct):
@@ -70,7 +71,9 @@ class StoredImage(Image):
             packed = file.read(min(int.from_bytes(length, "big"), 2 * MAX_MESSAGE))
             try:
                 if (version := msgspec.msgpack.decode(packed, type=_Version).version) not in (1, FORMAT_VERSION):
-                    raise ValueError(f"it has format version {version}, or is damaged. Upgrade peermean to read it")
+                    raise NewerFormatError(
+                        f"it has format version {version}, or is damaged. Upgrade peermean to read it"
+                    )
                 header = msgspec.msgpack.decode(packed, type=_Header)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 raise ValueError("its header is damaged") from None
@@ -124,14 +127,14 @@ class StoredImage(Image):
         self.write_at(self._start + piece.offset, data)
 
 
-def copies_in(folder: Path) -> list[StoredImage]:
-    """Return the keeper's files there whose headers can be read."""
+def read_folder(folder: Path) -> tuple[list[StoredImage], dict[Path, Exception]]:
+    """Return the keeper's files there whose headers can be read, and what is wrong with the others."""
     copies = []
-    for path in sorted(folder.glob(f"*{SUFFIX}")):
+    unreadable: dict[Path, Exception] = {}
+    for path in sorted(each for each in folder.iterdir() if each.suffix == SUFFIX):
         try:
             copies.append(StoredImage.open(path))
-        except FileNotFoundError:
-            continue  # its keeper has just replaced it
         except (OSError, ValueError) as error:
-            logger.warning("%s is passed over, because %s", path, error)
-    return copies
+            if os.path.lexists(path):  # otherwise its keeper has just deleted it
+                unreadable[path] = error
+    return copies, unreadable

@@ -18,7 +18,7 @@ from averaging.tensors import trees
 from peers import files
 from peers.text import printable
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"  # the first had no checksum
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class Weights:
     def header_of(cls, path: Path) -> "Weights":
         """Return all but the tensors. Raises ValueError if `peermean checkpoint` did not write the file."""
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-            if metadata["peermean_version"] != FORMAT_VERSION:
+            metadata = _metadata_of(path)
+            if metadata["peermean_version"] not in ("1", FORMAT_VERSION):
                 raise ValueError(f"it has format version {printable(metadata['peermean_version'])}. Upgrade peermean")
             step = int(metadata["step"])
             position = progress_in(json.loads(metadata["place"])).position if "place" in metadata else unplaced(step)
@@ -50,7 +49,17 @@ class Weights:
 
     @classmethod
     def load(cls, path: Path) -> "Weights":
-        return dataclasses.replace(cls.header_of(path), tensors=safetensors.torch.load_file(path))
+        """Raises ValueError if the file is damaged, too."""
+        weights = dataclasses.replace(cls.header_of(path), tensors=safetensors.torch.load_file(path))
+        metadata = _metadata_of(path)
+        given = metadata.pop("checksum", None)
+        if (given or metadata["peermean_version"] != "1") and given != weights.checksum(metadata):
+            raise ValueError("it is damaged, or has been changed since `peermean checkpoint` wrote it")
+        return weights
+
+    def checksum(self, metadata: dict[str, str]) -> str:
+        kinds = {name: f"{each.dtype} {list(each.shape)}" for name, each in self.tensors.items()}
+        return blake3.blake3(self.fingerprint() + json.dumps([kinds, metadata], sort_keys=True).encode()).hexdigest()
 
     def fingerprint(self) -> bytes:
         hasher = blake3.blake3()
@@ -63,6 +72,7 @@ class Weights:
         metadata["place"] = json.dumps(progress_entries(Progress(self.position)))
         with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
             metadata["schedule"] = trees.pack(self.schedule).hex()
+        metadata["checksum"] = self.checksum(metadata)
         try:
             with files.replacing(path.resolve()) as draft:
                 mode = draft.stat().st_mode  # as the umask has it, which safetensors ignores
@@ -71,6 +81,11 @@ class Weights:
                     draft.chmod(mode)
         except safetensors.SafetensorError as error:
             raise OSError(printable(error)) from error
+
+
+def _metadata_of(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "pt") as file:
+        return dict(file.metadata() or {})
 
 
 def unplaced(step: int) -> Position:

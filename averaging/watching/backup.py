@@ -2,6 +2,8 @@
 
 import contextlib
 import glob
+import itertools
+import math
 import os
 import re
 import shutil
@@ -9,13 +11,15 @@ from pathlib import Path
 
 import torch
 
-from averaging.limits import KEPT_COPIES
+from averaging.limits import KEPT_CHECKPOINTS
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.run.progress import progress_in
 from averaging.roles.observer import Observer
+from averaging.transfer import shelf
 from averaging.transfer.archive import label_of
 from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
 from averaging.transfer.image import Contents
+from averaging.transfer.stored import StoredImage
 from averaging.transfer.weights import Weights, unplaced
 from peers import files
 
@@ -29,9 +33,26 @@ async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes:
     observer.take_exits()
     reports = [report for report in (await observer.poll()).values() if report]
     reported = [report.step or 0 for report in reports]
-    state = await downloader.fetch(DownloadRequest(_checked, max_bytes, is_witnessed=any(each.run for each in reports)))
+    request = DownloadRequest(_checked, max_bytes, is_common=True, is_witnessed=any(each.run for each in reports))
+    return _weights_in(await downloader.fetch(request), run, max(reported, default=0))
+
+
+def from_keeper(path: Path, run: str | None, step: int | None) -> Weights:
+    """Raises ValueError or OSError with the reason."""
+    if path.is_dir():
+        copy, state = shelf.load_from(path, run, math.inf if step is None else step)
+    else:
+        state = (copy := StoredImage.open(path)).load()
+    if run not in (None, copy.run):
+        raise ValueError(f"it holds the run {copy.run}")
+    if step is not None and copy.position.steps > step:
+        raise ValueError(f"it is of step {copy.position.steps}")
+    return _weights_in(state, copy.run, copy.position.steps)
+
+
+def _weights_in(state: Contents, run: str, reported_step: int) -> Weights:
     metadata = state[0] if isinstance(state[0], dict) else {}
-    step = metadata["step"] if type(metadata.get("step")) is int else max(reported, default=0)
+    step = metadata["step"] if type(metadata.get("step")) is int else reported_step
     position = unplaced(step)
     with contextlib.suppress(ValueError):  # hivemind's classes keep no history
         position = progress_in(metadata).position
@@ -39,53 +60,70 @@ async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes:
     return Weights(run, step, position, _named(state), schedule)
 
 
-def saved_step(path: Path, run: str) -> int:
-    """Return the step of this run's checkpoint at `path`, or -1 if that is not one."""
-    with contextlib.suppress(ValueError):
-        if (kept := Weights.header_of(path)).run == run:
-            return kept.step
-    return -1
-
-
-def save_beside_earlier(found: Weights, path: Path) -> str:
-    """Return why `found` was not saved, or an empty string. The file that it replaces stays, under another name."""
+def kept_in(path: Path) -> Weights | None:
+    """Return the header of the checkpoint there, if there is any file. Raises ValueError for one that is not ours."""
+    if not (path.exists() and path.stat().st_size):
+        return None
     try:
-        kept = Weights.header_of(path)
+        return Weights.header_of(path)
     except ValueError:
-        found.save(path)
-        return ""
-    is_kin = kept.position.origin and kept.position.origin == found.position.origin
-    is_older = best_of([kept.position, found.position]) != found.position if is_kin else found.step < kept.step
-    if kept.run == found.run and is_older:
-        return f"the run is at step {found.step}, and {path} holds step {kept.step}"
-    if (kept.run, kept.step, kept.position) != (found.run, found.step, found.position):
-        _set_aside(kept, path.resolve())
+        raise ValueError(
+            f"{path} exists, and is not a checkpoint that this release can read. Choose another name"
+        ) from None
+
+
+def save(found: Weights, path: Path) -> Path | None:
+    """Return the new name of the checkpoint that was there, unless that held the same."""
+    path = path.resolve()
+    kept = kept_in(path)
+    aside = _set_aside(kept, path) if kept and not _holds(path, kept, found) else None
     found.save(path)
+    return aside
+
+
+def save_if_newer(found: Weights, path: Path) -> str:
+    """For a series of them. Return why `found` was not saved, or an empty string."""
+    if (kept := kept_in(path)) and kept.run == found.run:
+        is_kin = kept.position.origin and kept.position.origin == found.position.origin
+        if best_of([kept.position, found.position]) != found.position if is_kin else found.step < kept.step:
+            return f"the run is at step {found.step}, and {path} holds step {kept.step}"
+    save(found, path)
     _prune(found, path.resolve())
     return ""
 
 
+def _holds(path: Path, kept: Weights, found: Weights) -> bool:
+    with contextlib.suppress(ValueError):
+        is_same_place = (kept.run, kept.step, kept.position) == (found.run, found.step, found.position)
+        return is_same_place and Weights.load(path).fingerprint() == found.fingerprint()
+    return False
+
+
 def _prefix(weights: Weights, path: Path) -> str:
-    return f"{path.stem}.{label_of(weights.position) or 'unknown'}.step-"
+    generation = f"-{weights.position.generation}" if weights.position.generation else ""
+    return f"{path.stem}.{label_of(weights.position) or 'unknown'}{generation}.step-"
 
 
-def _set_aside(kept: Weights, path: Path) -> None:
-    aside = path.with_name(f"{_prefix(kept, path)}{kept.step}{path.suffix}")
+def _set_aside(kept: Weights, path: Path) -> Path:
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{_prefix(kept, path)}{kept.step}{each}{path.suffix}") for each in suffixes)
+    aside = next(each for each in names if not os.path.lexists(each))
     with files.replacing(aside) as draft:
         try:
             draft.unlink()
             os.link(path, draft)
         except OSError:  # FAT and some network drives have no links
             shutil.copyfile(path, draft)
+    return aside
 
 
 def _prune(newest: Weights, path: Path) -> None:
     """Only copies of the newest one's origin go, so no origin loses its last."""
     prefix = _prefix(newest, path)
-    pattern = re.compile(rf"{re.escape(prefix)}(\d+){re.escape(path.suffix)}")
+    pattern = re.compile(rf"{re.escape(prefix)}(\d+)(?:-\d+)?{re.escape(path.suffix)}")
     found = (pattern.fullmatch(each.name) for each in path.parent.glob(f"{glob.escape(prefix)}*"))
-    earlier = sorted((int(each[1]), each[0]) for each in found if each)
-    for _, name in earlier[: 1 - KEPT_COPIES]:
+    earlier = sorted((int(each[1]), path.with_name(each[0]).stat().st_mtime, each[0]) for each in found if each)
+    for *_, name in earlier[: 1 - KEPT_CHECKPOINTS]:
         path.with_name(name).unlink(missing_ok=True)
 
 

@@ -1,14 +1,18 @@
 """Brings the organiser's decrees to a run, and says what came of them."""
 
+import time
+
 from msgspec.structs import replace
 
 from averaging.protocol.run.orders import Order, RunState, latest_of
 from averaging.protocol.wire.report_messages import Report
 from averaging.roles import orders
 from averaging.roles.observer import Observer
+from averaging.timeouts import LAST_COPY_SECONDS, REFRESH_SECONDS
 from averaging.watching.summary import leading_position
 from peers import loop
 from peers.admission.invitations import Decree, Organiser, revocation_of
+from peers.text import printable
 
 _DOINGS = {"running": "train", "paused": "pause", "stopped": "stop"}
 
@@ -32,7 +36,7 @@ class Steering:
             return f"Revoked the invitation of {name}. {told} peer(s) know, and they tell the rest."
         return f"Revoked any invitation of {name}, but nobody of that name has trained in this run. Check the spelling."
 
-    def order(self, lr_scale: float | None, state: RunState | None) -> str:
+    def order(self, lr_scale: float | None, state: RunState | None, rollback: int | None = None) -> str:
         """What is left out stays as it is."""
         may_be_empty = self._stored.state == "stopped" and state == "running"  # everyone has left, as they were told
         reports = loop.run(self._reports(may_be_empty=may_be_empty))
@@ -44,12 +48,38 @@ class Steering:
         places = [each.run for each in reports if each.run and each.run.position.lineage.hex() == lineage]
         in_force = [each.order for each in places if self._is_genuine(each.order)]
         last = latest_of([*in_force, stored if stored.lineage == lineage else None])
-        order = Order(lineage, last.lr_scale if lr_scale is None else lr_scale, state or last.state)
-        order = replace(order, serial=max(last.serial, stored.serial))
+        order = replace(last, lineage=lineage, serial=max(last.serial, stored.serial), state=state or last.state)
+        order = order if lr_scale is None else replace(order, lr_scale=lr_scale)
+        if rollback is not None:
+            generation = 1 + max([order.generation, *(each.position.generation for each in places)])
+            step, label = _copy_before(rollback, lineage, reports)
+            order = replace(order, generation=generation, copy=label, step=step)
         told = loop.run(self._proclaim(orders.decree_for(self._organiser, self._run, order), may_be_empty=may_be_empty))
         rate = f", at {order.lr_scale:g} times the schedule's rate" * (order.lr_scale != 1 or lr_scale is not None)
         spread = f"{told} peer(s) know, and they tell" if told else "This machine's next peer will tell"
+        if rollback is not None:
+            self._wait_for_the_keeper(order)
+            return f"The run is back at step {order.step}, and is to {_DOINGS[order.state]}{rate}."
         return f"The run is to {_DOINGS[order.state]}{rate}. {spread} the rest."
+
+    def _wait_for_the_keeper(self, order: Order) -> None:
+        """The rollback holds once a keeper has stored its copy again, as the first of the new generation."""
+        deadline = time.monotonic() + LAST_COPY_SECONDS
+        earlier: set[str] | None = None  # problems, which may be from before the order
+        while time.monotonic() < deadline:
+            keepers = [(each.copy, each.run) for each in loop.run(self._reports(may_be_empty=True)) if each.copy]
+            if any(run and run.position.generation >= order.generation for _, run in keepers):
+                return
+            problems = {copy.problem for copy, _ in keepers if copy.problem}
+            if keepers and not any((order.step, order.copy) in copy.line for copy, _ in keepers):
+                raise ValueError(
+                    f"The copy of step {order.step} is damaged. Give the order again, for the one before it."
+                )
+            if earlier is not None and (news := problems - earlier):
+                raise ValueError(f"The keeper has not rolled back yet, and goes on trying: {printable(news.pop())}.")
+            earlier = problems if earlier is None else earlier
+            time.sleep(REFRESH_SECONDS / 4)
+        raise ValueError("No keeper has confirmed the rollback. The order stands, and `status` shows when it is done.")
 
     @property
     def _stored(self) -> Order:
@@ -72,3 +102,16 @@ class Steering:
         """A link keeps its order, so a peer that reports afterwards has the decree."""
         self._observer.roster.proclaim([decree])
         return len(await self._reports(may_be_empty=may_be_empty))
+
+
+def _copy_before(step: int, lineage: str, reports: list[Report]) -> tuple[int, str]:
+    """Return the step and label of the keepers' newest copy at or before `step`."""
+    keepers = [(each.run.position, each.copy) for each in reports if each.copy and each.run]
+    keepers = [(position, copy) for position, copy in keepers if position.lineage.hex() == lineage]
+    generation = max((position.generation for position, _ in keepers), default=0)
+    kept = [each for position, copy in keepers if position.generation == generation for each in copy.line]
+    if not kept:
+        raise ValueError("No keeper with a copy of this run answers, so there is nothing to go back to.")
+    if (first := min(steps for steps, _ in kept)) > step:
+        raise ValueError(f"The keeper's earliest copy is of step {first}, so the run cannot go back to step {step}.")
+    return max(reversed([each for each in kept if each[0] <= step]), key=lambda each: each[0])

@@ -11,8 +11,9 @@ from averaging.protocol.run.credit import ANONYMOUS, MOST_CREDIT
 from averaging.protocol.run.orders import Order, latest_of
 from averaging.protocol.run.positions import Position, best_of
 from averaging.protocol.wire.messages import AveragingMode
-from averaging.protocol.wire.report_messages import Gone, Note, Report
+from averaging.protocol.wire.report_messages import Copy, Gone, Note, Report
 from averaging.roles.observer import Exit
+from averaging.timeouts import LATE_COPY_SECONDS
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 from peers.transport.link import LEFT
@@ -38,6 +39,15 @@ class KeptCopy(msgspec.Struct):
     step: int | None  # None while there is none
     seconds_ago: float | None
     problem: str | None
+    keeper: str | None = None
+    is_old: bool = False  # it should have been replaced by now
+    unreadable: str | None = None  # names the files that the keeper has passed over
+    steps: list[int] = []  # of all its copies, which a rollback can go to
+
+
+class Rollback(msgspec.Struct):
+    generation: int  # which counts the rollbacks
+    step: int
 
 
 class PeerStatus(msgspec.Struct):
@@ -92,6 +102,8 @@ class RunStatus(msgspec.Struct):
     departures: list[Departed] = []  # since the last look
     leader: str | None = None  # the most advanced trainer
     lineage: str | None = None  # which a new run of the same name does not share
+    keepers: list[KeptCopy] = []
+    rollback: Rollback | None = None  # the last one
 
 
 def summarise(
@@ -113,9 +125,11 @@ def summarise(
     notes = {note.id: note for peer, report in given.items() for note in report.notes if _counts(note, peer, leader)}
     history = sorted(map(_round, notes.values()), key=lambda each: each.seconds_ago)
     rates = [each.samples_per_second for each in peers if each.samples_per_second is not None]
-    copies = [report.copy for report in given.values() if report.copy]
-    newest = max(copies, key=lambda copy: -1 if copy.step is None else copy.step, default=None)
     order = _order_in_force(current.values())
+    keepers = [_kept(peer, each.copy, step, order) for peer, each in sorted(given.items()) if each.copy]
+    newest = max(
+        keepers, key=lambda copy: (copy.keeper in current, -1 if copy.step is None else copy.step), default=None
+    )
     return RunStatus(
         name,
         peers,
@@ -125,7 +139,7 @@ def summarise(
         [each for each in history if not each.failure],
         [each for each in history if each.failure][:MAX_FAILURES],
         obstacle or None,
-        KeptCopy(newest.step, newest.age, printable(newest.problem) or None) if newest else None,
+        newest,
         _bottleneck({peer: report for peer, report in reports.items() if report and report.pace}),
         "locked" if obstacle else _state(trainers.values(), order, is_anyone_there=bool(peers)),
         order.lr_scale,
@@ -133,13 +147,24 @@ def summarise(
         [_departed(peer, each, given.values()) for peer, each in exits.items()],
         leader,
         best.lineage.hex() if best and best.rounds else None,
+        keepers,
+        Rollback(order.generation, order.step) if best and best.generation else None,
     )
 
 
+def _kept(keeper: str, copy: Copy, step: int | None, order: Order) -> KeptCopy:
+    """With no trainer in sight, the run may be going on where the keeper cannot see it."""
+    may_be_behind = order.state == "running" and (step is None or step > (copy.step or 0))
+    is_old = may_be_behind and (copy.age or 0.0) > 2 * copy.every + LATE_COPY_SECONDS
+    problem, unreadable = printable(copy.problem) or None, printable(copy.unreadable) or None
+    return KeptCopy(copy.step, copy.age, problem, keeper, is_old, unreadable, [steps for steps, _ in copy.line])
+
+
 def leading_position(reports: Iterable[Report]) -> Position | None:
-    """A keeper's copy is of the run's past, so it counts only while no trainer has held a round."""
+    """A keeper's copy is of the run's past, so it counts only while no trainer has held a round since a rollback."""
     placed = [(each.run.position, each.copy is None) for each in reports if each.run]
     live = [position for position, is_trainer in placed if is_trainer and position.rounds]
+    live = [each for each in live if not any(_has_undone(position, each) for position, _ in placed)]
     return best_of(live or [position for position, _ in placed]) if placed else None
 
 
@@ -148,7 +173,12 @@ def _order_in_force(reports: Iterable[Report]) -> Order:
 
 
 def _is_of(best: Position | None, report: Report) -> bool:
-    return best is None or report.run is None or best.descends_from(report.run.position)
+    position = report.run.position if report.run else None
+    return best is None or position is None or (best.descends_from(position) and not _has_undone(best, position))
+
+
+def _has_undone(position: Position, other: Position) -> bool:
+    return position.descends_from(other) and position.generation > other.generation
 
 
 def _counts(note: Note, peer: str, leader: str | None) -> bool:

@@ -129,6 +129,11 @@ def _extend(story: RunTimeline, run: RunStatus, now: float) -> None:
     is_unplaced_rerun = not (run.lineage or before.lineage or before.leader) and (run.step or 0) < (before.step or 0)
     if run.leader and (is_unplaced_rerun or (run.lineage and before.lineage not in (None, run.lineage))):
         before = _start_afresh(story, run, news, now)
+    if run.rollback and run.rollback != before.rollback:
+        story.cut_at(run.rollback.step + 1)
+        before = replace(before, step=run.rollback.step, loss=None, contributors=[])
+        news.append(Event(now, f"The organiser rolled the run back to step {run.rollback.step:,}", True))
+    run = replace(run, rollback=run.rollback or before.rollback)
     fresh = [each for each in reversed(run.rounds) if each.id not in story.rounds]
     for each in fresh:
         _plot(story, run, each, news, now)
@@ -209,8 +214,13 @@ def _warnings(story: RunTimeline, now: float) -> list[str]:
         warnings.append("The run makes no progress: all its trainers have been lost.")
     if status.rounds and status.rounds[0].has_bad_loss:
         warnings.append("A peer reports a loss of NaN or infinity.")
-    if status.newest_copy and status.newest_copy.problem:
-        warnings.append(f"The keeper has no new copy: {status.newest_copy.problem}")
+    for copy in status.keepers:
+        if copy.problem:
+            warnings.append(f"The keeper has no new copy: {copy.problem}")
+        if copy.unreadable:
+            warnings.append(f"The keeper cannot read some of its files: {copy.unreadable}")
+        if copy.is_old and status.state != "finished":
+            warnings.append(f"The keeper's newest copy, of step {copy.step or 0:,}, is growing old.")
     return warnings
 
 

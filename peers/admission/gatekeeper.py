@@ -92,6 +92,9 @@ class Gatekeeper:
             del self._barred[next(iter(self._barred))]
         self._barred[self._voice_of(peer, self._badges.get(peer))] = reason
 
+    def is_barred(self, peer: str) -> bool:
+        return self._objection(peer, self._badges.get(peer)) is not None
+
     def evictions(self, linked: Collection[str]) -> dict[str, str]:
         """Return the peers that may no longer have their link, and why."""
         if not (self.invitation or self._barred):

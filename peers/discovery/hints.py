@@ -7,10 +7,17 @@ from typing import Annotated
 import msgspec
 
 from peers.limits import FAILED_DIALS_A_SECOND, MAX_ADDRESSES, MAX_HEARSAY, MAX_HINTS, MOST_FAILED_DIALS
-from peers.timeouts import ALIVE_SECONDS, BUSY_REDIAL_SECONDS, FIRST_REDIAL_SECONDS, MAX_REDIAL_SECONDS
+from peers.timeouts import (
+    ALIVE_SECONDS,
+    BUSY_REDIAL_SECONDS,
+    FIRST_REDIAL_SECONDS,
+    MAX_REDIAL_SECONDS,
+    SERVER_REDIAL_SECONDS,
+)
 
 TRIES_FOR_A_STRANGER = 4
 TRIES_FOR_AN_OLD_PEER = 120
+TRIES_FOR_A_SERVER = 1_000_000  # which lasts for a month
 LONG_AGO = float("-inf")
 
 PeerName = Annotated[str, msgspec.Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
@@ -28,6 +35,7 @@ class _Hint:
     was_linked: bool = False
     tries_left: int = 0
     delay: float = FIRST_REDIAL_SECONDS
+    longest_delay: float = MAX_REDIAL_SECONDS
     due: float = LONG_AGO
 
 
@@ -92,16 +100,19 @@ class Hints:
             hint.tries_left -= 1
             hint.due = now + hint.delay
             hint.seemed_alive = LONG_AGO
-            hint.delay = min(MAX_REDIAL_SECONDS, 2 * hint.delay)
+            hint.delay = min(hint.longest_delay, 2 * hint.delay)
 
     def on_busy(self, peer: str, now: float) -> None:
         """It answered, but still holds an old link to us."""
         if hint := self._hints.get(peer):
             hint.due = now + BUSY_REDIAL_SECONDS
 
-    def on_unlinked(self, peer: str, now: float, *, for_good: bool) -> None:
+    def on_unlinked(self, peer: str, now: float, *, for_good: bool, is_server: bool = False) -> None:
+        """A server that has said goodbye is probably restarting."""
         if hint := self._hints.get(peer):
             hint.tries_left, hint.seemed_alive = (0, LONG_AGO) if for_good else (TRIES_FOR_AN_OLD_PEER, now)
+            if is_server:
+                hint.tries_left, hint.longest_delay = TRIES_FOR_A_SERVER, SERVER_REDIAL_SECONDS
             hint.was_linked = True
             hint.delay = FIRST_REDIAL_SECONDS
             hint.due = now + FIRST_REDIAL_SECONDS

@@ -19,6 +19,7 @@ from peers.limits import MAX_DECREES, MAX_LINKS
 from peers.loop import Tasks
 from peers.mesh import relay
 from peers.mesh.connector import Connector, Terms
+from peers.mesh.departures import Departures
 from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
@@ -49,6 +50,9 @@ class RosterListener(Protocol):
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
         """There is no way to it any more."""
 
+    def on_peer_gone(self, peer: str, is_certain: bool) -> None:
+        """A peer that we had a link to has left, died or been put out. Of one that cannot be dialed, we presume it."""
+
     def on_rerouted(self, peer: str) -> None:
         """The way to it has changed, and messages that were on the old one may be lost."""
 
@@ -72,6 +76,7 @@ class Roster:
         self.closed = self._is_open = False
         self.identity = network.settings.identity
         self.cap = terms.cap
+        self._initial_peers = [str(addresses.peer_id_in(each)) for each in network.settings.initial_peers]
         self._connector = Connector(self, network, records, reach, terms)
         self._gatekeeper = self._connector.gatekeeper
         self._past_traffic = 0, 0
@@ -82,6 +87,7 @@ class Roster:
         self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
         self._tasks = Tasks()
+        self._departures = Departures(network, self._tasks, lambda *news: self.listener.on_peer_gone(*news))
 
     async def open(self, listener: RosterListener) -> None:
         """Join the run, and return once the peers that are in it now have had time to answer."""
@@ -123,6 +129,11 @@ class Roster:
     def out_of_reach(self) -> list[str]:
         """Return a sentence for each peer that is listed under the run's name, and that there is no way to."""
         return [text for peer, text in self.problems.of_the_listed().items() if peer not in self._ways]
+
+    def refusal(self) -> str:
+        """Return why there can be no link to an initial peer that is in this run. Anyone else could be an outsider."""
+        locked = self.problems.locked
+        return next((locked[peer] for peer in self._initial_peers if peer in locked), "")
 
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
@@ -193,6 +204,7 @@ class Roster:
 
     def adopt(self, link: Link) -> None:
         self.links[link.peer] = link
+        self._departures.on_linked(link.peer)
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
         self._pass_on([link], list(self.decrees.values()))
@@ -220,16 +232,20 @@ class Roster:
         finally:
             del self.links[link.peer]
             self._routes.on_unlinked(link)
+            is_barred = self._gatekeeper.is_barred(link.peer)
             self._gatekeeper.on_unlinked(link.peer)
             self._past_traffic = self._past_traffic[0] + link.traffic[0], self._past_traffic[1] + link.traffic[1]
             self._note_greeting(link.peer)
-            self._connector.hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left)
+            hints, is_server = self._connector.hints, link.profile.role in (Role.ASSISTANT, Role.KEEPER)
+            hints.on_unlinked(link.peer, time.monotonic(), for_good=link.peer_left, is_server=is_server)
             if link.profile.role is not Role.OBSERVER:
                 self.problems.note(link.peer, reason)
             if not self.closed:
                 self.listener.on_link_down(link, reason)
                 self._forwarder.on_links_changed({link.peer: link.departure})
                 self._update_ways({link.peer: link.departure}, reason)
+                if link.profile.role is not Role.OBSERVER:
+                    self._departures.on_unlinked(link, hints.addresses(link.peer), is_barred=is_barred)
 
     def _on_message(self, link: Link, message: memoryview) -> None:
         kind = message[:1]

@@ -146,6 +146,14 @@ class Libp2pNetwork(Network):
                     return not is_libp2p or await reader.readexactly(len(_GREETING)) == _GREETING
         return False
 
+    async def refuses(self, host: str, port: int) -> bool:
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                (await asyncio.open_connection(host, port))[1].close()
+        except (OSError, OverflowError) as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
     async def round_trip(self, peer: str, addresses: Iterable[str]) -> float:
         """Return how long the peer takes to answer libp2p's own ping."""
         stream = await self.dial(peer, addresses, "/ipfs/ping/1.0.0")

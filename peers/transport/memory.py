@@ -110,6 +110,10 @@ class MemoryNetwork(Network):
         await asyncio.sleep(0 if machine and machine.ports else CONNECT_SECONDS)
         return machine is not None and port in machine.ports
 
+    async def refuses(self, host: str, port: int) -> bool:
+        machine = self.machine.reach(host)
+        return machine is not None and port not in machine.ports
+
     async def round_trip(self, peer: str, addresses: Iterable[str]) -> float:
         if not self._find(peer, addresses)[0]:
             raise LinkError("it did not answer in time")

@@ -100,6 +100,10 @@ class Network(abc.ABC):
         """Return whether the port accepts a new connection. Nothing is written to it."""
 
     @abc.abstractmethod
+    async def refuses(self, host: str, port: int) -> bool:
+        """Return whether the machine answers that nothing listens on the port."""
+
+    @abc.abstractmethod
     async def round_trip(self, peer: str, addresses: Iterable[str]) -> float: ...
 
     @abc.abstractmethod

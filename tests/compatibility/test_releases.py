@@ -11,14 +11,13 @@ import torch
 
 from averaging import AveragingError
 from averaging.roles.helper import Helper
-from averaging.watching import backup
 from averaging.watching.dashboard import Dashboard
 from averaging.watching.timeline import Timeline
 from peers import Node
 from peers.admission import access
 from tests.compatibility import recipes
 from tests.compatibility.surface import surface
-from tests.helpers import history_of
+from tests.helpers import history_of, saved_step
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*/surface.txt")), ids=lambda path: path.parent.name)
@@ -67,7 +66,7 @@ def test_a_lightning_checkpoint_resumes_to_the_same_model(release, expected, sha
 
 def test_a_file_of_peermean_checkpoint_holds_the_weights_and_their_step(release, expected):
     path = release / "weights.safetensors"
-    found = {"steps": backup.saved_step(path, recipes.RUN), **safetensors.torch.load_file(path)}
+    found = {"steps": saved_step(path), **safetensors.torch.load_file(path)}
     torch.testing.assert_close(found, expected["sync"]["saved"], rtol=0, atol=0)
 
 

@@ -171,3 +171,15 @@ def test_a_copy_needs_no_pinned_memory(monkeypatch):
         monkeypatch.setattr(torch, "empty", empty)
         assert all_same([devices.moved(devices.moved(values, DEVICE), devices.HOST), values])
     assert devices._take_pinned() is None
+
+
+@pytest.mark.parametrize("name", ["local", "diloco"])
+def test_it_keeps_the_same_common_weights_as_the_cpu_peer(run, name):
+    peers = [Peer(rank, device) for rank, device in enumerate([DEVICE, "cpu"])]
+    for each in peers:
+        each.attach(run, STRATEGIES[name], compression="int8", work_on="device", **PAIR)
+    together(lambda each: each.train(4), peers)
+    common = peers[0].values()
+    together(lambda each: each.train(1), peers)
+    for each in peers:
+        assert all_same([common, [value.cpu() for value in each.handle._trainer._common.tensors().values()]])

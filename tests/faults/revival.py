@@ -12,8 +12,8 @@ from torch import nn
 
 import averaging
 from averaging.testing import LocalSwarm
-from averaging.transfer import archive, stored
-from tests.helpers import COMMAND, eventually, random
+from averaging.transfer import archive
+from tests.helpers import COMMAND, copies_in, eventually, random
 
 RUN = "revival"
 INPUTS = random(512, 16, seed=0)
@@ -99,7 +99,7 @@ class Revival:
         return subprocess.Popen([COMMAND, "node", *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def _newest_copy(self):
-        if copy := archive.best_copy(stored.copies_in(self._folder)):
+        if copy := archive.best_copy(copies_in(self._folder)):
             metadata, tensors = copy.load()
             model = network(0)
             model.load_state_dict(dict(zip(metadata["full_names"], tensors, strict=True)))

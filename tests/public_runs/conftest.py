@@ -17,8 +17,7 @@ class PublicRun(Run):
         self.swarm, self.key, self._has_routers = swarm, folder / "organiser.key", has_routers
         self.key.write_text(Organiser.generate())
         self.organiser, self.server = Organiser(self.key.read_text()), None
-        if has_routers:
-            self.serve()
+        self.serve(assists=has_routers)
 
     def serve(self, **options):
         """Start the server's part in the run, or start it anew."""
@@ -63,6 +62,6 @@ def public(swarm, tmp_path):
 
 @pytest.fixture
 def among_servers(swarm, tmp_path):
-    """The same with no assistant, among volunteers that accept connections, and so reduce and vote."""
+    """The same with a server that does not assist, among volunteers that accept connections, and so reduce and vote."""
     with PublicRun(swarm, tmp_path, has_routers=False) as run:
         yield run

@@ -9,9 +9,8 @@ import subprocess
 import pytest
 import torch
 
-from averaging.transfer.stored import copies_in
 from scripts.benchmarks import internet as network
-from tests.helpers import COMMAND, PATIENCE, all_same, eventually
+from tests.helpers import COMMAND, PATIENCE, all_same, copies_in, eventually
 from tests.test_docs import ROOT, first_example
 
 pytestmark = [

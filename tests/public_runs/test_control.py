@@ -88,6 +88,7 @@ def test_an_order_survives_a_keepers_restart_and_does_not_bind_a_new_run_of_that
         assert_one_model([ada, bob])
         assert history_of(bob).known.progress.credit == {"Ada": 12, "Bob": 8}
         bob.handle.shutdown()
+    public.serve()
     afresh, reference = public.join("Cy", SyncGradients()), Trainee()
     afresh.train(range(3)), reference.train(range(3))
     assert_one_model([afresh], reference)

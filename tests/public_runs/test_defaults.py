@@ -9,10 +9,9 @@ import torch
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.codecs.builtin import CODECS
 from averaging.training import display
-from averaging.transfer.stored import copies_in
 from peers.discovery import reach
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
-from tests.helpers import all_same, eventually, roster_of, session_of, together
+from tests.helpers import all_same, copies_in, eventually, roster_of, session_of, together
 
 pytestmark = pytest.mark.simulated
 

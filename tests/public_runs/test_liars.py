@@ -8,12 +8,20 @@ from msgspec.structs import replace
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.protocol.round import audit
 from averaging.protocol.run.news import StateInstalled
-from averaging.roles.helper import Helper
 from averaging.rounds.audit.auditor import Auditor
 from averaging.testing.liars import corrupt
-from averaging.transfer.stored import copies_in
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, finish
-from tests.helpers import all_same, copies, eventually, history_of, random, roster_of, together, wait_for_links
+from tests.helpers import (
+    all_same,
+    copies,
+    copies_in,
+    eventually,
+    history_of,
+    random,
+    roster_of,
+    together,
+    wait_for_links,
+)
 
 pytestmark = pytest.mark.simulated
 
@@ -80,7 +88,7 @@ def test_a_small_lie_is_caught(public, caplog, monkeypatch, factor, spot_checks)
 
 
 def test_an_assistant_checks_the_one_trainer_that_reduces_beside_it(public, caplog):
-    with Helper(public.swarm.bootstrap, public.prefix, public.key):
+    with public.serve():
         nodes = [public.swarm.add_node(client_mode=rank < 2) for rank in range(3)]
         options = {"min_peers": 2, "min_matchmaking_time": 10}
         *honest, liar = [
@@ -152,7 +160,7 @@ def test_a_member_that_claims_to_be_ahead_sets_no_model_of_a_peer_a_joiner_or_a_
     together(lambda each: each.train([2]), honest)
     assert_one_model(honest)
     assert honest[0].handle.steps == 3 and f"goes on without {liar.handle.peer_id}" in caplog.text
-    with Helper(public.swarm.bootstrap, public.prefix, public.key, assists=False, keep_dir=tmp_path, keep_every=0.2):
+    with public.serve(assists=False, keep_dir=tmp_path, keep_every=0.2):
         assert {each.position.steps for each in eventually(lambda: copies_in(tmp_path))} == {3}
 
 
@@ -174,7 +182,7 @@ def test_an_honest_donor_is_believed_while_the_run_goes_on(public, caplog, strat
     together(work, [*team, late])
     assert_one_model([*team, late])
     assert "refused" not in caplog.text and "goes on without" not in caplog.text
-    assert len(roster_of(late.handle).links) == 3
+    assert len(roster_of(late.handle).links) == 4  # with the server
 
 
 def test_frozen_weights_that_the_loop_moves_through_data_do_not_look_false(public):

@@ -6,7 +6,9 @@ The trainers, the keeper and the assistant are the ones that ship, on a network 
 import collections
 import contextlib
 import logging
+import os
 import random
+import re
 import string
 import tempfile
 import threading
@@ -17,18 +19,22 @@ from unittest import mock
 import torch
 import torch._dynamo  # which draws random bytes, and would do so within the first schedule
 
-from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients, attach
+from averaging import AveragingError, DiLoCo, LocalSGD, OriginError, SyncGradients, attach
 from averaging.protocol.run import news
 from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import best_of
-from averaging.roles.helper import Helper
 from averaging.testing import Internet, LocalSwarm
-from averaging.transfer.stored import copies_in
+from averaging.training.rounds import Rounds
+from peers.admission.invitations import Organiser
 from tests.helpers import history_of
 from tests.simulation.judge import ViolationError
+from tests.simulation.ledger import Ledger
+from tests.simulation.server import Server
 from tests.simulation.virtual_time import VirtualTime
 
-RUN_FAULTS = ["crash", "freeze", "cut", "partition", "cancel", "join", "drift", "exodus"]
+PEER_FAULTS = ["crash", "freeze", "cut", "partition"]
+SERVER_FAULTS = ["server killed", "server stopped", "server frozen", "rollback"]
+RUN_FAULTS = [*PEER_FAULTS, *SERVER_FAULTS, "cancel", "join", "drift", "exodus"]
 STRATEGIES = {
     "sync": SyncGradients(),
     "blocking": DiLoCo(2),
@@ -36,14 +42,16 @@ STRATEGIES = {
     "streaming": DiLoCo(4, fragments=2, delay=1),
 }
 PHASES = [None, "announce", "contribute", "ready", "share"]
-PATIENCE = 300  # virtual seconds, for the peers to meet again and to flush
+PATIENCE = 900  # virtual seconds, for the peers to meet again and to flush. That allows for one last resort.
 
 
 def went_back(before, after):
-    """Samples never fall within an origin, and steps never fall from one origin to another."""
+    """Only a rollback takes a peer to an earlier round of its origin, and no run gives way to a younger one."""
+    if after.generation > before.generation:
+        return False
     if before.origin and before.origin == after.origin:
-        return after.samples < before.samples
-    return after.steps < before.steps and before.id != after.id
+        return after.rank < before.rank and not after.has_the_work_of(before)
+    return before.rounds > 0 and before.is_trained and best_of([before, after]) != after and before.id != after.id
 
 
 class Trainer(threading.Thread):
@@ -53,23 +61,30 @@ class Trainer(threading.Thread):
         super().__init__(name=name, daemon=True)
         self.node, self.handle, self.is_dead, self.error = node, None, False, None
         self.drifts = self.gives_up = False
+        self.recorded = 0
         self.weights = [torch.full([3], world.rng.random()).requires_grad_() for _ in range(2)]
         self._world, self._target, self._samples = world, world.rng.random(), world.rng.choice([1, 1, 50])
-        self._prior_steps = world.rng.choice([None] * 8 + [2, 400])  # some come from a plain checkpoint
+        self._prior_steps = world.rng.choice([None] * 18 + [2, 400])  # some come from a plain checkpoint
 
     def run(self):
         world, optimizer = self._world, torch.optim.SGD(self.weights, 0.1, foreach=False)
+        key = world.organiser and world.organiser.invite("run", self.name).text
+        options = {"node": self.node, "trained_steps": self._prior_steps, "name": self.name, "access_key": key}
         try:
-            options = {"run": "run", "node": self.node, "trained_steps": self._prior_steps, **world.options}
-            self.handle = attach(optimizer, strategy=STRATEGIES[world.strategy], **options)
+            self.handle = attach(optimizer, run="run", strategy=STRATEGIES[world.strategy], **options, **world.options)
         except AveragingError:
             return world.kill(self)
         try:
             while not (world.is_ending or self.is_dead):
                 time.sleep(world.think_time())
-                with contextlib.suppress(AveragingError):  # the user goes on
+                try:
                     self._step(optimizer)
+                except AveragingError as error:  # the user goes on, if that can help
+                    if isinstance(error, OriginError):
+                        raise
             self.handle.flush()
+        except OriginError:
+            world.kill(self)
         except Exception as error:
             self.error = error
 
@@ -83,6 +98,7 @@ class Trainer(threading.Thread):
         for each in self.weights:
             each.grad = each.detach() - self._target
         self.handle.record(samples=self._samples)
+        self.recorded += self._samples
         optimizer.step()
 
     @property
@@ -96,27 +112,34 @@ class Run(logging.Handler):
         self.seed, self.rng = seed, random.Random(seed)
         rng = self.rng
         self.strategy = rng.choice(["sync", *STRATEGIES])
-        self.options = {"min_peers": rng.choice([1, 1, 2]), "timeout": rng.choice([None, None, 1, 12])}
-        self.options["target_group_size"] = rng.choice([None, 2]) if self.strategy == "background" else None
-        self.faults, self.installs, self.rounds = collections.Counter(), 0, set()
+        self.options = {"min_peers": rng.choice([1, 1, 1, 2]), "timeout": rng.choice([None, None, None, 1, 12])}
+        self.options["target_group_size"] = rng.choice([None, None, 2]) if self.strategy == "background" else None
+        self.faults, self.installs, self.ledger = collections.Counter(), 0, Ledger()
         self.is_stormy, self.is_ending = True, False
+        self.organiser = self._server = None
         self._homes = rng.choice([1, 1, 0.5, 0])  # the chance that a trainer is behind a router
         self._trainers, self._log, self._violations = [], [], []
+        self._labels = {}  # a digest covers measured times, whose last bits may differ between two runs of a seed
         self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
 
     def run(self):
         with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(mock.patch.dict(os.environ, XDG_STATE_HOME=str(folder)))
             stack.enter_context(VirtualTime(self.seed))
             stack.enter_context(mock.patch.object(History, "handle", self._judged(History.handle)))
+            stack.enter_context(mock.patch.object(Rounds, "_completed", self._noted(Rounds._completed)))
             stack.enter_context(mock.patch.multiple(logging.getLogger("averaging"), handlers=[self], propagate=False))
             self._swarm = stack.enter_context(LocalSwarm(0, internet=Internet()))
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if self.rng.random() < 0.5 else None
-            if folder or self._homes:
-                options = {"assists": bool(self._homes), "keep_dir": folder, "keep_every": 3}
-                stack.enter_context(Helper(self._swarm.bootstrap, "run", **options))
-            stack.callback(lambda: [each.handle.shutdown() for each in self._trainers if each.handle])
+            keeps = self.rng.random() < 0.7
+            if keeps or self._homes:
+                key = Organiser.generate() if self.rng.random() < 0.7 else None
+                self.organiser = key and Organiser(key)
+                options = {"assists": bool(self._homes), "keep_dir": folder if keeps else None, "keep_every": 2}
+                self._server = stack.enter_context(Server(self._swarm, "run", key, folder, **options))
+            stack.callback(lambda: [each.handle._trainer.session.close() for each in self._trainers if each.handle])
             self._storm()
-            self._calm(folder)
+            self._calm()
         return self
 
     @property
@@ -124,7 +147,7 @@ class Run(logging.Handler):
         return [each for each in self._trainers if not each.is_dead]
 
     def think_time(self):
-        return self.rng.choice([0.1, 0.3, 0.6]) if self.is_stormy else self.rng.uniform(1, 1.1)
+        return self.rng.choice([0.2, 0.4, 0.8]) if self.is_stormy else self.rng.uniform(2, 2.2)
 
     def add(self):
         internet, name = self._swarm.internet, next(self._names)
@@ -142,14 +165,17 @@ class Run(logging.Handler):
     def _storm(self):
         """Each seed dwells on a few kinds of fault, which reaches corners that an even mix would not."""
         rng = self.rng
-        kinds = rng.sample(RUN_FAULTS, rng.randint(1, 3))
+        kinds = rng.sample(
+            [each for each in RUN_FAULTS if self._server or each not in SERVER_FAULTS], rng.randint(1, 3)
+        )
         for _ in range(rng.choice([2, 2, 3, 3, 3, 4])):
             self.add()
             time.sleep(rng.choice([0, 0, 1]))
+        time.sleep(rng.choice([0, 6, 6]))
         for _ in range(rng.randint(1, 4)):
             time.sleep(rng.uniform(0, 3))
             if self.live:
-                self._inject(rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12]))
+                self._inject(rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12, 20]))
 
     def _inject(self, kind, victim, seconds):
         swarm, at = self._swarm, self.rng.choice(PHASES)
@@ -157,6 +183,8 @@ class Run(logging.Handler):
         self.note(f"FAULT: {kind} of {victim.name} at {at}, {seconds} s")
         victim.drifts |= kind == "drift"
         victim.gives_up |= kind == "cancel"
+        if kind in SERVER_FAULTS:
+            return self._strike_server(kind, seconds)
         if kind == "crash":
             swarm.kill(victim.node, at=at).add_done_callback(
                 lambda done: setattr(victim, "is_dead", not done.cancelled())
@@ -170,12 +198,26 @@ class Run(logging.Handler):
         elif kind == "exodus":
             for each in self.live:
                 self.kill(each)
-        time.sleep(seconds if kind in RUN_FAULTS[:4] else 0)
+        time.sleep(seconds if kind in PEER_FAULTS else 0)
         swarm.resume(victim.node), swarm.heal()
         if kind in ("join", "exodus"):
             self.add()
 
-    def _calm(self, folder):
+    def _strike_server(self, kind, seconds):
+        server, at = self._server, self.rng.choice([None, "plan", "reduce", "commit"])
+        if kind == "rollback":
+            if self.organiser and (kept := server.copies()):
+                with contextlib.suppress(ValueError):  # the copy is of an origin that has given way
+                    self.note(server.roll_back(self.rng.choice(kept).position.steps))
+            return
+        if kind == "server stopped":
+            server.stop()
+        else:
+            (self._swarm.kill if kind == "server killed" else self._swarm.freeze)(server.node, at=at)
+        time.sleep(seconds)
+        server.come_back()
+
+    def _calm(self):
         time.sleep(1)
         self.note("the storm ends")
         self.is_stormy, self.options["timeout"] = False, None
@@ -193,7 +235,8 @@ class Run(logging.Handler):
         for each in self.live:
             history_of(each.handle).known.rules.timeout, each.gives_up = None, False
         time.sleep(25)  # for a step or a flush that still has a timeout
-        kept = [each.position for each in self.live] + [each.position for each in (copies_in(folder) if folder else ())]
+        self._require(self._comes_true(have_met), "not level: the peers did not meet again")
+        kept = [each.position for each in [*self.live, *(self._server.copies() if self._server else ())]]
         self.note("everyone flushes")
         self.is_ending = True
         have_ended = self._comes_true(
@@ -205,9 +248,7 @@ class Run(logging.Handler):
         ends = {(str([w.tolist() for w in each.weights]), each.position.samples) for each in self.live}
         self._require(len(ends) == 1, f"not level: the peers ended on {ends}")
         final, best = self.live[0].position, best_of(kept)
-        # An origin that has forked has no one count of steps, and peers that see only one fork judge by that one.
-        has_fork_ahead = any(each.origin == final.origin != best.origin and each.steps >= best.steps for each in kept)
-        self._require(has_fork_ahead or not went_back(best, final), f"went back: it ended at {final}, after {best}")
+        self._require(not went_back(best, final), f"went back: it ended at {final}, after {best}")
 
     def _comes_true(self, condition):
         deadline = time.monotonic() + PATIENCE
@@ -215,29 +256,30 @@ class Run(logging.Handler):
             time.sleep(0.5)
         return time.monotonic() < deadline
 
+    def _noted(self, completed):
+        def noted(*arguments):
+            claim = completed(*arguments)
+            self.ledger.on_claim(claim.name, claim, threading.current_thread().recorded)
+            return claim
+
+        return noted
+
     def _judged(self, handle):
         def judged(history, event):
             before = history.known.progress.position
             handle(history, event)
             after = history.known.progress.position
-            if isinstance(event, news.RoundApplied):
-                self._judge_round(event.record)
+            if isinstance(event, news.RoundApplied) and not threading.current_thread().is_dead:
+                held = [each.position for each in self.live if each.handle]
+                self._violations += filter(None, [self.ledger.on_applied(event.record, held)])
             if isinstance(event, news.RoundApplied | news.StateInstalled):
                 self.installs += isinstance(event, news.StateInstalled)
-                self.note(
-                    f"{type(event).__name__} to round {after.rounds}, {after.id.hex()[:4]}, {after.samples} samples"
-                )
+                label = self._labels.setdefault(after.id, len(self._labels))
+                self.note(f"{type(event).__name__} to {after.rank}, state {label}, {after.samples} samples")
             if went_back(before, after):
                 self._violations.append(f"went back: a peer was at {before}, and now is at {after}")
 
         return judged
-
-    def _judge_round(self, record):
-        """Drift cannot be seen without a fingerprint, so then only the position must be the same."""
-        self.rounds.add(record.digest)
-        claims = record.claims.values()
-        if len({each.position.id for each in claims}) > 1 or len({each.fingerprint for each in claims} - {b""}) > 1:
-            self._violations.append(f"seated apart: {list(claims)}")
 
     def _require(self, condition, reason):
         if self._violations or not condition:
@@ -250,4 +292,6 @@ class Run(logging.Handler):
         self._log.append(f"{time.monotonic() - 1000:9.2f}  {threading.current_thread().name[:4]:4}  {text}")
 
     def transcript(self):
-        return "\n".join([f"{self.strategy} {self.options}", *self._log])
+        server = self._server and self._server.options | {"keep_dir": bool(self._server.options["keep_dir"])}
+        head = f"{self.strategy} {self.options}, homes {self._homes}, organiser {bool(self.organiser)}, server {server}"
+        return re.sub(r"/\S+/peermean/", "", "\n".join([head, *self._log]))

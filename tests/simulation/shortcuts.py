@@ -1,13 +1,17 @@
 """Tempting simplifications of the protocol. Each breaks the promise, and the simulator must notice."""
 
+import contextlib
 from unittest import mock
 
-from averaging.protocol.round import grouping, participant
+from averaging.protocol.round import grouping, matchmaking, participant
+from averaging.protocol.round.canvass import Canvass
 from averaging.protocol.round.commit import Commit
 from averaging.protocol.run import history
 from averaging.protocol.run.catch_up import CatchUp
+from averaging.protocol.run.contact import Contact
 from averaging.protocol.run.history import History
 from averaging.training import trainer
+from averaging.training.late_work import LateWork
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run
 from tests.simulation.world import World
@@ -46,25 +50,48 @@ class FlushWithoutStragglers(History):
     insists_on_all = property(lambda self: False, lambda self, value: None)
 
 
+class NeedNoQuorum(Canvass):
+    def mandate(self, joins, is_last_resort, now):
+        return 0
+
+
+class AloneIsEnough(Contact):
+    def problem(self, electorate):
+        return ""
+
+
+class KeepWorkThatIsInDoubt(LateWork):
+    def on_doubt(self):
+        pass
+
+
 def seat_everyone(group):
-    return [], list(group)
+    return [], []
 
 
-# Each replaces a part of the protocol, in the kind of world that should notice, with this verdict.
+# Each replaces parts of the protocol, in the kind of world that should notice, with this verdict.
 SHORTCUTS = {
     **{
-        rule.__name__: (participant, "Commit", rule, World, "disagreement")
+        rule.__name__: ([(participant, "Commit", rule)], World, "disagreement")
         for rule in (ApplyOnceAllAreReady, AbortOnTimeoutAfterReady, AcceptBallotZeroAfterPromise, AnyHalfIsAQuorum)
     },
-    "SeatEveryone": (grouping, "_out_of_step", seat_everyone, Run, "seated apart"),
-    "InstallWhateverCame": (history, "CatchUp", InstallWhateverCame, Run, "went back"),
-    "FlushWithoutStragglers": (trainer, "History", FlushWithoutStragglers, Run, "not level"),
+    "SeatEveryone": ([(grouping, "_out_of_step", seat_everyone)], Run, "seated apart"),
+    "WhoeverIsAloneMakesHistory": (
+        [(matchmaking, "Canvass", NeedNoQuorum), (history, "Contact", AloneIsEnough)],
+        Run,
+        "forked",
+    ),
+    "KeepWorkThatIsInDoubt": ([(trainer, "LateWork", KeepWorkThatIsInDoubt)], Run, "counted twice"),
+    "InstallWhateverCame": ([(history, "CatchUp", InstallWhateverCame)], Run, "went back"),
+    "FlushWithoutStragglers": ([(trainer, "History", FlushWithoutStragglers)], Run, "not level"),
 }
 
 
 def first_violation(name, seeds):
-    module, part, shortcut, world, _ = SHORTCUTS[name]
-    with mock.patch.object(module, part, shortcut):
+    replacements, world, _ = SHORTCUTS[name]
+    with contextlib.ExitStack() as patches:
+        for each in replacements:
+            patches.enter_context(mock.patch.object(*each))
         try:
             for seed in seeds:
                 world(seed).run()

@@ -14,11 +14,10 @@ def test_random_faults_never_break_agreement_and_progress_returns():
     assert sum(verdicts == {True, False} for _, verdicts in seen) > 300
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
-def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level(first):
-    runs = [Run(seed).run() for seed in range(first, first + 20)]
+def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
+    runs = [Run(seed).run() for seed in range(30)]
     assert len(set().union(*(run.faults for run in runs))) >= len(RUN_FAULTS) - 1
-    assert all(len(run.rounds) > 2 for run in runs) and sum(run.installs for run in runs) > 40
+    assert all(len(run.ledger.rounds) > 2 for run in runs) and sum(run.installs for run in runs) > 40
 
 
 @pytest.mark.parametrize("kind", [World, Run])

@@ -325,7 +325,9 @@ class Optimizer(torch.optim.Optimizer):
             scheduler = scheduler and types.SimpleNamespace(
                 state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict
             )
-        rules = Rules(straggler_wait=arguments.amount(self.matchmaking_time, "matchmaking_time"))
+        rules = Rules(
+            straggler_wait=arguments.amount(self.matchmaking_time, "matchmaking_time"), declares_weights=False
+        )
         steps = max(epoch, steps_taken(self.opt)) if self.use_local_updates else epoch
         self._masters.read_model()
         self._attachment = Attachment(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from averaging.limits import MAX_LINKED_PEERS
 from averaging.protocol.run.positions import Position, Status, best_of
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Announce, Decline
@@ -31,6 +32,8 @@ class Attendee:
 class Attendance:
     def __init__(self, now: float) -> None:
         self.peers: dict[str, Attendee] = {}
+        self.gone: dict[str, bool] = {}  # with whether that is certain
+        self.shunned_by_any: set[str] = set()  # of the linked peers, at some time
         self.leaders: set[str] = set()  # whose last announcement says that they could lead
         self.is_veteran = False  # we have been in a group, so the roster has had time to fill
         self.unlinked: set[str] = set()  # they lacked a link in our last plan, so waiting would not bring one
@@ -40,6 +43,7 @@ class Attendance:
 
     def on_up(self, peer: str, is_assistant: bool, now: float) -> None:
         self.peers[peer] = Attendee(is_assistant)
+        self.gone.pop(peer, None)
         self._members += not is_assistant
         self._most_peers = max(self._most_peers, self._members)
         self._last_arrival = now
@@ -47,10 +51,17 @@ class Attendance:
     def on_down(self, peer: str) -> None:
         self._members -= not self.peers.pop(peer).is_assistant
         self.leaders.discard(peer)
+        self.shunned_by_any.discard(peer)
+
+    def on_gone(self, peer: str, is_certain: bool) -> None:
+        self.gone[peer] = is_certain
+        if len(self.gone) > MAX_LINKED_PEERS:
+            del self.gone[next(iter(self.gone))]
 
     def on_announce(self, peer: str, announce: Announce) -> None:
         attendee = self.peers[peer]
         (self.leaders.discard if announce.tier == CLIENT else self.leaders.add)(peer)
+        self.shunned_by_any.update(each for each in announce.shunned if each in self.peers)
         attendee.announce = announce
         attendee.announced_lately = True
         attendee.follows_another = False
@@ -94,6 +105,17 @@ class Attendance:
             return 0.0
         return PATIENCE_DECAY**attendee.absences
 
+    def is_disowned(self, peer: str) -> bool:
+        """Return whether most of the other members that look for a group refuse to sit with it."""
+        if peer not in self.shunned_by_any:
+            return False
+        others = [
+            each.announce
+            for name, each in self.peers.items()
+            if each.announce and name != peer and not each.is_assistant
+        ]
+        return 2 * sum(peer in each.shunned for each in others) > len(others)
+
     def will_assist(self, peer: str, schema_digest: bytes) -> bool:
         """Return whether it is an assistant that is only late, as it is while it holds a round with other members."""
         attendee = self.peers[peer]
@@ -107,7 +129,7 @@ class Attendance:
             return False
         if status.position == own:
             return status.is_in_round
-        return status.position.rounds > own.rounds and best_of([own, status.position]) != own
+        return status.position.rank > own.rank and best_of([own, status.position]) != own
 
     def trusted_at(self, target_size: int | None, straggler_wait: float) -> float:
         """Return the time from which the roster counts as complete."""

@@ -39,7 +39,8 @@ class Finding(NamedTuple):
 
 def audited_reducers(plan: Plan, reducers: Collection[int], is_trusted: Callable[[str], bool]) -> list[int]:
     """A lone voter has nobody to check it, because clients cannot reach each other."""
-    return sorted(seat_id for seat_id in reducers if len(plan.voters) > 1 and not is_trusted(plan.seats[seat_id].peer))
+    is_checked = len(plan.voters) > 1 and sum(not seat.offer.is_assistant for seat in plan.seats) > 1
+    return sorted(seat_id for seat_id in reducers if is_checked and not is_trusted(plan.seats[seat_id].peer))
 
 
 class Audit:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 
 from averaging.limits import MAX_BALLOT, MAX_REASON
 from averaging.protocol.round.bans import Blame
+from averaging.protocol.run.electorate import is_quorum
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import (
     Accepted,
@@ -201,9 +202,7 @@ class Commit:
             self._decide(commit, self.trouble or "a member lost contact")
 
     def _is_quorum(self, voters: Collection[str]) -> bool:
-        """More than half, or exactly half with the first voter, so that any two quorums overlap."""
-        surplus = 2 * len(voters) - len(self._voters)
-        return surplus > 0 or (surplus == 0 and self._voters[0] in voters)
+        return is_quorum(self._voters, voters)
 
     def _decide(self, commit: bool, reason: str) -> None:
         if commit and self.digest is None:

@@ -36,6 +36,7 @@ class Findings:
     mismatches: dict[str, str] = field(default_factory=dict)
     shunned: Collection[str] = ()
     last_abort: str = ""
+    no_quorum: str = ""
 
     def is_outvoted(self) -> bool:
         """Return whether waiting is hopeless: too few peers may fit, and at least as many are known not to."""
@@ -48,13 +49,15 @@ class Findings:
         """Return whether this is only a wait for peers that are starting, or that are slower."""
         members = 1 + sum(not attendee.is_assistant for attendee in self.attendance.peers.values())
         patience = MAX_STRAGGLER_SECONDS if members >= self.request.topology.least else USUAL_START_SECONDS
-        return seconds < patience and not (self.mismatches or self.shunned or self.last_abort)
+        return seconds < patience and not (self.mismatches or self.shunned or self.last_abort or self.no_quorum)
 
     def summary(self) -> str:
         peers = self.attendance.peers
         states = [f"{peer} {self._state(peer)}" for peer in itertools.islice(peers, MAX_LISTED)]
         seen = f"{len(peers)} other peer(s) in this run: {'; '.join(states)}" if peers else "no other peer in this run"
         summary = f"A group needs {self.request.topology.least} members, and this peer sees {seen}."
+        if self.no_quorum:
+            return f"The group has no quorum: {self.no_quorum}. This peer sees {seen}."
         if not peers:
             summary += " Check that all peers use the same run name (prefix), and initial peers from one swarm."
         if not peers and self.request.offer.mode is AveragingMode.CLIENT:

@@ -21,6 +21,9 @@ class Begin:
     timeout: float | None = None
     retry: bool = True
     avoided: frozenset[str] = frozenset()  # peers not to sit with
+    voters: tuple[str, ...] | None = None  # of an attached peer's last round
+    needs_host: bool = False  # if none of those is left, as `Vote` has it
+    last_resort: float | None = None  # seconds until it would go on without their quorum
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Overtaken:
     """These peers are ahead. That ends a search, but not a round that has begun, which may be the one they applied."""
 
     donors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Stranded:
+    """No quorum is in sight. That ends a search, and the wait for a decision."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,14 @@ class PeerDown:
 
     peer: str
     reason: str
+
+
+@dataclass(frozen=True)
+class PeerGone:
+    """It has not only lost its link."""
+
+    peer: str
+    is_certain: bool = True
 
 
 @dataclass(frozen=True)
@@ -100,9 +116,11 @@ Event = (
     Begin
     | Resize
     | Overtaken
+    | Stranded
     | Cancel
     | PeerUp
     | PeerDown
+    | PeerGone
     | Reseated
     | Received
     | Reduced
@@ -141,6 +159,7 @@ class LeftOut:
 class Waiting:
     reason: str
     is_usual: bool  # nothing suggests that the wait will not end
+    lacks_quorum: bool = False
 
 
 @dataclass(frozen=True)

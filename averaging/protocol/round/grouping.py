@@ -57,10 +57,13 @@ def dismissals(seating: Seating, joins: Mapping[str, Join]) -> dict[str, Dismiss
     for group in seating.groups:
         laggards, donors = _out_of_step(group)
         positions = {claims[peer].position for peer in donors}
-        nearest = sorted(donors, key=lambda peer: group[peer].mode is CLIENT)[:MAX_GROUP]
+        nearest = sorted(donors, key=lambda peer: group[peer].mode is CLIENT)
+        checked = [peer for peer in nearest if claims[peer].fingerprint]  # the others may have drifted too
         for peer in laggards:
             has_drifted = peer in claims and claims[peer].position in positions
-            found[peer] = Dismiss(joins[peer].ticket, tuple(nearest), has_drifted)
+            found[peer] = Dismiss(
+                joins[peer].ticket, tuple((checked if has_drifted else nearest)[:MAX_GROUP]), has_drifted
+            )
     return found
 
 
@@ -94,8 +97,8 @@ def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
         return "it seats members that are not in step"
     if plan.is_partial and join.offer.claim and join.offer.claim.needs_one_group:
         return "it splits a run that needs one mean"
-    voters = plan.voters
-    if any(seat.share > 1 or (seat.share and seat.peer not in voters) for seat in plan.seats):
+    reducers = plan.voters if size > 1 else plan.peers
+    if any(seat.share > 1 or (seat.share and seat.peer not in reducers) for seat in plan.seats):
         return "it gives a member a share that it cannot reduce"
     if not math.isclose(sum(seat.share for seat in plan.seats), 1):
         return "its shares do not add up to 1"

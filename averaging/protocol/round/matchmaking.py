@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from averaging.limits import MAX_GROUP
+from averaging.limits import MAX_GROUP, MAX_VOTERS
 from averaging.protocol.round import topology
 from averaging.protocol.round.attendance import ASSISTANT, CLIENT, NEWCOMER, VETERAN, Attendance
+from averaging.protocol.round.canvass import Canvass
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.grouping import Seating, arrange, dismissals
+from averaging.protocol.round.quorum import Voter
 from averaging.protocol.round.shares import shares
 from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.fields import NEVER
@@ -29,9 +31,17 @@ from averaging.protocol.wire.messages import (
     Release,
     Relink,
     Seat,
+    Vote,
     Withdraw,
 )
-from averaging.timeouts import LINK_GRACE_SECONDS, LISTEN_SECONDS, REDRAW_SECONDS, ROUND_STALL_SECONDS, STUCK_SECONDS
+from averaging.timeouts import (
+    LINK_GRACE_SECONDS,
+    LISTEN_SECONDS,
+    RECOUNT_SECONDS,
+    REDRAW_SECONDS,
+    ROUND_STALL_SECONDS,
+    STUCK_SECONDS,
+)
 
 
 class Search:
@@ -41,7 +51,9 @@ class Search:
         request: Begin,
         offer: Offer,
         deadline: float,
+        last_resort_at: float,
         attendance: Attendance,
+        voter: Voter,
         shunned: Mapping[str, float],
         rng: random.Random,
         send: Callable[[str, MatchMessage], None],
@@ -57,6 +69,10 @@ class Search:
         self._offer = offer
         self._deadline = deadline
         self._attendance = attendance
+        self._voter = voter
+        self.canvass = Canvass(self.ticket, attendance, send)
+        self._last_resorts = {me: last_resort_at}
+        self._told: Relink | None = None  # to our leader
         self._rng = rng
         self._send = send
         tier = CLIENT if offer.mode is AveragingMode.CLIENT else VETERAN if attendance.is_veteran else NEWCOMER
@@ -86,11 +102,15 @@ class Search:
         request = self._request
         linked = frozenset(self._attendance.peers)
         sizes = request.topology.least, request.topology.most
-        return Join(self._leader_ticket, self.ticket, self._offer, *sizes, patience, linked, request.straggler_wait)
+        resort_at = self._last_resorts[self._me]
+        quorum = self._vote(now), None if resort_at == NEVER else max(0.0, resort_at - now)
+        return Join(
+            self._leader_ticket, self.ticket, self._offer, *sizes, patience, linked, request.straggler_wait, *quorum
+        )
 
     def on_peer_up(self, peer: str) -> None:
         self._send(peer, self._announce)
-        self._tell_leader_of_links()
+        self._told = None
 
     def on_peer_down(self, peer: str) -> None:
         self._followers.pop(peer, None)
@@ -98,8 +118,7 @@ class Search:
         self._seating = None
         if peer == self.leader:
             self.wants_new_ticket = True  # the old one may be in a plan that never reached us
-        else:
-            self._tell_leader_of_links()
+        self._told = None
 
     def on_join(self, peer: str, join: Join, now: float) -> None:
         announce = self._attendance.peers[peer].announce
@@ -115,12 +134,15 @@ class Search:
             self._seating = None
             self._must_close_by[peer] = NEVER if join.patience is None else now + join.patience
             self._latest_close = min(self._latest_close, self._must_close_by[peer])
+            self._last_resorts[peer] = NEVER if join.last_resort is None else now + join.last_resort
         else:
             self._turn_away(peer, join)
 
     def on_relink(self, peer: str, relink: Relink) -> None:
         if peer in self._followers:
-            self._followers[peer] = msgspec.structs.replace(self._followers[peer], linked=relink.linked)
+            self._followers[peer] = msgspec.structs.replace(
+                self._followers[peer], linked=relink.linked, vote=relink.vote
+            )
             self._seating = None
 
     def on_release(self, peer: str, release: Release) -> None:
@@ -153,6 +175,7 @@ class Search:
         """Act on all that is known. As the leader, return the plans once the groups close."""
         self.next_deadline = NEVER
         if self.leader is not None:
+            self._keep_leader_informed(self.leader, now)
             return []
         if self._is_listening(now):
             return []
@@ -165,13 +188,14 @@ class Search:
             if self._is_listening(now):
                 return []
             self.leader, self._leader_ticket = lower
-            self._send(self.leader, self.own_join(now))
+            self._send(self.leader, own := self.own_join(now))
+            self._told = Relink(own.linked, own.vote)
             for peer, join in self._followers.items():
                 self._turn_away(peer, join)
             self._followers = {}
             self._viable_since = None
             self._seating = None
-            self.next_deadline = NEVER
+            self.next_deadline = NEVER if own.vote.is_free else now + RECOUNT_SECONDS
             return []
         if self._has_turned_away:
             self._announce_to_all()
@@ -219,7 +243,24 @@ class Search:
         if dismissed := dismissals(seating, joins):
             self._dismiss(dismissed)
             return [] if self.dismissal else self._lead(now)
+        outranks = 0
+        if not seating.is_split:  # small groups keep the id of their history, so they cannot fork it
+            seated = {peer: joins[peer] for peer in seating.groups[0]}
+            is_last_resort = now >= min(self._last_resorts[peer] for peer in seated)
+            if (mandate := self.canvass.mandate(seated, is_last_resort, now)) is None:
+                self.next_deadline = min(self.next_deadline, now + RECOUNT_SECONDS)
+                return []
+            outranks = mandate
+        return self._plans(seating, joins, outranks)
+
+    def _plans(self, seating: Seating, joins: dict[str, Join], outranks: int) -> list[Plan]:
         self._attendance.unlinked = seating.unlinked
+        voters = [
+            peer for group in seating.groups for peer, each in group.items() if each.mode is not AveragingMode.CLIENT
+        ]
+        all_voters = (
+            tuple(voters[:MAX_VOTERS]) if seating.is_split and any(join.offer.claim for join in joins.values()) else ()
+        )
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
         for round_id, group in zip(round_ids, seating.groups, strict=True):
@@ -227,7 +268,7 @@ class Search:
             # Any few templates will do, and a plan goes to every member.
             offers[MAX_GROUP:] = (msgspec.structs.replace(each, template=b"") for each in offers[MAX_GROUP:])
             seats = tuple(map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers)))
-            plans.append(Plan(round_id, seats, seating.is_split, topology.successors(seats)))
+            plans.append(Plan(round_id, seats, seating.is_split, topology.successors(seats), outranks, all_voters))
         return plans
 
     def _dismiss(self, dismissed: dict[str, Dismiss]) -> None:
@@ -255,6 +296,7 @@ class Search:
         self._absentee = max(reversed(waits), key=waits.__getitem__, default=None)
         reasons_to_wait = [
             min(since + wait, attendance.trusted_at(self._request.topology.target, wait)),
+            self._voter.awaits_return_until(),
             *waits.values(),
         ]
         if seating.unlinked - attendance.unlinked:
@@ -305,6 +347,15 @@ class Search:
         self.leader = None
         self._leader_ticket = self.ticket
 
-    def _tell_leader_of_links(self) -> None:
-        if self.leader is not None:
-            self._send(self.leader, Relink(frozenset(self._attendance.peers)))
+    def _vote(self, now: float) -> Vote:
+        position = self._offer.claim.position if self._offer.claim else None
+        vote = self._voter.vote(self._request.voters, position, now, self._request.avoided)
+        return msgspec.structs.replace(vote, needs_host=self._request.needs_host)
+
+    def _keep_leader_informed(self, leader: str, now: float) -> None:
+        vote = self._vote(now)
+        if self._told is None or self._told.vote != vote:
+            self._told = Relink(frozenset(self._attendance.peers), vote)
+            self._send(leader, self._told)
+        if not vote.is_free:
+            self.next_deadline = now + RECOUNT_SECONDS

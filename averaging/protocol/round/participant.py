@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from averaging.errors import AveragingError, DismissedError, NonFiniteError, RoundInDoubtError
+from averaging.errors import AveragingError, DismissedError, NonFiniteError, RoundInDoubtError, StrandedError
 from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED, MAX_SHUNNED
 from averaging.protocol.round import events
 from averaging.protocol.round.attendance import Attendance
 from averaging.protocol.round.bans import BanList, Blame
+from averaging.protocol.round.canvass import digest_of
 from averaging.protocol.round.commit import Commit
 from averaging.protocol.round.diagnosis import Findings, first_difference
 from averaging.protocol.round.grouping import flaw_in
 from averaging.protocol.round.matchmaking import Search
+from averaging.protocol.round.quorum import CastVote, Voter
+from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire import messages
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import AveragingMode, CommitMessage, Decided, MatchMessage, Offer, Plan
@@ -33,13 +36,15 @@ class _Step:
     described_to: dict[str, bytes] = field(default_factory=dict)
     outvoted_at: float = NEVER
     parting_at: float = NEVER
+    is_stranded: bool = False
 
 
 class Participant:
-    def __init__(self, me: str, rng: random.Random, now: float) -> None:
+    def __init__(self, me: str, rng: random.Random, now: float, stored: CastVote | None = None) -> None:
         self._me = me
         self._rng = rng
         self._attendance = Attendance(now)
+        self.voter = Voter(self._attendance, now, stored)
         self._bans = BanList()
         self._last_group = b""
         self._is_hub = True
@@ -96,6 +101,8 @@ class Participant:
                     self._search.wants_new_ticket = True
             case events.Overtaken(donors) if self._search:
                 self._fail(DismissedError(donors, has_drifted=False), now)
+            case events.Stranded() if self._step:
+                self._step.is_stranded = True
             case events.Cancel():
                 self._end_step(now, f"{self._me} cancelled its step")
             case events.Reseated(is_hub):
@@ -104,10 +111,13 @@ class Participant:
                     self._search.wants_new_ticket = True
             case events.PeerUp(peer, is_assistant):
                 self._attendance.on_up(peer, is_assistant, now)
+                self.voter.on_peer_up(peer, now)
                 if self._search:
                     self._search.on_peer_up(peer)
             case events.PeerDown(peer, reason):
                 self._on_peer_down(peer, reason, now)
+            case events.PeerGone(peer, is_certain):
+                self._attendance.on_gone(peer, is_certain)
             case events.Received(peer, message) if isinstance(message, MatchMessage):
                 self._on_match_message(peer, message, now)
             case events.Received(peer, message) if isinstance(message, CommitMessage):
@@ -135,6 +145,7 @@ class Participant:
 
     def _on_peer_down(self, peer: str, reason: str, now: float) -> None:
         self._attendance.on_down(peer)
+        self.voter.on_peer_down(peer, now)
         if self._search:
             self._search.on_peer_down(peer)
         for commit in self._undecided.values():
@@ -171,12 +182,22 @@ class Participant:
                 self._send(peer, messages.Release(message.leader_ticket, message.ticket))
             case messages.Relink() if search:
                 search.on_relink(peer, message)
+            case messages.AskVote() if step is None and peer not in self._bans.shunned(now):
+                self._lend_vote(peer, message, now)
+            case messages.LendVote() if search:
+                search.canvass.on_lent(peer, message)
             case messages.Release() if search:
                 search.on_release(peer, message)
             case messages.Dismiss() if search:
                 search.on_dismiss(peer, message)
             case Plan():
                 self._on_plan(peer, message, now)
+
+    def _lend_vote(self, peer: str, request: messages.AskVote, now: float) -> None:
+        cast = self.voter.cast
+        if (cast and cast.round_id == request.ticket) or self.voter.vote(None, request.position, now).is_free:
+            self.voter.spend(CastVote(request.ticket, request.position, request.members), now)
+            self._send(peer, messages.LendVote(request.ticket, digest_of(request.members)))
 
     def _on_plan(self, peer: str, plan: Plan, now: float) -> None:
         ticket = next((seat.ticket for seat in plan.seats if seat.peer == self._me), None)
@@ -232,6 +253,8 @@ class Participant:
             if commit.decision is not None:
                 self._decisions[round_id] = commit.decision
                 _forget_oldest(self._decisions)
+                if not commit.decision.commit:
+                    self.voter.on_aborted(round_id)
             if commit.decision is not None or now >= commit.troubled_since + LINGER_SECONDS:
                 del self._undecided[round_id]
 
@@ -239,7 +262,8 @@ class Participant:
         decision = commit.decision
         if decision is not None and not decision.commit:
             self._strike(commit.suspect or commit.blame, now)
-        if decision is None and now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
+        is_hopeless = step.is_stranded and commit.trouble
+        if decision is None and (is_hopeless or now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS)):
             self._strike(commit.suspect, now)
             self._fail(_gave_up(commit, now - step.started), now)
         elif decision is not None and decision.commit:
@@ -263,6 +287,8 @@ class Participant:
             self._effects.append(events.LeftOut(blame.peer, seconds))
 
     def _advance_search(self, step: _Step, now: float) -> None:
+        if step.is_stranded:
+            return self._fail(StrandedError(), now)
         if not step.findings.is_outvoted():
             step.outvoted_at = NEVER
         elif step.outvoted_at == NEVER:
@@ -275,10 +301,21 @@ class Participant:
             self._drop_search(withdraw=False)  # the new ticket replaces the old, with no gap for a group to close in
             step.findings.shunned = shunned = self._shunned(step, now)
             offer = step.offer if self._is_hub else msgspec.structs.replace(step.offer, mode=AveragingMode.CLIENT)
+            resort_at = step.started + (NEVER if step.request.last_resort is None else step.request.last_resort)
             self._search = Search(
-                self._me, step.request, offer, step.deadline, self._attendance, shunned, self._rng, self._send
+                self._me,
+                step.request,
+                offer,
+                step.deadline,
+                resort_at,
+                self._attendance,
+                self.voter,
+                shunned,
+                self._rng,
+                self._send,
             )
             plans = self._search.advance(now)
+        step.findings.no_quorum = self._search.canvass.problem
         if dismissal := self._search.dismissal:
             self._fail(DismissedError(dismissal.donors, dismissal.has_drifted), now)
             return
@@ -289,7 +326,10 @@ class Participant:
             self._start_round(step, self._search, next(plan for plan in plans if self._me in plan.peers), now)
         elif now >= step.next_report:
             step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
-            self._effects.append(events.Waiting(step.findings.summary(), step.findings.is_usual(now - step.started)))
+            findings = step.findings
+            self._effects.append(
+                events.Waiting(findings.summary(), findings.is_usual(now - step.started), bool(findings.no_quorum))
+            )
 
     def _shunned(self, step: _Step, now: float) -> dict[str, float]:
         everyone = self._bans.shunned(now) | dict.fromkeys(sorted(step.request.avoided), NEVER)
@@ -313,6 +353,7 @@ class Participant:
             error = _nothing_to_average(plan)
             self._fail(error, now, str(error))
             return
+        self._cast_vote(step, plan, now)
         if search.leader is not None and search.leader not in plan.peers:
             commit.keep_calling_the_roll(now)
         for peer in plan.contacts(self._me):
@@ -324,6 +365,13 @@ class Participant:
                     commit.on_message(peer, message, now)
         if commit.decision is None:
             self._effects.append(events.StartReduce(plan))
+
+    def _cast_vote(self, step: _Step, plan: Plan, now: float) -> None:
+        if plan.is_partial or self._me not in (*plan.voters, *(step.request.voters or ())):
+            return
+        if positions := {seat.offer.claim.position for seat in plan.seats if seat.offer.claim}:
+            others = {seat.peer: seat.ticket for seat in plan.seats if seat.offer.claim and seat.peer != self._me}
+            self.voter.spend(CastVote(plan.round_id, best_of(positions), others), now)
 
     def _fail(self, error: AveragingError, now: float, reason: str = "") -> None:
         self._end_step(now, reason or f"{self._me} ran out of time")

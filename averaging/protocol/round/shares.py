@@ -18,6 +18,8 @@ def shares(offers: Sequence[Offer]) -> list[float]:
     """
     rates = _rates(offers)
     trainers = sum(offer.mode is not AveragingMode.AUX for offer in offers)
+    if trainers == 1 and any(offer.claim for offer in offers):  # the others only vote
+        return [float(offer.mode is not AveragingMode.AUX) for offer in offers]
     if trainers <= 2:  # a trainer's traffic does not grow with its share
         return _normalised(rates)
 

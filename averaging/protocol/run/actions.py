@@ -23,6 +23,11 @@ class AskIfDue:
 
 
 @dataclass(frozen=True)
+class CheckAdmission:
+    """Raise if the peers that this one has joined through will never let it in."""
+
+
+@dataclass(frozen=True)
 class StartRound:
     """Take a snapshot, complete the claim, and later report how the round ended."""
 
@@ -36,6 +41,9 @@ class StartRound:
     checks_weights: bool  # the claim needs a fingerprint
     checks_remainder: bool  # and that must cover the remainder
     is_awaited: bool  # training stands still until it ends
+    voters: tuple[str, ...] | None
+    needs_host: bool  # if none of those is left, the round must have a peer that accepts connections
+    last_resort: float | None  # seconds until it may go on without their quorum
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class ResizeRound:
 
 @dataclass(frozen=True)
 class EndSearch:
-    """If the round has no group yet, end it as if a leader had named these donors."""
+    """If the round has no group yet, end it as if a leader had named these donors. With none, it is stranded."""
 
     donors: tuple[str, ...]
 
@@ -67,6 +75,8 @@ class ApplyRound:
 @dataclass(frozen=True)
 class DropRound:
     """It was not applied, so the work in it belongs to the next."""
+
+    is_in_doubt: bool = False  # the others may have applied it
 
 
 @dataclass(frozen=True)
@@ -95,5 +105,5 @@ class Warn:
 
 RoundAction = StartRound | ResizeRound | EndSearch | CancelRound | ApplyRound | DropRound
 DownloadAction = StartDownload | DropDownload | InstallDownload
-Action = Wait | AskIfDue | Warn | RoundAction | DownloadAction
+Action = Wait | AskIfDue | CheckAdmission | Warn | RoundAction | DownloadAction
 Procedure = Generator[Action, bool, T]

@@ -1,15 +1,16 @@
 """How a peer that is behind gets level while the run goes on: a snapshot, and then the rounds since."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from averaging.errors import AveragingError, DismissedError, NoGroupError, SchemaMismatchError
+from averaging.errors import AveragingError, DismissedError, NoGroupError, OriginError, SchemaMismatchError
 from averaging.limits import MAX_DOWNLOADS, MAX_FRUITLESS_FETCHES
-from averaging.protocol.run import actions
+from averaging.protocol.run import actions, origins
 from averaging.protocol.run.actions import Procedure
+from averaging.protocol.run.contact import NO_ORGANISER
 from averaging.protocol.run.news import DownloadEnded, DownloadFailure, Fetched
 from averaging.protocol.run.positions import Position, best_of
-from averaging.protocol.run.progress import Progress
 from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
 from averaging.timeouts import (
@@ -19,11 +20,6 @@ from averaging.timeouts import (
     MAX_SIT_OUT_SECONDS,
     TOO_SLOW_SECONDS,
     WAITING_REPORT_SECONDS,
-)
-
-FOREIGN = (
-    "this state was saved under another run's name, and this run already has a model that is trained for {} steps. "
-    "Load the right file, or give the new run a name of its own"
 )
 
 
@@ -53,6 +49,7 @@ class _Chase:
     fruitless: int = 0  # fetches since the lag last shrank
     link_rate: float = NEVER
     is_too_slow: bool = False
+    is_outrun: bool = False  # a fetch was slow, so the run has probably moved on
     is_believed: bool = False  # the snapshot that is on its way
 
 
@@ -80,6 +77,10 @@ class CatchUp:
     def is_loading(self) -> bool:
         """It holds until `enter` ends, so two peers that enter at once cannot swap their models."""
         return self._chase is not None or not self._has_entered
+
+    @property
+    def is_chasing(self) -> bool:
+        return self._chase is not None and self._chase.is_outrun
 
     @property
     def has_replayed(self) -> bool:
@@ -131,10 +132,24 @@ class CatchUp:
         self.drift = Drift.NONE if self.drift is Drift.FOUND else self.drift
         self._loaded = Loaded.NOTHING
 
+    def wait_for_the_organiser(self) -> Procedure[None]:
+        """Only the organiser's side starts its run. A volunteer may join one that is under way through any member."""
+
+        def has_met() -> bool:
+            return self._known.contact.sees_organiser or any(
+                each.position.rounds for each in self._others.offers().values()
+            )
+
+        if self._known.rules.is_volunteer:
+            yield from self._wait_until(has_met, f"This peer cannot join the run yet, because {NO_ORGANISER}.")
+
     def enter(self) -> Procedure[None]:
         known = self._known
         if not (known.rules.may_start_run or (self._own.is_trained and not self._own.is_foreign)):
-            yield from self._wait_for_a_donor()
+            text = "No peer or keeper has this run's state, and with start_run=False this peer does not start it."
+            yield from self._wait_until(lambda: bool(self._others.offers()), text)
+        if objection := self.objection(self._own, is_entering=True):
+            raise OriginError(f"This peer cannot join: {objection}.")
         is_chosen = self._own.is_trained or self._own.is_loaded
         donors = self._others.donors(self._own) if is_chosen else self._others.donors()
         is_known = any(status.position == self._own for status in self._others.offers().values())
@@ -155,8 +170,8 @@ class CatchUp:
         self.is_away &= bool(donors)
         if not donors or self._is_sitting_out(donors):
             return False
-        if self._own.is_foreign and (steps := self.trained_steps_elsewhere()) is not None:
-            raise AveragingError(f"This peer cannot join: {FOREIGN.format(steps)}.")
+        if objection := self.objection(self._own, is_entering=False):
+            raise OriginError(f"This peer cannot join: {objection}.")
         chase = self._chase = _Chase(self._time_limit())
         try:
             while (yield from self._fetch_next(chase, deadline)) and self._known.now < deadline:
@@ -171,10 +186,9 @@ class CatchUp:
             self._sits_out_until = -NEVER
         return chase.has_loaded
 
-    def trained_steps_elsewhere(self) -> int | None:
-        """Return the steps of the best trained model that the run has on other peers, if it has one."""
-        positions = [status.position for status in self._others.offers().values()]
-        return max((each.steps for each in positions if each.is_trained and not each.is_foreign), default=None)
+    def objection(self, own: Position, *, is_entering: bool) -> str:
+        offered = (status.position for status in self._others.offers().values())
+        return origins.objection(own, offered, is_entering=is_entering, is_volunteer=self._known.rules.is_volunteer)
 
     @property
     def _own(self) -> Position:
@@ -192,18 +206,18 @@ class CatchUp:
         timeout = self._known.rules.timeout
         return NEVER if timeout is None else self._known.now + timeout
 
-    def _wait_for_a_donor(self) -> Procedure[None]:
+    def _wait_until(self, is_there: Callable[[], bool], text: str) -> Procedure[None]:
         known = self._known
         deadline = self._time_limit()
         report_at = known.now + WAITING_REPORT_SECONDS
-        text = "No peer or keeper has this run's state, and with start_run=False this peer does not start it."
-        while not self._others.offers():
+        while not is_there():
+            yield actions.CheckAdmission()
             if known.now >= deadline:
                 raise NoGroupError(f"{text} Check the run's name and the initial peers, or allow a longer timeout.")
             if known.now >= report_at:
                 report_at = NEVER
                 yield actions.Warn(f"{text} It waits for one.")
-            else:
+            elif not is_there():
                 yield actions.Wait(min(deadline, report_at))
 
     def _fetch_next(self, chase: _Chase, deadline: float) -> Procedure[bool]:
@@ -222,12 +236,14 @@ class CatchUp:
         end = yield from self._fetch(chase, donors, deadline)
         if isinstance(end, DownloadFailure):
             return (yield from self._on_failure(chase, end, donors, deadline))
+        chase.is_outrun |= end.position is None or self._known.now - began > APPROACH_SECONDS
         if end.position is None:
             self._loaded = Loaded.NOTHING
             chase.failures += 1
             chase.least_lag = NEVER
             self.problem = "the run moved on faster than this peer could load it"
             is_hopeless = end.run_rate > chase.link_rate and end.changing_bytes > chase.link_rate * APPROACH_SECONDS
+            is_hopeless &= chase.failures > 1  # a donor that is alone stands still once it knows
             return not self._is_too_slow(chase, end, is_hopeless) and chase.failures < MAX_DOWNLOADS
         seconds = self._known.now - began
         self.is_away = not (end.is_head and seconds <= APPROACH_SECONDS)
@@ -316,7 +332,7 @@ class CatchUp:
             self._loaded = Loaded.ROUNDS
         else:
             self._loaded = Loaded.TAIL if is_replay and had_replayed else Loaded.SNAPSHOT
-        if warning := _replacement(before, position):
+        if warning := origins.replacement(before, position):
             yield actions.Warn(warning)
         return fetched
 
@@ -324,10 +340,7 @@ class CatchUp:
         own = self._own
         if not (own.is_trained or own.is_loaded):
             return True
-        return best_of([own, position]) == position or (position.lineage, position.samples) == (
-            own.lineage,
-            own.samples,
-        )
+        return best_of([own, position]) == position or position.has_the_work_of(own)
 
     def _is_sitting_out(self, donors: list[str]) -> bool:
         """A run that is ending stands still, so any link can catch it."""
@@ -346,16 +359,3 @@ class CatchUp:
             f"This peer is behind the swarm and cannot load its state: {self.problem}. "
             f"It sits out of the rounds, and tries again in {seconds:.0f} s."
         )
-
-
-def _replacement(before: Progress, position: Position) -> str:
-    """Return a warning if weights that somebody cared about have given way to another history's."""
-    own = before.position
-    steps = max(own.steps, before.steps)
-    if position.descends_from(own) or not (steps or own.samples or own.is_loaded):
-        return ""
-    return (
-        f"This peer's weights, trained for {steps} steps, were replaced by those of another origin, trained for "
-        f"{position.steps} steps. To keep them instead, stop the other peers or choose another run name, and start "
-        "from your checkpoint with resume= or trained_steps=. Volunteers should pass start_run=False."
-    )

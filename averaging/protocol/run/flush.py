@@ -1,13 +1,15 @@
 """How a run ends on one model: each peer takes part in rounds, without training, until all the others flush too."""
 
-from averaging.errors import AveragingError, NoGroupError, RoundInDoubtError
+from collections.abc import Callable
+
+from averaging.errors import AveragingError, NoGroupError
 from averaging.limits import MAX_FAILED_ROUNDS
 from averaging.protocol.run import actions
 from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import Position, Status
 from averaging.protocol.wire.fields import NEVER
-from averaging.timeouts import CUT_OFF_SECONDS, KEEPER_START_SECONDS, LAST_COPY_SECONDS, WAITING_REPORT_SECONDS
+from averaging.timeouts import KEEPER_START_SECONDS, LAST_COPY_SECONDS, WAITING_REPORT_SECONDS
 
 MAX_NAMED = 4
 
@@ -51,35 +53,32 @@ def _final_rounds(history: History, deadline: float, needed: int) -> Procedure[N
         if 0 < groups < record.groups:  # the newest group has yet to be averaged
             finals = 0
         if finals >= needed and len({claim.remainder for claim in record.claims.values()}) == 1:
-            return (yield from _check_contact(history, len(record.claims)))
+            return
     raise AveragingError("flush() could not get all live peers into one round. The log says why.")
 
 
-def _check_contact(history: History, seated: int) -> Procedure[None]:
-    """Nobody can tell whether the others are gone or we are, so the side that is no majority speaks up."""
-    lost, history.known.others.lost = history.known.others.lost, {}
-    if len(lost) < seated:
-        return
-    text = (
-        f"flush() ended with {seated} peer(s), and has no contact with {len(lost)} that were training "
-        f"({', '.join(list(lost)[:MAX_NAMED])}). "
-        "If it is cut off from them, their model differs from this one, which is intact."
-    )
-    if sum(loss.is_silent and history.known.now - loss.time < CUT_OFF_SECONDS for loss in lost.values()) >= seated:
-        raise RoundInDoubtError(f"{text} Call flush() again once the link is back, or to end without them.")
-    yield actions.Warn(text)
+def hand_over(history: History) -> Procedure[None]:
+    """Before this peer leaves, have a keeper store the last round's state, unless a member that stays has it."""
+    own = history.to_share().position
+
+    def is_held() -> bool:
+        staying = (each for each in history.known.others.latest.values() if each.was_seated and not each.is_leaving)
+        return any(not own.is_after(each.position) and each.position.descends_from(own) for each in staying)
+
+    if own.rounds:
+        yield from _wait_for_keepers(history, NEVER, is_held)
 
 
-def _wait_for_keepers(history: History, deadline: float) -> Procedure[None]:
+def _wait_for_keepers(history: History, deadline: float, is_held: Callable[[], bool] = bool) -> Procedure[None]:
     """The process may exit next, and the final model is the one most worth keeping."""
-    own = history.known.progress.position
+    own = history.to_share().position
     began = history.known.now
     deadline = min(deadline, began + LAST_COPY_SECONDS)
     report_at = began + WAITING_REPORT_SECONDS
 
     def is_coming(status: Status | None) -> bool:
         """A keeper that has not begun by now has failed, or wants no such state."""
-        if status is None or (status.position.lineage, status.position.samples) == (own.lineage, own.samples):
+        if status is None or is_held() or status.position.is_after(own) or status.position.has_the_work_of(own):
             return False
         return status.is_copying or history.known.now < began + KEEPER_START_SECONDS
 
@@ -88,7 +87,7 @@ def _wait_for_keepers(history: History, deadline: float) -> Procedure[None]:
     ):
         if history.known.now >= report_at:
             report_at = NEVER
-            yield actions.Warn("flush() is waiting for the keeper to store the final model")
+            yield actions.Warn("This peer is waiting for the keeper to store the last model")
         else:
             ends = [deadline, report_at, began + KEEPER_START_SECONDS]
             yield actions.Wait(min(end for end in ends if end > history.known.now))

@@ -16,16 +16,22 @@ from averaging.errors import (
     DismissedError,
     NoGroupError,
     NonFiniteError,
+    OriginError,
+    RoundInDoubtError,
     SchemaMismatchError,
+    StrandedError,
     TooManyPeersError,
 )
-from averaging.limits import MAX_FAILED_ROUNDS, MAX_SKIPPED_STEPS, STATUSES_A_SECOND
+from averaging.limits import MAX_FAILED_ROUNDS, STATUSES_A_SECOND
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.run import actions, news
 from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.catch_up import CatchUp, Drift
+from averaging.protocol.run.contact import Contact
 from averaging.protocol.run.orders import NO_ORDER, Order
-from averaging.protocol.run.positions import Claim, RoundRecord, Status
+from averaging.protocol.run.outage import Outage
+from averaging.protocol.run.pace import Pace
+from averaging.protocol.run.positions import Claim, Position, RoundRecord, Status, best_of
 from averaging.protocol.run.progress import Progress, Rules
 from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
@@ -62,12 +68,16 @@ class View:
     members: frozenset[str]  # the others
     statuses: Mapping[str, Status]  # of those that have spoken
     is_seal_wanted: bool
+    outage: str  # why it can hold no round
 
 
 class History:
-    def __init__(self, rules: Rules, progress: Progress, now: float) -> None:
-        self.known = Situation(rules, progress, now)
+    def __init__(self, me: str, rules: Rules, progress: Progress, now: float) -> None:
+        self.known = Situation(rules, progress, now, Contact(me, rules))
+        self.outage = Outage(self.known)
+        self.pace = Pace(self.known)
         self.catch_up = CatchUp(self.known)
+        self._is_leaving = False
         self.insists_on_all = False  # a round must seat every peer that flushes or asks for one
         self.has_flushed = False
         self._heard_order = NO_ORDER  # the organiser's latest, which may be for another history
@@ -75,10 +85,8 @@ class History:
         self._round: _Round | None = None
         self._rounds_started = 0
         self._seniority = 0
-        self._samples = 0.0
-        self._period = 0.0
-        self._is_due = False
-        self._training_since = now
+        self._lent_at: Position | None = None  # where this peer has lent its vote
+        self._had_keeper = False
         self._posted: Status | None = None
         self._posted_at = -NEVER
 
@@ -95,10 +103,11 @@ class History:
             self.has_round,
             self.is_halted,
             self.catch_up.has_met_others,
-            self.straggler_wait,
+            self.pace.straggler_wait,
             frozenset(others.members),
             dict(others.latest),
             others.want_seal,
+            self.outage.problem if self.outage.is_on else "",
         )
 
     def _activity(self) -> Activity:
@@ -107,6 +116,8 @@ class History:
             return "joining"
         if state != "running":
             return state
+        if self.outage.is_on and not self.has_flushed:
+            return "cut off"
         if self.known.is_flushing or self.has_flushed:
             return "finished" if self.has_flushed else "finishing"
         return "behind" if self.catch_up.is_away else "training"
@@ -115,22 +126,31 @@ class History:
     def status(self) -> Status:
         return Status(
             self.to_share().position,
-            self._samples,
-            self._period,
+            self.pace.samples,
+            self.pace.period,
             is_loading=self.catch_up.is_loading,
             is_away=self.catch_up.is_away,
             wants_log=self.catch_up.wants_log,
-            is_in_round=self._round is not None and not self._round.is_over,
+            is_in_round=self._is_in_round,
             is_flushing=self.known.is_flushing,
             awaits_trainers=self.known.is_flushing
             and not all(self.known.others.latest[peer].is_flushing for peer in self.awaited()),
             has_flushed=self.has_flushed,
             has_stepped=self.known.progress.steps > 0,
             settings=self.known.rules.settings,
-            is_due=self._is_due and self._round is None,
-            steps=self._all_steps * self.known.rules.steps_at_own_pace,
+            is_due=self.pace.is_due and self._round is None,
+            steps=self.pace.all_steps * self.known.rules.steps_at_own_pace,
             wants_seal=self.catch_up.wants_seal,
+            is_chasing=self.catch_up.is_chasing,
+            is_leaving=self._is_leaving,
+            was_seated=self._seniority > 0 or self.known.rules.is_synchronous,
         )
+
+    @property
+    def _is_in_round(self) -> bool:
+        """It holds until the status shows where a committed round has led."""
+        pending = self._round
+        return bool(pending and (not pending.is_over or (isinstance(pending.end, RoundRecord) and not self.committed)))
 
     @property
     def is_halted(self) -> bool:
@@ -150,16 +170,35 @@ class History:
 
     @property
     def is_alone(self) -> bool:
-        return self._min_size() == 1 and not self.known.others.present
+        """Whether its rounds need no network."""
+        known = self.known
+        return (
+            self._min_size() == 1
+            and not known.others.present
+            and not self.has_lent_vote
+            and known.contact.decides_alone(known.electorate)
+        )
 
     @property
-    def straggler_wait(self) -> float:
-        return self.known.others.straggler_wait(self._period, self.known.rules.straggler_wait)
+    def has_lent_vote(self) -> bool:
+        """So a round may have been held without this peer."""
+        return self._lent_at is not None and not self.known.progress.position.is_after(self._lent_at)
+
+    def begin_to_leave(self) -> None:
+        self._is_leaving = True
+
+    def lend_vote(self, position: Position) -> bool:
+        """Return whether a leader may have this peer's vote for a round at `position`, which it will not sit in."""
+        own = self.to_share().position
+        if self._is_in_round or not position.keeps_up_with(best_of([own, position])):
+            return False
+        self._lent_at = position
+        return True
 
     def awaited(self) -> dict[str, float]:
         """Return the peers that have yet to flush, with the time at which each counts as stopped for good."""
         return self.known.others.yet_to_flush(
-            self.known.now, max(self.straggler_wait, FLUSH_STRAGGLER_WAITS * self.known.rules.straggler_wait)
+            self.known.now, max(self.pace.straggler_wait, FLUSH_STRAGGLER_WAITS * self.known.rules.straggler_wait)
         )
 
     def status_to_post(self, *, is_sign_of_life: bool) -> Status | None:
@@ -182,37 +221,12 @@ class History:
 
     def to_share(self) -> Progress:
         """A joiner replays a round that has committed. It owes one that has not, because the others wait there."""
+        progress = self.known.progress
         if record := self.committed:
-            return self.known.progress.after(record)
-        return replace(self.known.progress, owes_round=self.known.progress.owes_round or self.has_round)
-
-    def has_gathered(self, samples: float, target: float) -> bool:
-        self._samples = samples
-        return self._is_time(
-            samples + sum(each.samples for each in self.known.others.level_with(self.known.progress.position)) >= target
-        )
-
-    def has_trained_for(self, seconds: float) -> bool:
-        return self._is_time(self.known.now - self._training_since >= seconds)
-
-    def follow_the_fastest(self) -> int:
-        """Count the steps that another peer has taken beyond ours, and return how many that are."""
-        if not self.known.rules.steps_at_own_pace:
-            return 0
-        position = self.known.progress.position
-        fastest = max([position.steps, *(each.steps for each in self.known.others.level_with(position))])
-        skipped = max(0, min(MAX_SKIPPED_STEPS, fastest - self._all_steps))
-        self.known.progress = replace(self.known.progress, steps=self.known.progress.steps + skipped)
-        return skipped
-
-    @property
-    def _all_steps(self) -> int:
-        return self.known.progress.prior_steps + self.known.progress.steps
-
-    def _is_time(self, is_due: bool) -> bool:
-        self._is_due = is_due
-        is_called = is_due or self.known.others.are_calling(self.known.progress.position)
-        return is_called and self.known.others.are_ready(self.status, self.known.now - self.straggler_wait)
+            progress = progress.after(record)
+        else:
+            progress = replace(progress, owes_round=progress.owes_round or self.has_round)
+        return replace(progress, electorate=self.known.contact.remaining(progress.electorate))
 
     # News
 
@@ -220,10 +234,13 @@ class History:
         match event:
             case news.MemberUp() | news.MemberDown() | news.StatusHeard():
                 self.known.others.on_news(event, self.known.now)
+                self._had_keeper |= bool(self.known.others.keepers)
+            case news.Linked() | news.Unlinked() | news.Gone():
+                self.known.contact.on_news(event)
             case Order():
                 self._heard_order = event
             case news.BatchTrained(period):
-                self._period = period
+                self.pace.period = period
                 self.has_flushed = False
             case news.Stepped():
                 before = self.known.progress
@@ -241,10 +258,12 @@ class History:
                 self.catch_up.on_download_ended(event)
             case news.StateInstalled(progress):
                 self._on_installed(progress)
+        if not isinstance(event, news.StatusHeard | news.BatchTrained):
+            self.outage.update()
 
     def _on_applied(self, record: RoundRecord) -> None:
         if self._round and self._round.is_awaited:
-            self._training_since = self.known.now
+            self.pace.restart_clock()
         self._round = None
         self.known.progress = self.known.progress.after(record)
         self._carried_serial = max(self._carried_serial, record.order.serial)
@@ -253,7 +272,8 @@ class History:
             self.known.others.lost.clear()
         self.known.has_been_seated |= len(record.claims) > 1
         self._seniority += 1
-        self._samples = 0.0
+        self._lent_at = None
+        self.pace.on_moved(record)
 
     def _on_installed(self, progress: Progress) -> None:
         self.catch_up.on_installed()
@@ -261,14 +281,14 @@ class History:
         self._carried_serial = progress.order.serial
         self._round = None
         self._seniority = 0
-        self._samples = 0.0
-        self._is_due = False
-        self._training_since = self.known.now
+        self.pace.on_moved(None)
+        self.pace.on_round_started()
 
     # Procedures
 
     def enter(self) -> Procedure[None]:
         """Join the run, and take the model of whoever is already there."""
+        yield from self.catch_up.wait_for_the_organiser()
         deadline = self.known.now + FIRST_STATUS_SECONDS
         while not self.known.others.have_all_spoken and self.known.now < deadline:
             yield actions.Wait(deadline)
@@ -279,7 +299,7 @@ class History:
         ):
             raise SchemaMismatchError(f"This peer cannot join the run: {next(iter(unlike.values()))}.")
         yield from self.catch_up.enter()
-        self._training_since = self.known.now
+        self.pace.restart_clock()
 
     def obey(self) -> Procedure[bool]:
         """Wait while the run is paused, and return whether it is stopped.
@@ -297,7 +317,7 @@ class History:
             else:
                 has_said = True
                 yield actions.Warn(f"The organiser has paused the run at step {self.known.progress.steps}.")
-            self._training_since = self.known.now
+            self.pace.restart_clock()
         return False
 
     def synchronous_step(self) -> Procedure[None]:
@@ -313,13 +333,17 @@ class History:
             if self._round and age >= least_delay and (self._round.is_over or age >= most_delay):
                 yield from self._finish_round(NEVER)
             if self._round:
-                return (yield from self._end_search_if_behind())
+                return (yield from self._end_search_if_futile())
             yield from self.catch_up.run()
             if self.catch_up.donors() or self.is_halted:
                 return
             if not (self.known.progress.owes_round or (yield actions.AskIfDue())):
                 return
-            if most_delay == 0 or (least_delay == 0 and self.is_alone):
+            if self.outage.is_on or self.known.now < self.pace.holds_back_until():
+                self.pace.note_due()
+                self.known.progress = replace(self.known.progress, owes_round=True)
+                yield from self.outage.say_so()
+            elif most_delay == 0 or (least_delay == 0 and self.is_alone):
                 yield from self.hold_round()
             else:
                 yield from self.start_round()
@@ -341,8 +365,12 @@ class History:
                 has_loaded = yield from self.catch_up.run(deadline)
                 if self.catch_up.donors() and has_loaded and self.known.is_flushing:
                     continue  # the run is about to stand still
-                if self.catch_up.donors() or self.is_halted:
+                if self.catch_up.donors() or self.is_halted or (self.outage.can_train_on and self.outage.is_on):
                     return None
+                while self.known.rules.is_synchronous and self.known.now < (
+                    until := min(deadline, self.pace.holds_back_until())
+                ):
+                    yield actions.Wait(until)
                 yield from self.start_round(deadline, compares_all=compares_all, is_awaited=True)
             try:
                 if record := (yield from self._finish_round(NEVER)):
@@ -365,31 +393,34 @@ class History:
         )
         claim = Claim(
             position,
-            steps=self._all_steps + self.known.rules.is_synchronous,
+            steps=self.pace.all_steps + self.known.rules.is_synchronous,
             seniority=self._seniority,
             has_been_seated=self.known.has_been_seated,
             needs_one_group=self.known.rules.needs_one_group,
             is_flushing=self.known.is_flushing,
             was_repaired=self.catch_up.drift is Drift.REPAIRED,
             order=self._new_order,
+            periods=self.pace.note_due(),
         )
         self._rounds_started += 1
         self._round = _Round(self._rounds_started, self._min_size(), is_awaited)
-        self._is_due = False
-        self._training_since = self.known.now
+        self.pace.on_round_started()
         self.catch_up.on_round_started()
         try:
             yield actions.StartRound(
                 self._round.number,
                 claim,
                 dataclasses.replace(self._topology, least=self._round.min_size),
-                self.straggler_wait,
+                self.pace.straggler_wait,
                 self.known.rules.timeout if deadline == NEVER else max(0.0, deadline - self.known.now),
                 frozenset(self.known.others.unfit),
                 self.is_alone,
                 checks_weights=(is_check_due and self.known.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
                 is_awaited=is_awaited,
+                voters=self.known.electorate.voters,
+                needs_host=self.known.contact.needs_host(self.known.electorate),
+                last_resort=self.outage.last_resort,
             )
         except BaseException:  # the trainer could not start it
             self._round = None
@@ -401,12 +432,13 @@ class History:
         pending = self._round
         assert pending is not None
         while not pending.is_over and self.known.now < deadline:
-            yield from self._end_search_if_behind()
+            yield from self._end_search_if_futile()
             while pending.min_size != self._min_size():
                 pending.min_size = self._min_size()
                 yield actions.ResizeRound(pending.min_size)
             if not pending.is_over:
-                yield actions.Wait(deadline)
+                begins_at = self.outage.begins_at
+                yield actions.Wait(min(deadline, begins_at) if begins_at > self.known.now else deadline)
         if not pending.is_over:
             yield actions.CancelRound()
         while not pending.is_over:
@@ -414,25 +446,38 @@ class History:
         try:
             if isinstance(pending.end, RoundRecord):
                 yield actions.ApplyRound(pending.end)
+                yield from self._remark_on(pending.end)
                 return pending.end
         finally:
             self._round = None
-        self._samples = 0.0
-        yield actions.DropRound()
+        self.pace.samples = 0.0
+        yield actions.DropRound(is_in_doubt=pending.end is None or isinstance(pending.end, RoundInDoubtError))
         if isinstance(pending.end, DismissedError):
             yield from self._on_dismissed(pending.end)
-        elif pending.end:
+        elif pending.end and not isinstance(pending.end, StrandedError):
             raise pending.end
         self.known.progress = replace(self.known.progress, owes_round=True)
         return None
 
-    def _end_search_if_behind(self) -> Procedure[None]:
-        if (
-            self._round
-            and not self._round.is_over
-            and (ahead := self.known.others.ahead_of(self.known.progress.position))
-        ):
+    def _remark_on(self, record: RoundRecord) -> Procedure[None]:
+        if record.outranks:
+            yield actions.Warn(
+                f"The run has gone on from step {record.position.steps} without peers that are out of reach. "
+                "If they hold later rounds, one side's state will be set aside when they return."
+            )
+        if self._had_keeper and not self.known.others.keepers:
+            self._had_keeper = False
+            yield actions.Warn("This peer has lost the run's keeper, so the run may not be backed up any more.")
+
+    def _end_search_if_futile(self) -> Procedure[None]:
+        if not self._round or self._round.is_over:
+            return
+        if ahead := self.known.others.ahead_of(self.known.progress.position):
             yield actions.EndSearch(tuple(ahead))
+        elif self.outage.is_on:
+            yield from self.outage.say_so()
+            if self.outage.can_train_on:
+                yield actions.EndSearch(())
 
     def _on_dismissed(self, dismissal: DismissedError) -> Procedure[None]:
         if not dismissal.donors:
@@ -456,6 +501,6 @@ class History:
 
 def _tolerate(error: AveragingError) -> Procedure[None]:
     """Let training go on after a failed round, unless no later round could work."""
-    if isinstance(error, SchemaMismatchError | NonFiniteError | TooManyPeersError):
+    if isinstance(error, SchemaMismatchError | NonFiniteError | OriginError | TooManyPeersError):
         raise error
     yield actions.Warn(f"A round failed, and this peer keeps its work for the next one: {error}")

@@ -18,7 +18,29 @@ class MemberUp:
 class MemberDown:
     peer: str
     has_left: bool  # with a goodbye
-    is_silent: bool
+
+
+@dataclass(frozen=True)
+class Linked:
+    """There is a link to it, and not only a relay, so rounds can be held with it."""
+
+    peer: str
+    is_assistant: bool
+    can_vote: bool
+    is_organisers: bool
+    is_dialable: bool  # this peer itself, as it has told the other
+
+
+@dataclass(frozen=True)
+class Unlinked:
+    peer: str
+
+
+@dataclass(frozen=True)
+class Gone:
+    """It has not only lost its link."""
+
+    peer: str
 
 
 @dataclass(frozen=True)
@@ -86,7 +108,7 @@ class StateInstalled:
     progress: Progress
 
 
-Gossip = MemberUp | MemberDown | StatusHeard
+Gossip = MemberUp | MemberDown | StatusHeard | Linked | Unlinked | Gone
 News = (
     Gossip | Order | BatchTrained | Stepped | RoundEnded | RoundApplied | DonorBelieved | DownloadEnded | StateInstalled
 )

@@ -20,6 +20,9 @@ class Order(Struct, frozen=True, array_like=True):
     state: RunState = "running"
     serial: Count = 0
     signature: Hex = ""
+    generation: Count = 0  # that the last rollback began
+    copy: Hex = ""  # the label of the position that it went back to
+    step: Count = 0  # of that position
 
 
 NO_ORDER = Order()

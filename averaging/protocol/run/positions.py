@@ -1,6 +1,8 @@
-"""Where an attached peer stands in its run's history, and the rule for whose model goes on."""
+"""Where an attached peer stands in its run's history, and which of two states is the later."""
 
 import collections
+import hashlib
+import statistics
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,11 +10,20 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from averaging.limits import MAX_LAG, MAX_OPTIONS_BYTES
+from averaging.limits import MAX_BREAKS, MAX_LAG, MAX_OPTIONS_BYTES
+from averaging.protocol.run.electorate import NOBODY_YET, Electorate
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.wire.fields import Amount, Count, Digest, Name, PeerName
 
 MOST_SAMPLES = 1e308  # so that a sum stays an Amount
+CHECKSUM_BYTES = 16  # with which each fingerprint begins
+
+
+class Break(Struct, frozen=True, array_like=True):
+    """A place where a run went on without rounds that may have been committed, because their holders were lost."""
+
+    rounds: Count  # that it went on from
+    outranks: Count  # a state that has no more rounds than this gives way. One with more had a quorum after all.
 
 
 class Position(Struct, frozen=True, array_like=True):
@@ -25,6 +36,9 @@ class Position(Struct, frozen=True, array_like=True):
     steps: Count = 0  # of the optimizer, up to the last round. A plain checkpoint has these too.
     is_loaded: bool = False  # the user chose these weights, and no round has trained them yet
     is_foreign: bool = False  # the same, and they were saved under another run's name
+    is_declared: bool = False  # its history began from weights that the user has declared as trained
+    generation: Count = 0  # each rollback raises it
+    breaks: Annotated[tuple[Break, ...], Meta(max_length=MAX_BREAKS)] = ()
 
     @property
     def lineage(self) -> bytes:
@@ -35,27 +49,65 @@ class Position(Struct, frozen=True, array_like=True):
     def is_trained(self) -> bool:
         return bool(self.steps or self.samples)
 
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Of two positions with one origin, the later has the higher rank."""
+        return self.generation, *(each.outranks for each in self.breaks), self.rounds
+
+    @property
+    def label(self) -> str:
+        """A short name for this very point."""
+        return hashlib.sha256(self.id + repr(self.rank).encode()).hexdigest()[:16]
+
+    def is_after(self, other: "Position") -> bool:
+        return self.descends_from(other) and self.rank > other.rank
+
+    def has_the_work_of(self, other: "Position") -> bool:
+        """They differ at most by rounds that brought no samples."""
+        return (self.lineage, self.rank[:-1], self.samples) == (other.lineage, other.rank[:-1], other.samples)
+
+    def abandons(self, other: "Position") -> bool:
+        """Return whether `other` has trained rounds that did not lead here, and that no rollback has undone."""
+        if not (other.rounds and other.samples) or (self.descends_from(other) and self.generation > other.generation):
+            return False
+        new = [each for each in self.breaks if each not in other.breaks]
+        has_lost_its_side = any(each not in self.breaks for each in other.breaks[-1:])
+        return not self.descends_from(other) or has_lost_its_side or (bool(new) and new[0].rounds < other.rounds)
+
     def descends_from(self, other: "Position") -> bool:
         return self.lineage == other.lineage or (not other.origin and self.origin[:8] == other.id[:8])
 
     def keeps_up_with(self, best: "Position") -> bool:
         """Peers that average in small groups keep one id, and are never at quite the same point."""
-        return self == best or (self.id == best.id and best.rounds > 0 and best.rounds - self.rounds <= MAX_LAG)
+        is_same_line = self.id == best.id and self.rank[:-1] == best.rank[:-1]
+        return self == best or (is_same_line and best.rounds > 0 and best.rounds - self.rounds <= MAX_LAG)
 
 
 def best_of(positions: Iterable[Position]) -> Position:
-    """Within one origin, more samples win. Between origins, samples may be of any size, so steps come first."""
+    """Return the latest. Only runs that began out of each other's sight have several origins to choose from."""
     heads = {each.lineage: each for each in sorted(dict.fromkeys(positions), key=_key_within_origin)}
     return max(heads.values(), key=_key_between_origins)
 
 
 def _key_within_origin(each: Position) -> tuple[object, ...]:
-    return each.samples, each.rounds, each.id, each.steps, each.is_loaded, not each.is_foreign
+    is_chosen = each.is_loaded != bool(each.rounds)  # bare weights give way to the same with the optimizer's state
+    return each.rank, each.samples, is_chosen, each.id, each.steps, each.is_declared, not each.is_foreign
 
 
 def _key_between_origins(each: Position) -> tuple[object, ...]:
     is_this_run = each.is_trained and not each.is_foreign
-    return is_this_run, each.steps, each.samples, each.is_loaded, each.rounds, each.id, each.origin
+    is_under_way = is_this_run and each.rounds > 0
+    return (
+        is_under_way,
+        is_this_run,
+        each.is_declared,
+        each.steps,
+        each.samples,
+        each.is_loaded,
+        each.rounds,
+        each.id,
+        each.origin,
+    )
 
 
 class Status(Struct, frozen=True, array_like=True):
@@ -77,11 +129,14 @@ class Status(Struct, frozen=True, array_like=True):
     is_due: bool = False  # it is time for a round, and it only trains on until the slower peers are ready
     steps: Count = 0  # behind its weights, where peers step at their own pace
     wants_seal: bool = False  # of the state at each position, because it is about to check a snapshot
+    is_chasing: bool = False  # it has a snapshot, or had one, and the run has moved on since
+    is_leaving: bool = False
+    was_seated: bool = False  # in the round that led to its position, so it has that round's common state
 
 
-def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int]:
+def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int, int]:
     """For those who download without knowing the history. Of equals, a trainer has the log of the rounds to come."""
-    return (0, 0) if status.is_loading else (status.position.steps, 1 + (not is_keeper))
+    return (0, 0, 0) if status.is_loading else (status.position.generation, status.position.steps, 1 + (not is_keeper))
 
 
 class Claim(Struct, frozen=True, array_like=True):
@@ -104,6 +159,7 @@ class Claim(Struct, frozen=True, array_like=True):
     new_samples: Amount = 0.0  # that no earlier round has brought. A round of one fragment weighs by more.
     has_bad_loss: bool = False  # which its metrics leave out
     order: Order | None = None  # that it has heard of, and that no round has carried yet
+    periods: Amount = 1.0  # of training since its last round, which an outage stretches
 
 
 @dataclass(frozen=True)
@@ -116,10 +172,16 @@ class RoundRecord:
     is_partial: bool = False
     earned: tuple[tuple[str, float], ...] = ()  # samples, by name
     order: Order = NO_ORDER  # the latest that a member has shown, and that the organiser has signed
+    electorate: Electorate = NOBODY_YET  # for the next position
+    outranks: int = 0  # the rounds that it has given up, if it makes a break
 
     @property
     def arithmetics(self) -> set[str]:
         return {claim.arithmetic for claim in self.claims.values()}
+
+    @property
+    def periods(self) -> float:
+        return max(1.0, statistics.median(claim.periods for claim in self.claims.values()))
 
     @property
     def groups(self) -> int:
@@ -134,10 +196,13 @@ class RoundRecord:
         makes_origin = not self.is_partial and (self.samples or start.is_trained)
         origin = start.origin or (start.id[:8] + self.digest[:8] if makes_origin else b"")
         steps = max(claim.position.steps for claim in self.claims.values())
+        breaks = (*start.breaks, Break(start.rounds, self.outranks))[-MAX_BREAKS:] if self.outranks else start.breaks
+        moved = replace(start, rounds=start.rounds + 1, id=name, origin=origin, steps=steps, breaks=breaks)
         if not self.samples:
-            return replace(start, rounds=start.rounds + 1, id=name, origin=origin, steps=steps)
+            return moved
         steps = max(steps, *(claim.steps for claim in self.claims.values()))
-        return Position(min(start.samples + self.samples, MOST_SAMPLES), start.rounds + 1, name, origin, steps)
+        samples = min(start.samples + self.samples, MOST_SAMPLES)
+        return replace(moved, samples=samples, steps=steps, is_loaded=False, is_foreign=False)
 
 
 def in_step(claims: Mapping[str, Claim], non_finite: Collection[str] = ()) -> list[str]:
@@ -145,7 +210,9 @@ def in_step(claims: Mapping[str, Claim], non_finite: Collection[str] = ()) -> li
     best = best_of(claim.position for claim in claims.values())
     level = {peer: each for peer, each in claims.items() if each.position.keeps_up_with(best)}
     checked = {peer: each for peer, each in level.items() if each.fingerprint and each.position == best}
-    votes = collections.Counter(each.fingerprint for peer, each in checked.items() if peer not in non_finite)
-    ranked = [(votes[each.fingerprint], each.seniority, each.fingerprint) for each in checked.values()]
+    width = min((len(each.fingerprint) for each in checked.values()), default=0)  # some may cover the remainder too
+    prints = {peer: each.fingerprint[: max(CHECKSUM_BYTES, width)] for peer, each in checked.items()}
+    votes = collections.Counter(each for peer, each in prints.items() if peer not in non_finite)
+    ranked = [(votes[prints[peer]], each.seniority, prints[peer]) for peer, each in checked.items()]
     winner = max(ranked)[-1] if ranked else b""
-    return [peer for peer, each in level.items() if peer not in checked or each.fingerprint == winner]
+    return [peer for peer in level if prints.get(peer, winner) == winner]

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.structs import asdict, astuple, replace
 
 from averaging.limits import MAX_CHECK_INTERVAL, UNLIKE_CHECK_INTERVAL
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.credit import Credit, credited
+from averaging.protocol.run.electorate import NOBODY_YET, Electorate
 from averaging.protocol.run.orders import NO_ORDER, Order, latest_of
 from averaging.protocol.run.positions import Position, RoundRecord
 from averaging.protocol.wire.fields import Count
@@ -23,6 +24,9 @@ class Rules:
     straggler_wait: float = 5.0  # the least
     timeout: float | None = None
     may_start_run: bool = True
+    declares_weights: bool = True  # by `trained_steps`, which otherwise only says where a restart was
+    has_organiser: bool = False
+    is_volunteer: bool = False  # it holds an invitation, and not the organiser's key
     needs_one_group: bool = True
     is_synchronous: bool = False  # the weights should be the same everywhere after every round
     steps_at_own_pace: bool = False  # so each peer counts the steps of the fastest
@@ -42,6 +46,7 @@ class Progress(Struct, frozen=True):
     groups: Count = 0  # of parameters, that rounds average. One more counts once all have added it. 0 is all.
     credit: Credit = {}
     order: Order = NO_ORDER  # in force
+    electorate: Electorate = NOBODY_YET
 
     def after(self, record: RoundRecord) -> "Progress":
         moved = replace(
@@ -51,14 +56,18 @@ class Progress(Struct, frozen=True):
             groups=max(self.groups, record.groups),
             credit=credited(self.credit, record.earned),
             order=latest_of([self.order, record.order]),
+            electorate=record.electorate,
         )
         return _with_next_check(moved, record)
 
 
 def progress_entries(progress: Progress) -> dict[str, Any]:
     """Return it as a saved state holds it."""
-    counters: dict[str, Any] = asdict(progress) | {"order": list(astuple(progress.order))}
-    position = [each.hex() if isinstance(each, bytes) else each for each in astuple(counters.pop("position"))]
+    counters: dict[str, Any] = asdict(progress)
+    counters |= {key: to_builtins(counters[key]) for key in ("order", "electorate")}
+    position = [
+        each.hex() if isinstance(each, bytes) else to_builtins(each) for each in astuple(counters.pop("position"))
+    ]
     return {"position": position, "step": counters.pop("steps"), "counters": counters}
 
 

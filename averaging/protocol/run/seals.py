@@ -14,11 +14,15 @@ class Verdict(enum.Enum):
     UNCONFIRMED = "too few members could confirm its state"
 
 
-def verdict_on(offered: Sequence[bytes], testimonies: Collection[Testimony]) -> Verdict:
-    """The donor counts as one witness. Where replicas round differently, no digest has a majority to refute it."""
+def verdict_on(offered: Sequence[bytes], testimonies: Collection[Testimony], *, is_vouched: bool = False) -> Verdict:
+    """The donor counts as one witness. Where replicas round differently, no digest has a majority to refute it.
+
+    :param is_vouched: the organiser's server has confirmed the round that led there.
+    """
     witnesses = [each for each in testimonies if each.knows_position is not None]
     knowing = [each for each in witnesses if each.knows_position]
-    if len(witnesses) - len(knowing) >= 2 * (len(knowing) + 1):  # a few laggards do not know a true one either
+    # A few laggards do not know a true one either.
+    if len(witnesses) - len(knowing) >= 2 * (len(knowing) + 1) and not is_vouched:
         return Verdict.INVENTED
     signed = [offered, *(each.digests for each in knowing if len(each.digests) == len(offered))]
     for part in zip(*signed, strict=True):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from averaging.protocol.run.contact import Contact
+from averaging.protocol.run.electorate import Electorate
 from averaging.protocol.run.progress import Progress, Rules
 from averaging.protocol.run.statuses import Statuses
 
@@ -11,6 +13,12 @@ class Situation:
     rules: Rules
     progress: Progress
     now: float
+    contact: Contact
     others: Statuses = field(default_factory=Statuses)
     is_flushing: bool = False
     has_been_seated: bool = False  # with others
+
+    @property
+    def electorate(self) -> Electorate:
+        """Who must agree to this peer's next round."""
+        return self.contact.remaining(self.progress.electorate, self.others.unfit)

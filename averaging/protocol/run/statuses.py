@@ -1,7 +1,6 @@
 """What the other members of a run have last said, and what follows from it."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from averaging.limits import MAX_LINKED_PEERS
 from averaging.protocol.run.news import Gossip, MemberDown, MemberUp, StatusHeard
@@ -13,13 +12,6 @@ SLOWER = 1.5  # a peer that takes this many times as long is worth another batch
 JOINING = "the other peers are still loading the run's state"
 
 
-class Loss(NamedTuple):
-    """A member that vanished in the middle of the run."""
-
-    time: float
-    is_silent: bool  # otherwise its connection closed, as when a process dies
-
-
 class Statuses:
     def __init__(self) -> None:
         self.members: set[str] = set()
@@ -28,7 +20,7 @@ class Statuses:
         self.heard_at: dict[str, float] = {}
         self.unfit: set[str] = set()  # their state does not suit this peer, so we go on without them
         self._distrusted: set[str] = set()  # of those, the ones that claim a history which nobody else has seen
-        self.lost: dict[str, Loss] = {}
+        self.lost: set[str] = set()  # members that vanished in the middle of the run
         self.vanished: set[str] = set()  # the peers that last went without a goodbye, keepers included
         self._log_wanted_until = -NEVER
 
@@ -36,25 +28,25 @@ class Statuses:
         match news:
             case MemberUp(peer, is_keeper):
                 self._on_up(peer, is_keeper)
-            case MemberDown(peer, has_left, is_silent):
-                self._on_down(peer, now, has_left, is_silent)
+            case MemberDown(peer, has_left):
+                self._on_down(peer, now, has_left)
             case StatusHeard(peer, status):
                 self._on_status(peer, status, now)
 
     def _on_up(self, peer: str, is_keeper: bool) -> None:
-        self.lost.pop(peer, None)
+        self.lost.discard(peer)
         self.vanished.discard(peer)
         if is_keeper:
             self.keepers[peer] = None
         else:
             self.members.add(peer)
 
-    def _on_down(self, peer: str, now: float, has_left: bool, is_silent: bool) -> None:
+    def _on_down(self, peer: str, now: float, has_left: bool) -> None:
         status = self.latest.pop(peer, None)
         if status and status.wants_log and not has_left:
             self._log_wanted_until = now + LEASE_SECONDS  # it may come back for the rest of its download
         if status and not (has_left or status.has_flushed or status.is_away) and len(self.lost) < MAX_LINKED_PEERS:
-            self.lost[peer] = Loss(now, is_silent)
+            self.lost.add(peer)
         if not has_left:
             self.vanished = {*list(self.vanished)[1 - MAX_LINKED_PEERS :], peer}
         self.members.discard(peer)
@@ -126,6 +118,11 @@ class Statuses:
     def ahead_of(self, position: Position) -> list[str]:
         return [peer for peer, status in self.donors(position).items() if not position.keeps_up_with(status.position)]
 
+    def is_chased(self, *, costs_training: bool) -> bool:
+        """Return whether a member is catching up. Where waiting is dear, only one that has been outrun counts."""
+        others = (status for peer, status in self.latest.items() if peer not in self.unfit)
+        return any(each.is_chasing if costs_training else each.is_loading and each.wants_log for each in others)
+
     def wanting_a_round(self) -> set[str]:
         return {peer for peer, each in self.latest.items() if each.is_flushing or each.is_in_round} - self.unfit
 
@@ -153,14 +150,14 @@ class Statuses:
     def are_calling(self, own: Position) -> bool:
         return any((each.is_in_round or each.is_due) and not each.is_flushing for each in self.level_with(own))
 
-    def are_ready(self, own: Status, heard_since: float) -> bool:
+    def are_ready(self, own_period: float, heard_since: float) -> bool:
         # Instead of waiting for a slower peer to finish its batch, we add more of our own.
         busy = [
             status
             for peer, status in self.latest.items()
             if self.heard_at[peer] > heard_since and not (status.is_in_round or status.is_flushing or status.is_away)
         ]
-        return not any(status.period > SLOWER * own.period for status in busy)
+        return not any(status.period > SLOWER * own_period for status in busy)
 
     def why_absent(self) -> str:
         """Return why no other member was in a round, or an empty string if there is none."""

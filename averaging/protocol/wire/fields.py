@@ -8,6 +8,7 @@ from msgspec import Meta
 from averaging.limits import MAX_LINKED_PEERS, MAX_MEMBERS, MAX_NAME, MAX_PEER_NAME, MAX_REASON, MAX_TENSORS
 
 NEVER = float("inf")
+MOST_COUNT = (1 << 62) - 1
 
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Digest = Annotated[bytes, Meta(max_length=32)]

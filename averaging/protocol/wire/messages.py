@@ -17,7 +17,8 @@ from averaging.limits import (
     MAX_TEMPLATE_BYTES,
     MAX_TENSORS,
 )
-from averaging.protocol.run.positions import Claim, Status
+from averaging.protocol.run.electorate import Voters
+from averaging.protocol.run.positions import Claim, Position, Status
 from averaging.protocol.wire.fields import Amount, Count, Digest, GroupSize, Id, Name, Peers, Reason, Schema
 
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
@@ -133,6 +134,17 @@ class Decline(Message, frozen=True, tag="decline"):
     reason: Reason
 
 
+class Vote(Struct, frozen=True, array_like=True):
+    """What a peer knows of who must agree to the coming round, and whether it may agree itself."""
+
+    voters: Voters | None = None  # of its last round, less those that it knows are gone
+    spent_at: Position | None = None  # it has voted for a round there, which may have been committed
+    is_free: bool = True  # nobody is left who may have applied that round, so it can vote there again
+    gives_up: bool = False  # only because some of them are lost
+    is_held: bool = False  # the state at that position, by a member that is in sight
+    needs_host: bool = False  # if no voter is left, the group must have a peer that accepts connections
+
+
 class Join(Message, frozen=True, tag="join"):
     """I follow you until you send a plan or release me."""
 
@@ -144,12 +156,28 @@ class Join(Message, frozen=True, tag="join"):
     patience: Amount | None  # seconds that I can spare for stragglers
     linked: Peers
     straggler_wait: Amount = 0.0
+    vote: Vote = Vote()
+    last_resort: Amount | None = None  # seconds until I would go on without a quorum
 
 
 class Relink(Message, frozen=True, tag="relink"):
-    """The peers that I have a link to have changed since my Join."""
+    """The peers that I have a link to, or my vote, have changed since my Join."""
 
     linked: Peers
+    vote: Vote = Vote()
+
+
+class AskVote(Message, frozen=True, tag="ask-vote"):
+    """You are a voter, and have not come. Lend me your vote for a round of these trainers, with these tickets."""
+
+    ticket: Id
+    position: Position
+    members: Annotated[dict[Name, Id], Meta(max_length=MAX_SEATS)]
+
+
+class LendVote(Message, frozen=True, tag="lend-vote"):
+    ticket: Id
+    members: Digest  # a hash of those that it is for
 
 
 class Release(Message, frozen=True, tag="release"):
@@ -176,6 +204,8 @@ class Plan(RoundMessage, frozen=True, tag="plan"):
     seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
     is_partial: bool = False  # other groups of the swarm average beside this one
     hubs: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_HUBS)] = ()  # from the next round on
+    outranks: Count = 0  # the rounds that it gives up, if it makes a break in the history
+    all_voters: Voters = ()  # of all the groups, if it is partial
 
     @property
     def peers(self) -> list[str]:
@@ -245,5 +275,7 @@ class Unknown(RoundMessage, frozen=True, tag="unknown"):
     """I have forgotten that round, which is not to say that it was aborted."""
 
 
-MatchMessage = Announce | Notice | Withdraw | Describe | Decline | Join | Relink | Release | Dismiss | Plan
+MatchMessage = (
+    Announce | Notice | Withdraw | Describe | Decline | Join | Relink | AskVote | LendVote | Release | Dismiss | Plan
+)
 CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

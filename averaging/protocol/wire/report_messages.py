@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from averaging.limits import MAX_DEPARTURES, MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
+from averaging.limits import MAX_DEPARTURES, MAX_KEPT_COPIES, MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
 from averaging.protocol.run.credit import Credit
-from averaging.protocol.run.orders import NO_ORDER, Order
+from averaging.protocol.run.orders import NO_ORDER, Hex, Order
 from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.fields import Count, Digest, Name, PeerName
 from averaging.protocol.wire.messages import AveragingMode, Message
@@ -15,7 +15,7 @@ Figure = Annotated[float, Meta(ge=0, le=1e18)]  # small enough to add up
 Loss = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Cause = Annotated[str, Meta(max_length=MAX_NOTE_REASON)]
 Share = Annotated[float, Meta(ge=0, le=1)]
-Activity = Literal["joining", "behind", "training", "paused", "stopped", "finishing", "finished"]
+Activity = Literal["joining", "behind", "cut off", "training", "paused", "stopped", "finishing", "finished"]
 
 
 class Note(Struct, frozen=True, array_like=True):
@@ -37,6 +37,9 @@ class Copy(Struct, frozen=True, array_like=True):
     step: Count | None
     age: Figure | None
     problem: Cause  # why its last try brought no newer one
+    every: Figure = 0.0  # seconds between two copies
+    unreadable: Cause = ""  # names the files that it has passed over
+    line: Annotated[tuple[tuple[Count, Hex], ...], Meta(max_length=MAX_KEPT_COPIES)] = ()  # steps, with labels
 
 
 class RunReport(Struct, frozen=True, array_like=True):

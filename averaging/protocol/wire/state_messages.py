@@ -38,7 +38,7 @@ class Priority(StateMessage, frozen=True, tag="priority"):
     """Joiners prefer the highest priority, and among equals the most progress."""
 
     priority: Finite
-    progress: tuple[Count, Count]
+    progress: Annotated[tuple[Count, ...], Meta(max_length=3)]
 
 
 class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
@@ -46,6 +46,7 @@ class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
 
     after: Position | None = None  # I want the rounds since then, and not the whole state
     begun: Digest = b""  # the snapshot that I have a part of, in case you still hold it
+    is_common: bool = False  # I want it as the last round left it, without your own steps since
 
 
 class SnapshotTaken(StateMessage, frozen=True, tag="snapshot-taken"):
@@ -78,6 +79,7 @@ class AskSeal(StateMessage, frozen=True, tag="ask-seal"):
     position: Position
     has_state: bool
     rounds: Annotated[int, Meta(ge=0, le=MAX_SEALS)]
+    end: Position | None = None  # where they lead
 
 
 class Testimony(Struct, frozen=True, array_like=True):

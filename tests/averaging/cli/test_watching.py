@@ -10,14 +10,24 @@ import torch
 
 from averaging import SyncGradients
 from averaging.roles.helper import Helper
-from averaging.watching import backup
 from averaging.watching.watcher import Watcher
 from peers import Node
 from peers.admission import access, handshake
 from peers.discovery import reach
 from tests.averaging.cli.tools import invoke, start
 from tests.conftest import Run
-from tests.helpers import PATIENCE, all_same, driver_of, eventually, loss_of, roster_of, small_model, step_all, together
+from tests.helpers import (
+    PATIENCE,
+    all_same,
+    driver_of,
+    eventually,
+    loss_of,
+    roster_of,
+    saved_step,
+    small_model,
+    step_all,
+    together,
+)
 
 HOSTILE = "[bold]\x1b[2J<b>run"
 
@@ -154,7 +164,7 @@ def test_a_checkpoint_loads_into_the_model_and_a_failed_one_changes_nothing(swar
     failed = invoke(*command)
     assert failed.exit_code == 1 and "Nothing was saved" in failed.stderr and list(tmp_path.iterdir()) == [path]
     model.load_state_dict(safetensors.torch.load_file(path))
-    assert all_same([model.parameters(), training.models[0].parameters()]) and backup.saved_step(path, "saved") == 2
+    assert all_same([model.parameters(), training.models[0].parameters()]) and saved_step(path) == 2
 
 
 def test_every_keeps_the_run_safe_when_all_leave_and_others_start_it_afresh(swarm, tmp_path):
@@ -163,13 +173,13 @@ def test_every_keeps_the_run_safe_when_all_leave_and_others_start_it_afresh(swar
     try:
         with Training(swarm, "kept") as training:
             training.train(3)
-            eventually(lambda: backup.saved_step(path, "kept") == 3, 120)
+            eventually(lambda: saved_step(path) == 3, 120)
         with Training(swarm, "kept") as training:
             eventually(lambda: "holds step 3" in keeper.stderr.readline())
-            assert backup.saved_step(path, "kept") == 3
+            assert saved_step(path) == 3
             training.train(4)
-            eventually(lambda: backup.saved_step(path, "kept") == 4)
-            assert 3 in [backup.saved_step(each, "kept") for each in tmp_path.glob("model.*.step-*")]
+            eventually(lambda: saved_step(path) == 4)
+            assert 3 in [saved_step(each) for each in tmp_path.glob("model.*.step-*")]
     finally:
         keeper.send_signal(signal.SIGTERM)
     assert "Traceback" not in keeper.communicate(timeout=60)[1] and keeper.returncode == 0

@@ -8,7 +8,7 @@ from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Withdraw
 from peers.admission.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0938a611ffcb4290", 3: "c0efcd8824640207"}
+SHAPES = {2: "0938a611ffcb4290", 3: "28267692ca5cb415"}
 
 
 def shape_of(kind):

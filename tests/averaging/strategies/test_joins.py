@@ -179,10 +179,10 @@ def test_a_link_that_cannot_gain_on_the_run_sits_out_and_is_told_the_rate(run, s
         def loss(self, inputs):
             return super().loss(inputs) + self.model.base.square().mean()
 
-    # A donor that was alone may stand still for QUIET_SECONDS as a peer arrives. The download must outlast that.
     details = {"model": with_base(700, trained=True), "optimizer": lambda each: torch.optim.SGD(each, 0.01)}
-    donor, joiner = Wide(**details).attach(run, SyncGradients()), Wide(1, seed=5, **details)
-    with training([donor], pause=0.1) as add:
+    donor, other = (Wide(rank, **details).attach(run, SyncGradients()) for rank in (0, 2))
+    joiner = Wide(1, seed=5, **details)
+    with training([donor, other], pause=0.1) as add:
         eventually(lambda: donor.handle.steps)
         joiner.attach(run, SyncGradients(), node=slow_node(shared_swarm, 2))
         needed, got = map(
@@ -192,7 +192,22 @@ def test_a_link_that_cannot_gain_on_the_run_sits_out_and_is_told_the_rate(run, s
         before = joiner.handle.steps, donor.handle.steps
         add(joiner)
         eventually(lambda: donor.handle.steps > before[1] + 20)
-        assert joiner.handle.steps == before[0] and len(donor.handle.last_round) == 1
+        assert joiner.handle.steps == before[0] and len(donor.handle.last_round) == 2
+    assert_one_model([donor, joiner])
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(2), LocalSGD(2)], ids=lambda each: each.name)
+def test_a_peer_that_is_alone_stands_still_for_a_joiner_that_could_not_gain_on_it(run, shared_swarm, strategy):
+    class Wide(Trainee):
+        def loss(self, inputs):
+            return super().loss(inputs) + self.model.base.square().mean()
+
+    details = {"model": with_base(300, trained=True), "optimizer": lambda each: torch.optim.SGD(each, 0.01)}
+    donor, joiner = Wide(**details).attach(run, strategy), Wide(1, seed=5, **details)
+    with training([donor], pause=0.1) as add:
+        eventually(lambda: donor.handle.steps > 4)
+        add(joiner.attach(run, strategy, node=slow_node(shared_swarm, 2)))
+        eventually(lambda: len(donor.handle.last_round) == 2, 60)
     assert_one_model([donor, joiner])
 
 
@@ -247,8 +262,8 @@ def test_a_flush_says_that_it_is_cut_off_and_ends_on_one_model_once_the_link_is_
     shared_swarm.partition(0)
     eventually(lambda: [len(history_of(each.handle).known.others.members) for each in trainees] == [0, 1, 1])
     finish(others, range(2, 4))
-    with pytest.raises(AveragingError, match=r"ended with 1 peer\(s\), and has no contact with 2"):
-        loner.handle.flush()
+    with pytest.raises(AveragingError, match="no quorum: only 1 of the last round's 3 voter"):
+        loner.handle.flush(60)
     shared_swarm.heal()
     eventually(lambda: history_of(loner.handle).catch_up.donors())
     finish(trainees, [])

@@ -1,3 +1,4 @@
+import contextlib
 import re
 import threading
 import time
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 import averaging
-from averaging import DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
+from averaging import AveragingError, DiLoCo, LocalSGD, SchemaMismatchError, SyncGradients
 from averaging.training import joining
 from averaging.transfer.donor import Donor
 from tests.averaging.strategies.trainee import (
@@ -153,20 +154,23 @@ def test_a_laggard_is_found_out_before_the_round_when_the_notices_are_stale(run,
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2), DiLoCo(2)], ids=repr)
-def test_after_a_partition_the_side_that_saw_more_samples_goes_on(run, shared_swarm, strategy):
-    trainees = team(run, strategy, 2, options={"min_peers": 1})
+def test_after_a_partition_the_side_with_the_quorum_goes_on_whatever_the_other_has_seen(run, shared_swarm, strategy):
+    loner, *others = trainees = team(run, strategy, 3, options={"min_peers": 1, "timeout": 30})
     finish(trainees, range(2))
     shared_swarm.partition(0)
-    shared_swarm.disconnect(0)
-    wait_for_links([each.handle for each in trainees], 0)
-    trainees[0].train(range(2, 10), size=2)
-    trainees[1].train(range(2, 4), size=50)
-    winner = copies(trainees[1].weights)
+    wait_for_links([loner.handle], 0)
+    rounds = history_of(loner.handle).known.progress.position.rounds
+    with pytest.raises(AveragingError, match="no quorum") if strategy.is_synchronous else contextlib.nullcontext():
+        loner.train(range(2, 40), size=50)
+    finish(others, range(2, 30))
+    winner = copies(others[0].weights)
+    assert history_of(loner.handle).known.progress.position.rounds == rounds
     shared_swarm.heal()
     wait_for_links([each.handle for each in trainees])
 
     finish(trainees, [])
-    assert all_same([winner, *(each.weights for each in trainees)])
+    assert_one_model(trainees)
+    torch.testing.assert_close(loner.weights, winner, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("strategy", [STRATEGIES[0], LocalSGD(100), *STRATEGIES[3:]], ids=repr)
@@ -183,7 +187,7 @@ def test_a_whole_swarm_resumes_exactly(run, shared_swarm, strategy):
         each.attach(run, strategy, min_peers=2, **QUICK).handle.load_state_dict(state)
     finish(resumed, range(6, 13))
 
-    assert saved[0]["version"] == 2 and resumed[0].handle.steps == 13
+    assert saved[0]["version"] == 3 and resumed[0].handle.steps == 13
     assert_one_model(resumed, trainees[0])
 
 
@@ -201,7 +205,7 @@ def test_a_checkpoint_holds_gradients_that_wait_for_the_target(run):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda state: {**state, "version": 3}, "format version 3"),
+        (lambda state: {**state, "version": 4}, "format version 4"),
         (lambda state: state["metadata"], "not the state_dict"),
         (lambda state: {**state, "tensors": state["tensors"][::-1]}, r"0\.weight is float64 \(8, 6\) here"),
         (

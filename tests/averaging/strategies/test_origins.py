@@ -1,6 +1,7 @@
 """Whose model goes on when peers of different pasts meet."""
 
 import contextlib
+import re
 import threading
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averaging import AveragingError, DiLoCo, LocalSGD, NoGroupError, SyncGradients, attach
+from averaging import AveragingError, DiLoCo, LocalSGD, NoGroupError, OriginError, SyncGradients, attach
 from averaging.protocol.run.positions import Position, best_of
-from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, finish, momentum_sgd, team
+from tests.averaging.strategies.trainee import Trainee, adam, assert_one_model, decaying, finish, momentum_sgd, team
+from tests.conftest import Run
 from tests.helpers import all_same, copies, small_model, wait_for_links
 
 pytestmark = pytest.mark.simulated
@@ -33,7 +35,7 @@ positions = st.builds(
 def test_everyone_picks_the_same_best_and_it_leads_its_own_origin(found, rng):
     best = best_of(found)
     assert best_of(rng.sample(found, len(found))) == best
-    assert all(each.samples <= best.samples for each in found if each.lineage == best.lineage)
+    assert all(each.rank <= best.rank for each in found if each.lineage == best.lineage)
 
 
 @pytest.mark.parametrize(
@@ -45,14 +47,49 @@ def test_everyone_picks_the_same_best_and_it_leads_its_own_origin(found, rng):
     ],
     ids=["adam", "scheduler", "trained_steps"],
 )
-def test_restored_weights_beat_a_fresh_run_with_fewer_steps_and_far_more_samples(run, caplog, details, options):
+def test_restored_weights_far_ahead_of_a_fresh_run_neither_replace_it_nor_give_way(run, details, options):
     restored, fresh = Trainee(1, seed=1, **details), Trainee(**details).attach(run, SYNC)
     restored.train(range(30), size=1)
     fresh.train(range(5), size=100)
-    before = copies(restored.weights)
-    finish([fresh, restored.attach(run, SYNC, **options)], [])
-    assert all_same([before, fresh.weights, restored.weights]) and fresh.handle.steps == options.get("trained_steps", 0)
-    assert "trained for 5 steps, were replaced by those of another origin, trained for 30 steps" in caplog.text
+    before = copies(restored.weights + fresh.weights)
+    with pytest.raises(OriginError, match=r"checkpoint of step 30, and the run, which is at step 5, has another"):
+        restored.attach(run, SYNC, **options)
+    fresh.handle.flush()
+    assert all_same([before, restored.weights + fresh.weights]) and fresh.handle.steps == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"trained_steps": 4}], ids=str)
+@pytest.mark.parametrize("optimizer", [adam, momentum_sgd])
+def test_a_restored_optimizer_marks_a_restart_which_catches_up(run, optimizer, options):
+    restarted, live = Trainee(1, seed=1, optimizer=optimizer), Trainee(optimizer=optimizer).attach(run, SYNC)
+    restarted.train(range(4)), live.train(range(5))
+    assert_one_model([live, restarted.attach(run, SYNC, **options)])
+    assert restarted.handle.steps == 5
+
+
+@pytest.mark.parametrize("steps", [1, 1000])
+def test_declared_weights_never_give_way_and_never_undo_a_round(run, steps):
+    declared, fresh = Trainee(seed=1), Trainee().attach(run, SYNC)
+    fresh.train(range(3))
+    before = copies(declared.weights + fresh.weights)
+    with pytest.raises(OriginError, match="did not start from them"):
+        declared.attach(run, SYNC, trained_steps=steps)
+    assert all_same([before, declared.weights + fresh.weights])
+
+
+def test_a_run_from_declared_weights_beats_a_longer_one_from_scratch_whose_state_is_saved(run, shared_swarm, caplog):
+    fresh = Trainee().attach(run, SYNC)
+    shared_swarm.partition(0)
+    declared = Trainee(seed=1).attach(run, SYNC, trained_steps=1)
+    fresh.train(range(20)), declared.train(range(2))
+    winner, loser = copies(declared.weights), copies(fresh.weights)
+    shared_swarm.heal()
+    wait_for_links([fresh.handle, declared.handle])
+    finish([fresh, declared], [])
+    assert all_same([winner, fresh.weights, declared.weights])
+    path = re.search(r"Its state is saved in (\S+)\.$", caplog.text, re.MULTILINE)[1]
+    with Run(shared_swarm.nodes) as other:
+        assert all_same([loser, Trainee(seed=2).attach(other, SYNC, resume=path).weights])
 
 
 def test_a_peer_that_joins_the_run_that_began_with_its_own_checkpoint_is_not_warned(run, caplog):
@@ -80,16 +117,22 @@ def saved_by(node, name, steps, path):
 
 
 @pytest.mark.parametrize("way", ["resume", "load_state_dict"])
-def test_a_saved_state_beats_a_fresh_peer_with_larger_batches(run, shared_swarm, tmp_path, way):
+def test_a_saved_state_starts_a_run_and_is_refused_by_one_of_another_origin(run, shared_swarm, tmp_path, way):
+    def resume():
+        if way == "resume":
+            return Trainee(1).attach(run, SYNC, resume=path)
+        (trainee := Trainee(1).attach(run, SYNC)).handle.load_state_dict(torch.load(path, weights_only=True))
+        return trainee
+
     saved = saved_by(shared_swarm.nodes[4], run.prefix, 9, path := tmp_path / "peer.pt")
-    fresh = Trainee().attach(run, SYNC)
-    fresh.train(range(3), size=100)
-    resumed = Trainee(1).attach(run, SYNC, **{"resume": path} if way == "resume" else {})
-    if way == "load_state_dict":
-        resumed.handle.load_state_dict(torch.load(path, weights_only=True))
-    finish([fresh, resumed], [])
-    assert_one_model([fresh, resumed, saved])
-    assert fresh.handle.steps == 9
+    finish(trainees := [Trainee().attach(run, SYNC), resume()], [])
+    assert_one_model([*trainees, saved])
+    assert trainees[0].handle.steps == 9
+    [each.handle.shutdown() for each in trainees]
+
+    Trainee().attach(run, SYNC).train(range(3), size=100)
+    with pytest.raises((OriginError, ValueError), match="has another origin"):
+        resume()
 
 
 def test_another_run_s_state_may_start_an_empty_run_and_never_displaces_a_trained_one(run, shared_swarm, tmp_path):
@@ -120,7 +163,7 @@ def test_a_fresh_peer_that_was_cut_off_gives_way_to_a_run_with_more_steps(run, s
     shared_swarm.heal()
     wait_for_links([young.handle, loner.handle])
     finish([young, loner], [])
-    assert all_same([before, young.weights, loner.weights]) and "start_run=False" in caplog.text
+    assert all_same([before, young.weights, loner.weights]) and "Its state is saved in" in caplog.text
 
 
 def test_attach_finds_a_lone_peer_that_dials_at_the_same_moment(shared_swarm):

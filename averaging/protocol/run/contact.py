@@ -1,0 +1,76 @@
+"""Whether enough of the last round's voters are in sight for this peer's next round to count."""
+
+from collections.abc import Collection
+
+from averaging.limits import MAX_LINKED_PEERS
+from averaging.protocol.run.electorate import Electorate, is_quorum
+from averaging.protocol.run.news import Gone, Gossip, Linked, Unlinked
+from averaging.protocol.run.progress import Rules
+
+NO_ORGANISER = "it has met neither the run's server nor one of the organiser's trainers"
+
+
+class Contact:
+    """The leader of a round counts the votes. This only says whether it is worth asking for one."""
+
+    def __init__(self, me: str, rules: Rules) -> None:
+        self.linked: dict[str, Linked] = {}
+        self._me = me
+        self._rules = rules
+        self._gone: dict[str, None] = {}
+        self._is_dialable = True
+
+    def on_news(self, news: Gossip) -> None:
+        match news:
+            case Linked(peer):
+                self.linked[peer] = news
+                self._is_dialable = news.is_dialable
+                self._gone.pop(peer, None)
+            case Unlinked(peer):
+                self.linked.pop(peer, None)
+            case Gone(peer):
+                self._gone[peer] = None
+                if len(self._gone) > MAX_LINKED_PEERS:
+                    del self._gone[next(iter(self._gone))]
+
+    @property
+    def sees_organiser(self) -> bool:
+        return any(each.is_organisers for each in self.linked.values())
+
+    def remaining(self, electorate: Electorate, unfit: Collection[str] = ()) -> Electorate:
+        return electorate.without(self._gone).without(unfit)
+
+    def decides_alone(self, electorate: Electorate) -> bool:
+        """An assistant that is there should become a voter, so that a peer which is cut off later cannot go on."""
+        has_assistant = any(each.is_assistant for each in self.linked.values())
+        return set(electorate.voters or ()) <= {self._me} and not (has_assistant or self.problem(electorate))
+
+    def needs_host(self, electorate: Electorate) -> bool:
+        """Return whether other clients may hold this position. They cannot hear of each other, so all must wait."""
+        has_assistant = electorate.has_assistant or any(each.is_assistant for each in self.linked.values())
+        return has_assistant or not set(electorate.clients) <= {self._me}
+
+    def problem(self, electorate: Electorate) -> str:
+        """Return why no quorum is in sight, or an empty string. `electorate` is what `remaining` gives."""
+        if voters := electorate.voters:
+            absent = [each for each in voters if each != self._me and each not in self.linked]
+            if is_quorum(voters, set(voters).difference(absent)):
+                return ""
+            return f"it has no link to {len(absent)} of the last round's {len(voters)} voter(s), such as {absent[0]}"
+        if self._rules.is_volunteer and not self.sees_organiser:
+            return NO_ORGANISER if voters is None else "the run's server has gone"
+        if (
+            voters is None
+            or self._is_dialable
+            or not self.needs_host(electorate)
+            or any(each.can_vote for each in self.linked.values())
+        ):
+            return ""
+        return "all the peers that accept connections have gone"
+
+    def allows_last_resort(self, electorate: Electorate, *, can_train_on: bool) -> bool:
+        """Peers that have only lost their assistant would each go on alone, and all but one would lose that work."""
+        assistants = [each for each in self.linked.values() if each.is_assistant]
+        if self._rules.has_organiser:
+            return any(each.is_organisers for each in assistants)
+        return bool(assistants) or not (electorate.has_assistant and can_train_on)

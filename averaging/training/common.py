@@ -1,0 +1,93 @@
+"""The weights as the last round left them on every member, while this peer trains on from there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from averaging.protocol.run.electorate import NOBODY_YET
+from averaging.protocol.run.progress import Progress
+from averaging.replica import param_groups
+from averaging.tensors.buffers import unshared_empty
+from averaging.tensors.devices import copy_all
+from averaging.tensors.slots import as_real
+from averaging.training.worker import Worker
+from averaging.transfer.donor import BusyError
+from averaging.transfer.state import Options, State
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Common:
+    """It copies to the host what the strategy does not keep itself. The caller holds the session's lock.
+
+    Under a synchronous strategy it keeps nothing, because the live weights are the common ones.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._is_needed = not worker.strategy.is_synchronous
+        self._copies: Tensors = {}
+        self._is_exact = True  # otherwise the parameters are those of one peer, in the middle of a period
+        self._at_start: tuple[dict[str, Any], Options] | None = None  # the schedule, as the running round began
+        self._schedule: tuple[dict[str, Any], Options] | None = None
+
+    def tensors(self) -> Tensors:
+        return {**self._copies, **self._worker.strategy.common_parameters()}
+
+    def on_round_started(self) -> None:
+        if self._is_needed:
+            replica = self._worker.replica
+            self._at_start = replica.schedule.entries(), param_groups.options_of(replica.optimizer)
+
+    def on_round(self, means: Mapping[str, torch.Tensor]) -> None:
+        """`means` are those of a round that is about to be applied, live or replayed."""
+        if self._is_needed:
+            self._keep(means)
+            self._is_exact = True
+            self._schedule, self._at_start = self._at_start, None
+
+    def on_installed(self, progress: Progress) -> None:
+        if not self._is_needed:
+            return
+        replica, kept = self._worker.replica, self._worker.strategy.common_parameters()
+        trained = {name: each for name, each in replica.named_parameters().items() if each.requires_grad}
+        self._copies = {}
+        self._schedule = self._at_start = None
+        self._is_exact = bool(kept) or progress.prior_steps + progress.steps <= progress.position.steps
+        if progress.position.rounds and not kept:
+            self._keep({name: as_real(each.detach()) for name, each in trained.items()})
+
+    def state_from(self, live: State) -> State:
+        """Return it without this peer's own steps since the last round. The optimizer's statistics stay its own."""
+        if not (self._is_needed and live.progress.position.rounds):
+            return live.with_progress(for_storing)
+        if not self._is_exact:
+            raise BusyError("it has been in no round since it loaded its state")
+        common, own = self.tensors(), live.optimizer
+        tensors = [
+            common[name].to(each.dtype) if name in common and common[name].shape == each.shape else each
+            for name, each in zip(own.names, own.tensors, strict=True)
+        ]
+        schedule, groups = self._schedule or (live.schedule, own.groups)
+        optimizer = replace(own, tensors=tensors, groups=groups + own.groups[len(groups) :])
+        return replace(live, optimizer=optimizer, schedule=schedule).with_progress(_at_its_round)
+
+    @torch.no_grad()
+    def _keep(self, means: Mapping[str, torch.Tensor]) -> None:
+        live = self._worker.replica.shared_tensors()
+        names = [name for name in means if name in live and as_real(live[name]).shape == means[name].shape]
+        for name in names:
+            if name not in self._copies or self._copies[name].shape != live[name].shape:
+                self._copies[name] = unshared_empty(live[name].shape, live[name].dtype)
+        copy_all([as_real(self._copies[name]) for name in names], [means[name] for name in names])
+
+
+def for_storing(progress: Progress) -> Progress:
+    return replace(progress, electorate=NOBODY_YET)
+
+
+def _at_its_round(progress: Progress) -> Progress:
+    steps = max(0, progress.position.steps - progress.prior_steps)
+    return replace(for_storing(progress), steps=steps, steps_since_round=0, owes_round=False)
