@@ -73,6 +73,7 @@ STATE_ALLOWANCE = 16  # by default, a download may be this many times our own te
 LEAST_STATE_LIMIT = 1 << 30  # for a peer whose own tensors say little about the state
 KEPT_COPIES = 10  # by default, on a keeper's disk. They reach back to the run's start, ever further apart.
 MAX_KEPT_COPIES = 256  # each is an open file, and a line in the keeper's report
+MAX_DELETIONS = 2  # in a row, for room on a full disk. If that does not help, something else is filling it.
 KEPT_CHECKPOINTS = 3  # of each origin, by `checkpoint --every`: the newest, and two in case the run has gone bad
 MAX_SNAPSHOTS = 2  # each is a copy of the whole state, so further joiners share the newest
 MAX_REPLAYS = 4  # answers from the log that a donor holds at once, each a copy of a round or more

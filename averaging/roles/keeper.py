@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Collection
 from msgspec.structs import replace
 
 from averaging.background import in_thread
-from averaging.limits import MAX_KEPT_COPIES, MAX_NOTE_REASON
+from averaging.limits import MAX_DELETIONS, MAX_KEPT_COPIES, MAX_NOTE_REASON
 from averaging.protocol.run.news import Gossip
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.positions import Position, Status, best_of, donor_progress
@@ -22,7 +22,7 @@ from averaging.protocol.wire.report_messages import Copy, Report, RunReport
 from averaging.roles.orders import check_generation
 from averaging.timeouts import KEEP_RETRY_SECONDS
 from averaging.transfer.archive import Archive
-from averaging.transfer.donor import Wanted
+from averaging.transfer.donor import LostError, Wanted
 from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
 from averaging.transfer.image import Contents, Image
 from averaging.transfer.state import Replay, State
@@ -46,11 +46,15 @@ class Keeper:
         self._news = asyncio.Event()
         self._begun: Image | None = None
         self._problem = ""
+        self._deletions = 0  # since the last copy
+        self._failed_generation = 0
+        self._offered = Position(0.0, 0, b"")
 
     @property
     def status(self) -> Status:
-        best = self._archive.best
-        return Status(best.position if best else Position(0.0, 0, b""), is_loading=best is None)
+        """If all its copies have rotted, it still claims the last, so that nobody starts the run afresh."""
+        self._offered = best.position if (best := self._archive.best) else self._offered
+        return Status(self._offered, is_loading=not self._offered.id)
 
     def progress(self) -> tuple[int, ...]:
         return donor_progress(self.status, is_keeper=True)
@@ -62,13 +66,16 @@ class Keeper:
         best = self._archive.best_whole()
         loop.event_loop().call_soon_threadsafe(self._news.set)  # its status may have changed
         if best is None:
-            raise FileNotFoundError("The keeper has no copy")
+            raise LostError(f"the keeper has no copy that it can read. {self._unreadable}")
         return best
 
+    @property
+    def _unreadable(self) -> str:
+        return "; ".join(f"{path.name}: {why}" for path, why in self._archive.unreadable.items())[:MAX_NOTE_REASON]
+
     def describe(self, report: Report) -> Report:
-        unreadable = "; ".join(f"{path.name}: {why}" for path, why in self._archive.unreadable.items())
         line = tuple((each.position.steps, each.position.label) for each in self._archive.line[-MAX_KEPT_COPIES:])
-        copy = Copy(None, None, self._problem, self._every, unreadable[:MAX_NOTE_REASON], line)
+        copy = Copy(None, None, self._problem, self._every, self._unreadable, line, self._failed_generation)
         if (best := self._archive.best) is None:
             return replace(report, copy=copy)
         copy = replace(copy, step=best.position.steps, age=max(0.0, time.time() - best.saved_at))
@@ -90,12 +97,14 @@ class Keeper:
             if (source or donors) and pause <= 0:
                 last_try, tried = time.monotonic(), wanted
                 posted = replace(self.status, is_copying=True)
-                post(replace(posted, wants_seal=not source))
+                post(replace(posted, wants_seal=bool(donors)))
                 if source:
-                    await self._store(functools.partial(self._roll_back, source, self._order))
-                else:
+                    order = self._order
+                    await self._store(functools.partial(self._roll_back, source, order), source)
+                    self._failed_generation = order.generation if self._problem else 0
+                if donors and (self._problem or not source):  # a rollback that fails must not stop the backups
                     await self._store(
-                        functools.partial(self._copy, downloader, list(donors), functools.partial(post, posted))
+                        functools.partial(self._copy, downloader, list(donors), functools.partial(post, posted)), source
                     )
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
@@ -134,9 +143,9 @@ class Keeper:
         self._order = order
         self._news.set()
 
-    async def _store(self, write: Callable[[], Awaitable[None]]) -> None:
+    async def _store(self, write: Callable[[], Awaitable[None]], spared: StoredImage | None) -> None:
         """Whatever the disk does, the next try may work."""
-        for _ in range(MAX_KEPT_COPIES):
+        for _ in range(MAX_DELETIONS + 1):
             try:
                 await write()
             except NoStateError as error:
@@ -145,13 +154,14 @@ class Keeper:
                 with contextlib.suppress(OSError):
                     self._archive.remove_drafts()
                     is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-                    spared = self._order.copy if self._archive.copy_for(self._order) else ""
-                    if is_full and self._archive.make_room(spared):
+                    if is_full and self._deletions < MAX_DELETIONS and self._archive.make_room(spared):
+                        self._deletions += 1
                         continue
                 return self._complain(
                     f"it could not be written: {printable(getattr(error, 'strerror', None) or error)}"
                 )
             self._problem = ""
+            self._deletions = 0
             return None
 
     async def _roll_back(self, source: StoredImage, order: Order) -> None:

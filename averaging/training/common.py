@@ -61,27 +61,40 @@ class Common:
 
     def state_from(self, live: State) -> State:
         """Return it without this peer's own steps since the last round. The optimizer's statistics stay its own."""
-        if not (self._is_needed and live.progress.position.rounds):
+        if not (self._is_needed and live.latest.position.rounds):
             return live.with_progress(for_storing)
-        if not self._is_exact:
+        common, schedule = self.tensors(), self._schedule
+        if live.rounds and self._worker.round and not live.strategy:  # that round's means are all that it changes
+            common |= self._shaped(self._worker.round.means())
+            live, schedule = replace(live, progress=live.latest, rounds=[]), self._at_start
+        elif not self._is_exact:
             raise BusyError("it has been in no round since it loaded its state")
-        common, own = self.tensors(), live.optimizer
+        own = live.optimizer
         tensors = [
             common[name].to(each.dtype) if name in common and common[name].shape == each.shape else each
             for name, each in zip(own.names, own.tensors, strict=True)
         ]
-        schedule, groups = self._schedule or (live.schedule, own.groups)
+        entries, groups = schedule or (live.schedule, own.groups)
         optimizer = replace(own, tensors=tensors, groups=groups + own.groups[len(groups) :])
-        return replace(live, optimizer=optimizer, schedule=schedule).with_progress(_at_its_round)
+        return replace(live, optimizer=optimizer, schedule=entries).with_progress(_at_its_round)
+
+    def _shaped(self, means: Mapping[str, torch.Tensor]) -> Tensors:
+        """Return those of the model's own tensors, which travel as real numbers."""
+        live = self._worker.replica.shared_tensors()
+        fitting = {
+            name: each for name, each in means.items() if name in live and as_real(live[name]).shape == each.shape
+        }
+        return {
+            name: torch.complex(*each.unbind(-1)) if live[name].is_complex() else each for name, each in fitting.items()
+        }
 
     @torch.no_grad()
     def _keep(self, means: Mapping[str, torch.Tensor]) -> None:
-        live = self._worker.replica.shared_tensors()
-        names = [name for name in means if name in live and as_real(live[name]).shape == means[name].shape]
-        for name in names:
-            if name not in self._copies or self._copies[name].shape != live[name].shape:
-                self._copies[name] = unshared_empty(live[name].shape, live[name].dtype)
-        copy_all([as_real(self._copies[name]) for name in names], [means[name] for name in names])
+        shaped = self._shaped(means)
+        for name, mean in shaped.items():
+            if name not in self._copies or self._copies[name].shape != mean.shape:
+                self._copies[name] = unshared_empty(mean.shape, mean.dtype)
+        copy_all([self._copies[name] for name in shaped], shaped.values())
 
 
 def for_storing(progress: Progress) -> Progress:

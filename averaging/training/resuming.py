@@ -134,7 +134,7 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     if odd := sorted(set(own) ^ tensors.keys()):
         raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
     position = replace(weights.position, id=weights.fingerprint(), is_loaded=True)
-    state = saved_state.export(worker, Progress(position, steps=weights.step), weights.run)
+    state = saved_state.export(worker, Progress(position, steps=weights.step, order=weights.order), weights.run)
     groups = weights.schedule.get("groups", state.optimizer.groups)
     optimizer = replace(state.optimizer, tensors=[tensors[name] for name in own], state={}, groups=groups)
     schedule = state.schedule | {key: weights.schedule[key] for key in ("scheduler", "pace") if key in weights.schedule}

@@ -47,8 +47,7 @@ class Rounds:
                 straggler_wait=wait,
                 timeout=action.timeout,
                 avoided=action.avoided,
-                voters=action.voters,
-                needs_host=action.needs_host,
+                vote=action.vote,
                 last_resort=action.last_resort,
             )
             records = self._session.audits or self._is_log_wanted()  # witnesses must all log one form

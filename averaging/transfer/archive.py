@@ -55,7 +55,7 @@ class Archive:
     def line(self) -> list[StoredImage]:
         """The copies that are the run's history, oldest first."""
         by_position = {copy.position: copy for copy in self._copies}
-        return [by_position[each] for each in shelf.line_of(list(by_position))]
+        return [by_position[each] for each in shelf.line_of([copy.progress for copy in by_position.values()])]
 
     @property
     def best(self) -> StoredImage | None:
@@ -88,19 +88,24 @@ class Archive:
         draft.publish(self._folder / name)
         with self._changing:
             self._copies = [*self._copies, draft]
-        line = shelf.line_of([copy.position for copy in self._copies if position.descends_from(copy.position)])
+        line = shelf.line_of([copy.progress for copy in self._copies if position.descends_from(copy.position)])
         while len(line) > self._most and (old := shelf.least_missed(line)):
             line.remove(old)
             self._delete(old)
 
-    def make_room(self, spared: str = "") -> bool:
-        """The disk is full. Delete a copy other than the newest and the one with that label, if there is one."""
+    def make_room(self, source: StoredImage | None) -> bool:
+        """The disk is full. Delete the copy that is worth least, and return whether there was one.
+
+        :param source: the copy that a rollback is about to go back to. Otherwise the newest one stays.
+        """
         line = [copy.position for copy in self.line]
-        spare = [each for each in [shelf.least_missed(line), *line[:-1]] if each and each.label != spared]
-        if spare:
-            logger.warning("The disk is full, so the keeper deletes its copy of step %d", spare[0].steps)
-            self._delete(spare[0])
-        return bool(spare)
+        kin = [copy.position for copy in self._copies if line and line[-1].descends_from(copy.position)]
+        line = line[: line.index(source.position) + 1] if source and source.position in line else line
+        spare = [*(each for each in kin if each not in line), shelf.least_missed(line), *line[:-1]]
+        if victim := next((each for each in spare if each and not (source and each == source.position)), None):
+            logger.warning("The disk is full, so the keeper deletes its copy of step %d", victim.steps)
+            self._delete(victim)
+        return victim is not None
 
     def copy_for(self, order: Order) -> StoredImage | None:
         """Return the copy that the order goes back to, if that has yet to be done here."""

@@ -27,6 +27,10 @@ class BusyError(Exception):
     """The state cannot be copied now, but it can later. The message goes to the joiner."""
 
 
+class LostError(Exception):
+    """The state cannot be given any more. The message goes to the joiner."""
+
+
 class Wanted(NamedTuple):
     after: Position | None = None  # the rounds since then, and not the whole state
     is_common: bool = False  # the state as the last round left it
@@ -158,8 +162,8 @@ class Donor(Service):
             wanted = waiting[0].wanted
             try:
                 await self._capture(wanted)
-            except BusyError as error:
-                self._refuse_all(wanted, str(error), is_busy=True)
+            except (BusyError, LostError) as error:
+                self._refuse_all(wanted, str(error), is_busy=isinstance(error, BusyError))
             except Exception as error:  # get_current_state is the user's code
                 logger.warning("Could not take a snapshot of the state for a joining peer", exc_info=True)
                 self._refuse_all(wanted, f"it could not take a snapshot ({type(error).__name__})", is_busy=False)

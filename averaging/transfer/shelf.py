@@ -6,22 +6,27 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from averaging.protocol.run.positions import Position, best_of
+from averaging.protocol.run.progress import Progress
 from averaging.transfer.image import Contents
 from averaging.transfer.stored import NewerFormatError, StoredImage, read_folder
 
 logger = logging.getLogger(__name__)
 
 
-def line_of(positions: Sequence[Position]) -> list[Position]:
-    """Return those that led to the best one, oldest first. A rollback has abandoned the rest of that origin."""
-    if not positions:
+def line_of(places: Sequence[Progress]) -> list[Position]:
+    """Return the positions that led to the best one, oldest first. A rollback has abandoned the rest of that origin."""
+    if not places:
         return []
-    best = best_of(positions)
-    line: list[Position] = []
-    for each in sorted(dict.fromkeys(filter(best.descends_from, positions)), key=lambda each: each.rank, reverse=True):
-        if not line or each.generation == line[-1].generation or each.steps <= line[-1].steps:
-            line.append(each)
-    return line[::-1]
+    best = best_of(each.position for each in places)
+    kin = [each for each in places if best.descends_from(each.position)]
+    cuts = {each.order.generation: each.order.step for each in kin if each.order.generation == each.position.generation}
+
+    def is_abandoned(position: Position) -> bool:
+        return any(generation > position.generation and step < position.steps for generation, step in cuts.items())
+
+    return sorted(
+        {each.position for each in kin if not is_abandoned(each.position)}, key=lambda each: (each.rank, each.samples)
+    )
 
 
 def least_missed(line: Sequence[Position]) -> Position | None:
@@ -45,7 +50,7 @@ def load_from(folder: Path, run: str | None, step: float = math.inf) -> tuple[St
     if run not in runs and len(runs) > 1:
         raise ValueError(f"it holds the runs {', '.join(runs)}. Name one of those, or one of its files")
     by_position = {copy.position: copy for copy in copies if copy.run == run or run not in runs}
-    for position in reversed(line := line_of(list(by_position))):
+    for position in reversed(line := line_of([copy.progress for copy in by_position.values()])):
         copy = by_position[position]
         try:
             if position.steps <= step:

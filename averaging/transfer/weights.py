@@ -12,6 +12,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Progress, progress_entries, progress_in
 from averaging.tensors import trees
@@ -28,6 +29,7 @@ class Weights:
     position: Position
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)  # the optimizer's groups, and the scheduler's state
+    order: Order = NO_ORDER  # in force, which proves a rollback
 
     @classmethod
     def header_of(cls, path: Path) -> "Weights":
@@ -37,9 +39,9 @@ class Weights:
             if metadata["peermean_version"] not in ("1", FORMAT_VERSION):
                 raise ValueError(f"it has format version {printable(metadata['peermean_version'])}. Upgrade peermean")
             step = int(metadata["step"])
-            position = progress_in(json.loads(metadata["place"])).position if "place" in metadata else unplaced(step)
+            place = progress_in(json.loads(metadata["place"])) if "place" in metadata else Progress(unplaced(step))
             schedule = trees.unpack(bytes.fromhex(metadata["schedule"])) if "schedule" in metadata else {}
-            return cls(metadata["run"], step, position, schedule=schedule)
+            return cls(metadata["run"], step, place.position, schedule=schedule, order=place.order)
         except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"it cannot be read ({printable(error)})") from error
         except KeyError:
@@ -69,7 +71,7 @@ class Weights:
 
     def save(self, path: Path) -> None:
         metadata = {"format": "pt", "peermean_version": FORMAT_VERSION, "run": self.run, "step": str(self.step)}
-        metadata["place"] = json.dumps(progress_entries(Progress(self.position)))
+        metadata["place"] = json.dumps(progress_entries(Progress(self.position, order=self.order)))
         with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
             metadata["schedule"] = trees.pack(self.schedule).hex()
         metadata["checksum"] = self.checksum(metadata)

@@ -13,7 +13,7 @@ import torch
 
 from averaging.limits import KEPT_CHECKPOINTS
 from averaging.protocol.run.positions import best_of
-from averaging.protocol.run.progress import progress_in
+from averaging.protocol.run.progress import Progress, progress_in
 from averaging.roles.observer import Observer
 from averaging.transfer import shelf
 from averaging.transfer.archive import label_of
@@ -53,11 +53,11 @@ def from_keeper(path: Path, run: str | None, step: int | None) -> Weights:
 def _weights_in(state: Contents, run: str, reported_step: int) -> Weights:
     metadata = state[0] if isinstance(state[0], dict) else {}
     step = metadata["step"] if type(metadata.get("step")) is int else reported_step
-    position = unplaced(step)
+    place = Progress(unplaced(step))
     with contextlib.suppress(ValueError):  # hivemind's classes keep no history
-        position = progress_in(metadata).position
+        place = progress_in(metadata)
     schedule = {key: metadata[key] for key in ("groups", "scheduler", "pace") if key in metadata}
-    return Weights(run, step, position, _named(state), schedule)
+    return Weights(run, step, place.position, _named(state), schedule, place.order)
 
 
 def kept_in(path: Path) -> Weights | None:

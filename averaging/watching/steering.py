@@ -65,19 +65,17 @@ class Steering:
     def _wait_for_the_keeper(self, order: Order) -> None:
         """The rollback holds once a keeper has stored its copy again, as the first of the new generation."""
         deadline = time.monotonic() + LAST_COPY_SECONDS
-        earlier: set[str] | None = None  # problems, which may be from before the order
         while time.monotonic() < deadline:
             keepers = [(each.copy, each.run) for each in loop.run(self._reports(may_be_empty=True)) if each.copy]
             if any(run and run.position.generation >= order.generation for _, run in keepers):
                 return
-            problems = {copy.problem for copy, _ in keepers if copy.problem}
             if keepers and not any((order.step, order.copy) in copy.line for copy, _ in keepers):
                 raise ValueError(
                     f"The copy of step {order.step} is damaged. Give the order again, for the one before it."
                 )
-            if earlier is not None and (news := problems - earlier):
-                raise ValueError(f"The keeper has not rolled back yet, and goes on trying: {printable(news.pop())}.")
-            earlier = problems if earlier is None else earlier
+            if failed := [copy for copy, _ in keepers if copy.failed_generation == order.generation]:
+                why = printable(failed[0].problem) or "see its log"
+                raise ValueError(f"The keeper could not roll back, and goes on trying: {why}.")
             time.sleep(REFRESH_SECONDS / 4)
         raise ValueError("No keeper has confirmed the rollback. The order stands, and `status` shows when it is done.")
 

@@ -281,3 +281,27 @@ def test_a_soak_in_memory(month):
 @pytest.mark.timeout(900)
 def test_a_soak_with_the_real_server(month):
     soak(month, 60)
+
+
+def test_peers_that_have_met_need_a_majority_for_their_first_round_too(run, shared_swarm):
+    loner, *others = team(run, DiLoCo(2), 3, options={"min_peers": 1})
+    shared_swarm.partition(0), wait_for_links([loner.handle], 0)
+    loner.train(range(20)), together(lambda each: each.train(range(2)), others)
+    assert loner.handle.last_round is None and len(others[0].handle.last_round) == 2
+
+
+def test_a_server_that_restarts_does_not_outvote_a_volunteer_who_has_counted_it_as_gone(month):
+    dialable = Volunteer(month, 9, DiLoCo(4), 0.5)
+    dialable.node = month.swarm.add_node(initial_peers=[month.server.address])
+    month.team.append(dialable.start())
+    _, *clients = month.volunteers(2)
+    month.server.kill()
+    time.sleep(0.4)
+    month.swarm.freeze(dialable.node)
+    month.server.come_back()
+    time.sleep(2)
+    rounds = [len(each.rounds) for each in month.team]
+    time.sleep(60)
+    assert len(dialable.rounds) > rounds[0] and [len(each.rounds) for each in clients] == rounds[1:]
+    month.swarm.resume(dialable.node)
+    month.wait_for_all()

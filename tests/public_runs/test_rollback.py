@@ -1,5 +1,7 @@
 """The organiser takes a run back to one of the keeper's copies, for good."""
 
+import errno
+import os
 import time
 
 import pytest
@@ -11,11 +13,13 @@ from msgspec.structs import replace
 from averaging import DiLoCo, LocalSGD, SyncGradients
 from averaging.protocol.run.news import StateInstalled
 from averaging.protocol.run.positions import Position
-from averaging.transfer import shelf
+from averaging.protocol.run.progress import Progress
+from averaging.transfer import shelf, stored
 from averaging.watching.timeline import Timeline
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import decaying, finish
 from tests.helpers import all_same, copies, copies_in, eventually, history_of, saved_step, together
+from tests.public_runs.month import Month
 
 pytestmark = pytest.mark.simulated
 
@@ -138,4 +142,60 @@ def test_thinning_keeps_the_first_and_the_newest_within_the_bound(gaps, most):
         line.append(Position(float(steps), rounds, b"id", b"origin", steps))
         while len(line) > most:
             line.remove(shelf.least_missed(line))
-        assert (line[0].rounds, line[-1].rounds) == (1, rounds) and shelf.line_of(line[::-1]) == line
+        assert (line[0].rounds, line[-1].rounds) == (1, rounds) and shelf.line_of(
+            list(map(Progress, line[::-1]))
+        ) == line
+
+
+@pytest.mark.parametrize("strategy", [SyncGradients(), DiLoCo(4)], ids=lambda each: each.name)
+def test_nobody_goes_on_alone_if_the_server_dies_as_they_load_the_copy(swarm, tmp_path, strategy):
+    with Month(swarm, tmp_path) as month:
+        volunteers = month.volunteers(3, strategy)
+        time.sleep(12)
+        month.command("control", "--rollback", month.kept_steps()[0])
+        eventually(lambda: any(each.progress.position.generation for each in volunteers))
+        month.server.kill()
+        time.sleep(0.1)
+        rounds = [len(each.rounds) for each in volunteers]
+        time.sleep(30)
+        assert [len(each.rounds) for each in volunteers] == rounds
+        month.server.come_back(), month.wait_for_all()
+
+
+def test_a_file_of_weights_keeps_its_generation(public, folder, tmp_path):
+    ada = public.join("Ada", SyncGradients())
+    train_and_keep([ada], range(6), folder)
+    public.command("control", "--rollback", 2)
+    eventually(lambda: history_of(ada.handle).catch_up.donors())
+    train_and_keep([ada], range(2), folder)
+    invoke("checkpoint", "--from", folder, "-o", path := tmp_path / "model.safetensors")
+    ada.handle.shutdown(), public.serve()
+    heir = public.join("Bob", SyncGradients(), resume=path)
+    assert history_of(heir.handle).known.progress.position.generation == 1 and all_same([ada.weights, heir.weights])
+
+
+def test_abandoned_copies_stay_so_without_the_first_of_the_new_generation(public, folder):
+    ada = public.join("Ada", SyncGradients())
+    train_and_keep([ada], range(6), folder)
+    public.command("control", "--rollback", 2)
+    eventually(lambda: history_of(ada.handle).catch_up.donors())
+    train_and_keep([ada], range(6), folder)
+    rest = [each.progress for each in copies_in(folder) if not (each.position.generation and each.position.steps < 7)]
+    assert {(each.generation, each.steps) for each in shelf.line_of(rest)} <= {(0, 1), (0, 2), (1, 7)}
+
+
+@pytest.mark.parametrize("room", [2, 0])
+def test_on_a_full_disk_it_takes_the_room_of_the_copy_that_it_abandons_or_says_why_not(
+    public, folder, monkeypatch, room
+):
+    def write_if_room(image, *arguments):
+        if len(list(folder.glob("*.state"))) >= room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(image, *arguments)
+
+    ada, write = public.join("Ada", SyncGradients()), stored.StoredImage._write
+    train_and_keep([ada], range(2 if room else 5), folder)
+    monkeypatch.setattr(stored.StoredImage, "_write", write_if_room)
+    told = public.command("control", "--rollback", 1).stderr
+    assert ("back at step 1" if room else "No space left") in told
+    assert len(copies_in(folder)) == (2 if room else 3)

@@ -119,6 +119,7 @@ class Run(logging.Handler):
         self.organiser = self._server = None
         self._homes = rng.choice([1, 1, 0.5, 0])  # the chance that a trainer is behind a router
         self._trainers, self._log, self._violations = [], [], []
+        self._overlap = 0
         self._labels = {}  # a digest covers measured times, whose last bits may differ between two runs of a seed
         self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
 
@@ -176,6 +177,8 @@ class Run(logging.Handler):
             time.sleep(rng.uniform(0, 3))
             if self.live:
                 self._inject(rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12, 20]))
+        time.sleep(self._overlap)
+        self._swarm.heal()
 
     def _inject(self, kind, victim, seconds):
         swarm, at = self._swarm, self.rng.choice(PHASES)
@@ -184,7 +187,7 @@ class Run(logging.Handler):
         victim.drifts |= kind == "drift"
         victim.gives_up |= kind == "cancel"
         if kind in SERVER_FAULTS:
-            return self._strike_server(kind, seconds)
+            return self._strike_server(kind, victim, seconds)
         if kind == "crash":
             swarm.kill(victim.node, at=at).add_done_callback(
                 lambda done: setattr(victim, "is_dead", not done.cancelled())
@@ -200,22 +203,33 @@ class Run(logging.Handler):
                 self.kill(each)
         time.sleep(seconds if kind in PEER_FAULTS else 0)
         swarm.resume(victim.node), swarm.heal()
+        self._overlap = 0
         if kind in ("join", "exodus"):
             self.add()
 
-    def _strike_server(self, kind, seconds):
+    def _strike_server(self, kind, victim, seconds):
         server, at = self._server, self.rng.choice([None, "plan", "reduce", "commit"])
         if kind == "rollback":
             if self.organiser and (kept := server.copies()):
                 with contextlib.suppress(ValueError):  # the copy is of an origin that has given way
                     self.note(server.roll_back(self.rng.choice(kept).position.steps))
+                time.sleep(self.rng.uniform(0, 1))
+                self._maybe_cut_off(victim)
             return
         if kind == "server stopped":
             server.stop()
         else:
             (self._swarm.kill if kind == "server killed" else self._swarm.freeze)(server.node, at=at)
         time.sleep(seconds)
+        self._maybe_cut_off(victim)
         server.come_back()
+
+    def _maybe_cut_off(self, victim):
+        """It lasts into the next fault, so that the two overlap."""
+        if self.rng.random() < 0.4:
+            self.note(f"FAULT: {victim.name} is cut off too")
+            self._swarm.heal(), self._swarm.partition([victim.node])
+            self._overlap = 25
 
     def _calm(self):
         time.sleep(1)

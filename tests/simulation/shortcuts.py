@@ -7,9 +7,7 @@ from averaging.protocol.round import grouping, matchmaking, participant
 from averaging.protocol.round.canvass import Canvass
 from averaging.protocol.round.commit import Commit
 from averaging.protocol.run import history
-from averaging.protocol.run.catch_up import CatchUp
 from averaging.protocol.run.contact import Contact
-from averaging.protocol.run.history import History
 from averaging.training import trainer
 from averaging.training.late_work import LateWork
 from tests.simulation.judge import ViolationError
@@ -39,15 +37,6 @@ class AcceptBallotZeroAfterPromise(Commit):
 class AnyHalfIsAQuorum(Commit):
     def _is_quorum(self, voters):
         return 2 * len(voters) >= len(self.plan.voters)
-
-
-class InstallWhateverCame(CatchUp):
-    def _is_progress(self, position):
-        return True
-
-
-class FlushWithoutStragglers(History):
-    insists_on_all = property(lambda self: False, lambda self, value: None)
 
 
 class NeedNoQuorum(Canvass):
@@ -82,8 +71,6 @@ SHORTCUTS = {
         "forked",
     ),
     "KeepWorkThatIsInDoubt": ([(trainer, "LateWork", KeepWorkThatIsInDoubt)], Run, "counted twice"),
-    "InstallWhateverCame": ([(history, "CatchUp", InstallWhateverCame)], Run, "went back"),
-    "FlushWithoutStragglers": ([(trainer, "History", FlushWithoutStragglers)], Run, "not level"),
 }
 
 

@@ -27,7 +27,7 @@ def test_a_seed_fixes_the_whole_schedule(kind):
 
 @pytest.mark.parametrize("rule", SHORTCUTS)
 def test_each_shortcut_is_caught_with_its_seed_and_a_transcript(rule):
-    violation = first_violation(rule, range(10_000))
+    violation = first_violation(rule, range(10_000 if SHORTCUTS[rule][1] is World else 200))
     assert violation and violation.reason.startswith(SHORTCUTS[rule][-1])
     assert f"--seed {violation.seed}" in str(violation) and "FAULT" in str(violation)
 

@@ -105,6 +105,9 @@ class Attendance:
             return 0.0
         return PATIENCE_DECAY**attendee.absences
 
+    def may_vote(self, peer: str) -> bool:
+        return peer not in self.gone and not (peer in self.peers and self.peers[peer].declined)
+
     def is_disowned(self, peer: str) -> bool:
         """Return whether most of the other members that look for a group refuse to sit with it."""
         if peer not in self.shunned_by_any:

@@ -6,7 +6,7 @@ from averaging.errors import AveragingError
 from averaging.protocol.round.bans import Blame
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.fields import Schema
-from averaging.protocol.wire.messages import CommitMessage, MatchMessage, Offer, Plan
+from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Vote
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Begin:
     timeout: float | None = None
     retry: bool = True
     avoided: frozenset[str] = frozenset()  # peers not to sit with
-    voters: tuple[str, ...] | None = None  # of an attached peer's last round
-    needs_host: bool = False  # if none of those is left, as `Vote` has it
-    last_resort: float | None = None  # seconds until it would go on without their quorum
+    vote: Vote = NO_VOTE  # what an attached peer's history knows of its electorate
+    last_resort: float | None = None  # seconds until it would go on without a quorum
 
 
 @dataclass(frozen=True)

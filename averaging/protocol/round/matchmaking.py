@@ -349,8 +349,7 @@ class Search:
 
     def _vote(self, now: float) -> Vote:
         position = self._offer.claim.position if self._offer.claim else None
-        vote = self._voter.vote(self._request.voters, position, now, self._request.avoided)
-        return msgspec.structs.replace(vote, needs_host=self._request.needs_host)
+        return self._voter.vote(self._request.vote, position, now, self._request.avoided)
 
     def _keep_leader_informed(self, leader: str, now: float) -> None:
         vote = self._vote(now)

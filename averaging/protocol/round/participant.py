@@ -20,7 +20,7 @@ from averaging.protocol.round.quorum import CastVote, Voter
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire import messages
 from averaging.protocol.wire.fields import NEVER
-from averaging.protocol.wire.messages import AveragingMode, CommitMessage, Decided, MatchMessage, Offer, Plan
+from averaging.protocol.wire.messages import NO_VOTE, AveragingMode, CommitMessage, Decided, MatchMessage, Offer, Plan
 from averaging.timeouts import DOUBT_SECONDS, FIRST_REPORT_SECONDS, LINGER_SECONDS, MAX_REPORT_SECONDS, PARTING_SECONDS
 
 
@@ -195,7 +195,7 @@ class Participant:
 
     def _lend_vote(self, peer: str, request: messages.AskVote, now: float) -> None:
         cast = self.voter.cast
-        if (cast and cast.round_id == request.ticket) or self.voter.vote(None, request.position, now).is_free:
+        if (cast and cast.round_id == request.ticket) or self.voter.vote(NO_VOTE, request.position, now).is_free:
             self.voter.spend(CastVote(request.ticket, request.position, request.members), now)
             self._send(peer, messages.LendVote(request.ticket, digest_of(request.members)))
 
@@ -271,6 +271,7 @@ class Participant:
             if not commit.uninformed or now >= step.parting_at:
                 self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
                 self._bans.on_committed(commit.plan.peers)
+                self.voter.is_new = False
                 self._step = None
                 self._round = None
                 self._last_group = commit.plan.round_id
@@ -367,7 +368,7 @@ class Participant:
             self._effects.append(events.StartReduce(plan))
 
     def _cast_vote(self, step: _Step, plan: Plan, now: float) -> None:
-        if plan.is_partial or self._me not in (*plan.voters, *(step.request.voters or ())):
+        if plan.is_partial or self._me not in (*plan.voters, *(step.request.vote.voters or ())):
             return
         if positions := {seat.offer.claim.position for seat in plan.seats if seat.offer.claim}:
             others = {seat.peer: seat.ticket for seat in plan.seats if seat.offer.claim and seat.peer != self._me}

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from averaging.limits import MAX_SEATS
 from averaging.protocol.round.attendance import Attendance
@@ -32,6 +33,7 @@ class Voter:
 
     def __init__(self, attendance: Attendance, now: float, stored: CastVote | None = None) -> None:
         self.cast = stored
+        self.is_new = True
         self._attendance = attendance
         self._before: CastVote | None = None  # which holds again if that round is aborted
         self._lost_at = dict.fromkeys(stored.members if stored else (), now + RETURN_SECONDS)  # or will be
@@ -66,26 +68,25 @@ class Voter:
         is_missed = any(peer not in attendance.peers and not attendance.gone.get(peer) for peer in members)
         return self._back_by if is_missed else -NEVER
 
-    def vote(
-        self, voters: tuple[str, ...] | None, position: Position | None, now: float, unfit: Collection[str] = ()
-    ) -> Vote:
-        """An assistant has no `position` of its own."""
-        voters = voters and tuple(each for each in voters if each not in self._attendance.gone)
+    def vote(self, known: Vote, position: Position | None, now: float, unfit: Collection[str] = ()) -> Vote:
+        """Complete what the history knows. An assistant has no `position` of its own."""
+        voters = known.voters and tuple(each for each in known.voters if self._attendance.may_vote(each))
+        known = replace(known, voters=voters, is_new=self.is_new)
         if self.cast is None or (position and position.is_after(self.cast.position)):
-            return Vote(voters)
+            return known
         gives_up = is_disowned = False
         for peer in self._possible_holders(self.cast):
             if peer in unfit or self._attendance.is_disowned(peer):
                 is_disowned = True
             elif peer not in self._attendance.gone and now < self._lost_at.get(peer, -NEVER):
-                return Vote(voters, self.cast.position, is_free=False)
+                return replace(known, spent_at=self.cast.position, is_free=False)
             else:
                 gives_up = True
         if is_disowned and not gives_up:  # the position that it claimed may be invented
-            return Vote(voters)
+            return known
         statuses = (each.status for peer in self.cast.members if (each := self._attendance.peers.get(peer)))
         is_held = any(each and each.position == self.cast.position for each in statuses)
-        return Vote(voters, self.cast.position, gives_up=gives_up, is_held=is_held)
+        return replace(known, spent_at=self.cast.position, gives_up=gives_up, is_held=is_held)
 
     def _possible_holders(self, cast: CastVote) -> Iterator[str]:
         for peer, ticket in cast.members.items():
@@ -110,12 +111,15 @@ def count(
     position: Position, votes: Mapping[str, Vote], lent: Collection[str], gone: Collection[str], *, has_host: bool
 ) -> Count:
     """Judge a round at `position`, from the votes of those who would sit in it."""
-    electorates = {vote.voters: None for vote in votes.values() if vote.voters is not None}
+    told = [vote for vote in votes.values() if vote.voters is not None]
+    electorates = dict.fromkeys(vote.voters or () for vote in [each for each in told if not each.is_presumed] or told)
     voters = [
         peer
         for peer in next(iter(electorates), ())
         if peer in votes or (peer not in gone and all(peer in each for each in electorates))
     ]
+    if not all(each.is_presumed for each in told):
+        voters = [peer for peer in voters if not (peer in votes and votes[peer].is_new)] or voters
     spent = {peer: at for peer, vote in votes.items() if (at := vote.spent_at) and not position.is_after(at)}
     bound = [
         peer for peer, at in spent.items() if not votes[peer].is_free or (votes[peer].is_held and at.is_after(position))
@@ -128,6 +132,10 @@ def count(
         problem = f"only {len(given.intersection(voters))} of the last round's {len(voters)} voter(s) take part"
     elif not (voters or has_host) and any(vote.needs_host for vote in votes.values()):
         problem = "all the peers that accept connections have gone"
-    lost = [at for peer, at in spent.items() if at.descends_from(position) and (votes[peer].gives_up or at != position)]
+    lost = [
+        at
+        for peer, at in spent.items()
+        if position.origin and at.descends_from(position) and (votes[peer].gives_up or at != position)
+    ]
     outranks = min(MOST_COUNT, 1 + max(max(each.rank[1:]) for each in [position, *lost])) if lost or problem else 0
     return Count(problem, tuple(peer for peer in voters if peer not in votes), outranks)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.positions import Claim, Position, RoundRecord
+from averaging.protocol.wire.messages import Vote
 
 T = TypeVar("T")
 
@@ -41,9 +42,8 @@ class StartRound:
     checks_weights: bool  # the claim needs a fingerprint
     checks_remainder: bool  # and that must cover the remainder
     is_awaited: bool  # training stands still until it ends
-    voters: tuple[str, ...] | None
-    needs_host: bool  # if none of those is left, the round must have a peer that accepts connections
-    last_resort: float | None  # seconds until it may go on without their quorum
+    vote: Vote
+    last_resort: float | None  # seconds until it may go on without a quorum
 
 
 @dataclass(frozen=True)

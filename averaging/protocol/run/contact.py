@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from averaging.limits import MAX_LINKED_PEERS
-from averaging.protocol.run.electorate import Electorate, is_quorum
-from averaging.protocol.run.news import Gone, Gossip, Linked, Unlinked
+from averaging.limits import LEAST_HUBS, MAX_ASSISTANTS, MAX_LINKED_PEERS
+from averaging.protocol.run.electorate import NOBODY_YET, Electorate, is_quorum
+from averaging.protocol.run.news import Gone, Gossip, Linked, StatusHeard, Unlinked
+from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Rules
 
 NO_ORGANISER = "it has met neither the run's server nor one of the organiser's trainers"
@@ -19,6 +20,8 @@ class Contact:
         self._rules = rules
         self._gone: dict[str, None] = {}
         self._is_dialable = True
+        self._assistants: list[str] = []  # the latest that this peer has met
+        self._met: dict[str, Position] = {}  # where members that can vote last stood, also if they have fallen silent
 
     def on_news(self, news: Gossip) -> None:
         match news:
@@ -26,9 +29,17 @@ class Contact:
                 self.linked[peer] = news
                 self._is_dialable = news.is_dialable
                 self._gone.pop(peer, None)
+                if news.is_assistant and peer not in self._assistants:
+                    self._assistants = [*self._assistants[1 - MAX_ASSISTANTS :], peer]
             case Unlinked(peer):
                 self.linked.pop(peer, None)
+            case StatusHeard(peer, status) if (
+                (link := self.linked.get(peer)) and link.can_vote and not link.is_assistant
+            ):
+                if peer in self._met or len(self._met) <= LEAST_HUBS:
+                    self._met[peer] = status.position
             case Gone(peer):
+                self._met.pop(peer, None)
                 self._gone[peer] = None
                 if len(self._gone) > MAX_LINKED_PEERS:
                     del self._gone[next(iter(self._gone))]
@@ -36,6 +47,14 @@ class Contact:
     @property
     def sees_organiser(self) -> bool:
         return any(each.is_organisers for each in self.linked.values())
+
+    def founders(self, position: Position) -> Electorate:
+        """Return who stands in for the voters until the first round. Past a few members, not all of those are linked."""
+        others = [peer for peer, theirs in self._met.items() if theirs == position and len(self._met) < LEAST_HUBS]
+        if not (others or self._assistants):
+            return NOBODY_YET
+        own = [self._me] if self._is_dialable else []
+        return Electorate((*sorted(self._assistants), *sorted(others + own)), has_assistant=bool(self._assistants))
 
     def remaining(self, electorate: Electorate, unfit: Collection[str] = ()) -> Electorate:
         return electorate.without(self._gone).without(unfit)
@@ -48,7 +67,8 @@ class Contact:
     def needs_host(self, electorate: Electorate) -> bool:
         """Return whether other clients may hold this position. They cannot hear of each other, so all must wait."""
         has_assistant = electorate.has_assistant or any(each.is_assistant for each in self.linked.values())
-        return has_assistant or not set(electorate.clients) <= {self._me}
+        is_unseen = self._rules.is_volunteer and not self.sees_organiser
+        return has_assistant or is_unseen or not set(electorate.clients) <= {self._me}
 
     def problem(self, electorate: Electorate) -> str:
         """Return why no quorum is in sight, or an empty string. `electorate` is what `remaining` gives."""

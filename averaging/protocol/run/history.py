@@ -35,6 +35,7 @@ from averaging.protocol.run.positions import Claim, Position, RoundRecord, Statu
 from averaging.protocol.run.progress import Progress, Rules
 from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
+from averaging.protocol.wire.messages import Vote
 from averaging.protocol.wire.report_messages import Activity
 from averaging.timeouts import (
     FIRST_STATUS_SECONDS,
@@ -235,6 +236,7 @@ class History:
             case news.MemberUp() | news.MemberDown() | news.StatusHeard():
                 self.known.others.on_news(event, self.known.now)
                 self._had_keeper |= bool(self.known.others.keepers)
+                self.known.contact.on_news(event)
             case news.Linked() | news.Unlinked() | news.Gone():
                 self.known.contact.on_news(event)
             case Order():
@@ -258,7 +260,7 @@ class History:
                 self.catch_up.on_download_ended(event)
             case news.StateInstalled(progress):
                 self._on_installed(progress)
-        if not isinstance(event, news.StatusHeard | news.BatchTrained):
+        if not isinstance(event, news.BatchTrained):
             self.outage.update()
 
     def _on_applied(self, record: RoundRecord) -> None:
@@ -418,14 +420,18 @@ class History:
                 checks_weights=(is_check_due and self.known.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
                 is_awaited=is_awaited,
-                voters=self.known.electorate.voters,
-                needs_host=self.known.contact.needs_host(self.known.electorate),
+                vote=self._vote(),
                 last_resort=self.outage.last_resort,
             )
         except BaseException:  # the trainer could not start it
             self._round = None
             raise
         self.known.progress = replace(self.known.progress, steps_since_round=steps_ago, owes_round=False)
+
+    def _vote(self) -> Vote:
+        electorate = self.known.electorate
+        is_presumed = self.known.progress.electorate.voters is None
+        return Vote(electorate.voters, is_presumed, needs_host=self.known.contact.needs_host(electorate))
 
     def _finish_round(self, deadline: float) -> Procedure[RoundRecord | None]:
         """Return None if the round was cancelled or had no seat for us. It is then still owed."""

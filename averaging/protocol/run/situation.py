@@ -21,4 +21,7 @@ class Situation:
     @property
     def electorate(self) -> Electorate:
         """Who must agree to this peer's next round."""
-        return self.contact.remaining(self.progress.electorate, self.others.unfit)
+        electorate = self.progress.electorate
+        if electorate.voters is None:
+            electorate = self.contact.founders(self.progress.position)
+        return self.contact.remaining(electorate, self.others.unfit)

@@ -138,11 +138,16 @@ class Vote(Struct, frozen=True, array_like=True):
     """What a peer knows of who must agree to the coming round, and whether it may agree itself."""
 
     voters: Voters | None = None  # of its last round, less those that it knows are gone
+    is_presumed: bool = False  # it has had no round yet, so those are the peers that it has met at its position
+    is_new: bool = False  # it has been in no round since it started, so others may have counted it as gone
     spent_at: Position | None = None  # it has voted for a round there, which may have been committed
     is_free: bool = True  # nobody is left who may have applied that round, so it can vote there again
     gives_up: bool = False  # only because some of them are lost
     is_held: bool = False  # the state at that position, by a member that is in sight
     needs_host: bool = False  # if no voter is left, the group must have a peer that accepts connections
+
+
+NO_VOTE = Vote()
 
 
 class Join(Message, frozen=True, tag="join"):
@@ -156,7 +161,7 @@ class Join(Message, frozen=True, tag="join"):
     patience: Amount | None  # seconds that I can spare for stragglers
     linked: Peers
     straggler_wait: Amount = 0.0
-    vote: Vote = Vote()
+    vote: Vote = NO_VOTE
     last_resort: Amount | None = None  # seconds until I would go on without a quorum
 
 
@@ -164,7 +169,7 @@ class Relink(Message, frozen=True, tag="relink"):
     """The peers that I have a link to, or my vote, have changed since my Join."""
 
     linked: Peers
-    vote: Vote = Vote()
+    vote: Vote = NO_VOTE
 
 
 class AskVote(Message, frozen=True, tag="ask-vote"):

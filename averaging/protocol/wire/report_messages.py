@@ -40,6 +40,7 @@ class Copy(Struct, frozen=True, array_like=True):
     every: Figure = 0.0  # seconds between two copies
     unreadable: Cause = ""  # names the files that it has passed over
     line: Annotated[tuple[tuple[Count, Hex], ...], Meta(max_length=MAX_KEPT_COPIES)] = ()  # steps, with labels
+    failed_generation: Count = 0  # of a rollback whose last try has failed
 
 
 class RunReport(Struct, frozen=True, array_like=True):

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from averaging import DiLoCo, LocalSGD, SyncGradients, attach
+from averaging import AveragingError, DiLoCo, LocalSGD, SyncGradients, attach
 from averaging.protocol.run.positions import Position
 from averaging.roles.helper import Helper
 from averaging.transfer import stored
@@ -374,3 +374,24 @@ def test_no_flipped_bit_changes_what_a_checkpoint_file_loads_as(tmp_path):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
         with pytest.raises(ValueError):
             backup.Weights.load(path)
+
+
+@pytest.mark.parametrize("steps", [4, 12])
+def test_a_round_that_a_trainer_has_yet_to_apply_is_in_the_copy(run, keeper, shared_swarm, tmp_path, steps):
+    trainees = team(run, LocalSGD(4), 2)
+    together(lambda each: [(each.train([step]), time.sleep(1)) for step in range(steps)], trainees)
+    invoke("checkpoint", "--join", *shared_swarm.initial_peers, "--run", run.prefix, "-o", path := tmp_path / "w")
+    expected = [(one + other) / 2 for one, other in zip(*(copies(each.weights) for each in trainees), strict=True)]
+    safetensors.torch.load_model(model := small_model(9).double(), path)
+    torch.testing.assert_close(list(model.parameters()), expected, rtol=0, atol=1e-15)
+    assert saved_step(path) == steps
+
+
+def test_when_all_copies_have_rotted_nobody_starts_the_run_afresh(run, keeper, tmp_path):
+    with keeper():
+        for path in two_copies(run, tmp_path)[1]:
+            with path.open("r+b") as file:
+                file.seek(-1, 2), file.write(b"?")
+        for _ in range(2):
+            with pytest.raises(AveragingError, match=r"no copy that it can read.*\.state: it is cut short or damaged"):
+                Trainee().attach(run, SyncGradients())

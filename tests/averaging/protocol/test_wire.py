@@ -8,7 +8,7 @@ from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Withdraw
 from peers.admission.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0938a611ffcb4290", 3: "28267692ca5cb415"}
+SHAPES = {2: "0938a611ffcb4290", 3: "f4c379748b98eafb"}
 
 
 def shape_of(kind):

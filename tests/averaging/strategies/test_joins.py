@@ -19,7 +19,15 @@ from averaging.training.joining import Joining
 from averaging.training.running_round import RunningRound
 from averaging.transfer import download, report
 from averaging.transfer.image import Image
-from tests.averaging.strategies.trainee import Trainee, assert_one_model, decaying, each_strategy, finish, team
+from tests.averaging.strategies.trainee import (
+    Trainee,
+    assert_one_model,
+    decaying,
+    each_strategy,
+    finish,
+    team,
+    through_a_file,
+)
 from tests.helpers import all_same, copies, eventually, history_of, random, small_model, together
 
 pytestmark = pytest.mark.simulated
@@ -297,3 +305,30 @@ def test_no_round_or_download_keeps_its_tensors_alive_until_a_collection(run):
         eventually(lambda: len(alive()) <= before, 10)
     finally:
         gc.enable()
+
+
+def test_a_peer_takes_nothing_from_a_donor_that_has_gone_back(run, monkeypatch):
+    behind, donor = trainees = team(run, SyncGradients(), 2, options={"min_peers": 1})
+    together(lambda each: each.train([0]), trainees)
+    early = through_a_file(donor.handle.state_dict())
+    together(lambda each: each.train([1]), trainees)
+    before, start = copies(behind.weights), Joining.start
+    donor.train([2])
+
+    def go_back_first(*arguments):
+        donor.handle.load_state_dict(early)
+        start(*arguments)
+
+    eventually(lambda: history_of(behind.handle).catch_up.donors())
+    monkeypatch.setattr(Joining, "start", go_back_first)
+    assert not behind.handle._trainer.catch_up() and all_same([before, behind.weights])
+    assert history_of(behind.handle).catch_up.problem == "the donor has gone back to an earlier state"
+
+
+def test_a_flush_waits_for_a_peer_that_is_too_far_away_to_reach_a_round_in_the_usual_time(run, shared_swarm):
+    trainees = team(run, DiLoCo(2), 3, options={"min_peers": 1, "min_matchmaking_time": 0.3})
+    together(lambda each: each.train(range(2)), trainees)
+    shared_swarm.shape(shared_swarm.nodes[2], delay=1)
+    finish(trainees, range(2, 5))
+    assert_one_model(trainees)
+    assert all(len(history_of(each.handle).known.progress.electorate.voters) == 3 for each in trainees)
