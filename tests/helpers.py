@@ -162,3 +162,10 @@ def copies_in(folder):
 def saved_step(path):
     """Of a file of `peermean checkpoint`, or None while there is none."""
     return Weights.header_of(path).step if path.exists() else None
+
+
+def rot(path):
+    """Flip its last bit in place, under whoever has it open."""
+    last = path.read_bytes()[-1]
+    with path.open("r+b") as file:
+        file.seek(-1, 2), file.write(bytes([last ^ 1]))

@@ -18,7 +18,7 @@ from averaging.transfer import shelf, stored
 from averaging.watching.timeline import Timeline
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import decaying, finish
-from tests.helpers import all_same, copies, copies_in, eventually, history_of, saved_step, together
+from tests.helpers import all_same, copies, copies_in, eventually, history_of, rot, saved_step, together
 from tests.public_runs.month import Month
 
 pytestmark = pytest.mark.simulated
@@ -98,8 +98,7 @@ def test_a_rollback_that_cannot_be_done_says_why_and_changes_nothing(public, tmp
     (first,) = (tmp_path / "backups").glob("*.state")
     train_and_keep([ada], range(3, 5), tmp_path / "backups")
     assert "earliest copy is of step 3" in public.command("control", "--rollback", 2).stderr
-    with first.open("r+b") as file:
-        file.seek(-1, 2), file.write(b"?")
+    rot(first)
     assert "The copy of step 3 is damaged" in public.command("control", "--rollback", 3).stderr
     ada.train([5])
     assert ada.handle.steps == 6 and "back at step 4," in public.command("control", "--rollback", 4).stderr

@@ -49,7 +49,7 @@ class Contact:
         return any(each.is_organisers for each in self.linked.values())
 
     def founders(self, position: Position) -> Electorate:
-        """Return who stands in for the voters until the first round. Past a few members, not all of those are linked."""
+        """Return who stands in for the voters until the first round. Past a few members, not all are linked."""
         others = [peer for peer, theirs in self._met.items() if theirs == position and len(self._met) < LEAST_HUBS]
         if not (others or self._assistants):
             return NOBODY_YET

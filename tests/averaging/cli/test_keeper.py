@@ -24,6 +24,7 @@ from tests.helpers import (
     copies_in,
     eventually,
     output_of,
+    rot,
     saved_step,
     small_model,
     start_script,
@@ -296,8 +297,7 @@ def two_copies(run, folder):
 def test_a_copy_that_rots_while_the_keeper_runs_gives_way_and_is_named(run, keeper, shared_swarm, tmp_path):
     with keeper():
         weights, (_, newest) = two_copies(run, tmp_path)
-        with newest.open("r+b") as file:
-            file.seek(-1, 2), file.write(b"?")
+        rot(newest)
         assert all_same([Trainee(seed=5).attach(run, SyncGradients()).weights, weights[0]])
         shown = invoke("status", "--join", *shared_swarm.initial_peers, "--run", run.prefix, "--json").stdout
     assert newest.name in json.loads(shown)["runs"][0]["keepers"][0]["unreadable"] and newest.exists()
@@ -390,8 +390,7 @@ def test_a_round_that_a_trainer_has_yet_to_apply_is_in_the_copy(run, keeper, sha
 def test_when_all_copies_have_rotted_nobody_starts_the_run_afresh(run, keeper, tmp_path):
     with keeper():
         for path in two_copies(run, tmp_path)[1]:
-            with path.open("r+b") as file:
-                file.seek(-1, 2), file.write(b"?")
+            rot(path)
         for _ in range(2):
             with pytest.raises(AveragingError, match=r"no copy that it can read.*\.state: it is cut short or damaged"):
                 Trainee().attach(run, SyncGradients())
