@@ -119,7 +119,7 @@ class Run(logging.Handler):
         self.organiser = self._server = None
         self._homes = rng.choice([1, 1, 0.5, 0])  # the chance that a trainer is behind a router
         self._trainers, self._log, self._violations = [], [], []
-        self._overlap = 0
+        self._overlap, self._reached = 0, {}
         self._labels = {}  # a digest covers measured times, whose last bits may differ between two runs of a seed
         self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
 
@@ -280,7 +280,6 @@ class Run(logging.Handler):
 
     def _judged(self, handle):
         def judged(history, event):
-            before = history.known.progress.position
             handle(history, event)
             after = history.known.progress.position
             if isinstance(event, news.RoundApplied) and not threading.current_thread().is_dead:
@@ -290,8 +289,10 @@ class Run(logging.Handler):
                 self.installs += isinstance(event, news.StateInstalled)
                 label = self._labels.setdefault(after.id, len(self._labels))
                 self.note(f"{type(event).__name__} to {after.rank}, state {label}, {after.samples} samples")
-            if went_back(before, after):
-                self._violations.append(f"went back: a peer was at {before}, and now is at {after}")
+            if isinstance(event, news.RoundApplied | news.Stepped | news.BatchTrained):  # so not within a load
+                before, self._reached[history] = self._reached.get(history, after), after
+                if went_back(before, after):
+                    self._violations.append(f"went back: a peer was at {before}, and now is at {after}")
 
         return judged
 

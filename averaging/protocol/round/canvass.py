@@ -41,9 +41,14 @@ class Canvass:
         }
         members = {peer: joins[peer].ticket for peer in positions}
         lent = [peer for peer, whom in self._lent.items() if whom == digest_of(members)]
-        has_host = any(join.offer.mode is not AveragingMode.CLIENT for join in joins.values())
-        has_host |= any(each.declined for each in self._attendance.peers.values())  # so none will come
-        result = quorum.count(position, votes, lent, self._attendance.gone, has_host=has_host)
+        offers = [join.offer for join in joins.values()]
+        has_assistant = any(each.is_assistant for each in offers) or any(
+            each.declined for each in self._attendance.peers.values()
+        )
+        has_host = has_assistant or any(each.mode is not AveragingMode.CLIENT for each in offers)
+        result = quorum.count(
+            position, votes, lent, self._attendance.gone, has_host=has_host, has_assistant=has_assistant
+        )
         self.problem = result.problem
         if not result.problem or is_last_resort:
             return result.outranks

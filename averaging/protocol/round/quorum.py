@@ -108,7 +108,13 @@ class Count(NamedTuple):
 
 
 def count(
-    position: Position, votes: Mapping[str, Vote], lent: Collection[str], gone: Collection[str], *, has_host: bool
+    position: Position,
+    votes: Mapping[str, Vote],
+    lent: Collection[str],
+    gone: Collection[str],
+    *,
+    has_host: bool,
+    has_assistant: bool,
 ) -> Count:
     """Judge a round at `position`, from the votes of those who would sit in it."""
     told = [vote for vote in votes.values() if vote.voters is not None]
@@ -130,6 +136,8 @@ def count(
         problem = "a later round may have been committed, and those who would hold it are out of reach"
     elif voters and not is_quorum(voters, given):
         problem = f"only {len(given.intersection(voters))} of the last round's {len(voters)} voter(s) take part"
+    elif not (voters or has_assistant) and any(vote.needs_assistant for vote in votes.values()):
+        problem = "the run's assistant has gone"
     elif not (voters or has_host) and any(vote.needs_host for vote in votes.values()):
         problem = "all the peers that accept connections have gone"
     lost = [

@@ -67,8 +67,7 @@ class Contact:
     def needs_host(self, electorate: Electorate) -> bool:
         """Return whether other clients may hold this position. They cannot hear of each other, so all must wait."""
         has_assistant = electorate.has_assistant or any(each.is_assistant for each in self.linked.values())
-        is_unseen = self._rules.is_volunteer and not self.sees_organiser
-        return has_assistant or is_unseen or not set(electorate.clients) <= {self._me}
+        return has_assistant or not set(electorate.clients) <= {self._me}
 
     def problem(self, electorate: Electorate) -> str:
         """Return why no quorum is in sight, or an empty string. `electorate` is what `remaining` gives."""
@@ -79,6 +78,8 @@ class Contact:
             return f"it has no link to {len(absent)} of the last round's {len(voters)} voter(s), such as {absent[0]}"
         if self._rules.is_volunteer and not self.sees_organiser:
             return NO_ORGANISER if voters is None else "the run's server has gone"
+        if electorate.has_assistant and not any(each.is_assistant for each in self.linked.values()):
+            return "the run's assistant has gone"
         if (
             voters is None
             or self._is_dialable
@@ -89,8 +90,9 @@ class Contact:
         return "all the peers that accept connections have gone"
 
     def allows_last_resort(self, electorate: Electorate, *, can_train_on: bool) -> bool:
-        """Peers that have only lost their assistant would each go on alone, and all but one would lose that work."""
+        """Clients that have only lost their assistant would each go on alone, and all but one would lose that work."""
         assistants = [each for each in self.linked.values() if each.is_assistant]
         if self._rules.has_organiser:
             return any(each.is_organisers for each in assistants)
-        return bool(assistants) or not (electorate.has_assistant and can_train_on)
+        has_host = self._is_dialable or any(each.can_vote for each in self.linked.values())
+        return has_host or not (electorate.has_assistant and can_train_on)

@@ -341,7 +341,7 @@ class History:
                 return
             if not (self.known.progress.owes_round or (yield actions.AskIfDue())):
                 return
-            if self.outage.is_on or self.known.now < self.pace.holds_back_until():
+            if self.outage.bars_rounds or self.known.now < self.pace.holds_back_until():
                 self.pace.note_due()
                 self.known.progress = replace(self.known.progress, owes_round=True)
                 yield from self.outage.say_so()
@@ -367,8 +367,10 @@ class History:
                 has_loaded = yield from self.catch_up.run(deadline)
                 if self.catch_up.donors() and has_loaded and self.known.is_flushing:
                     continue  # the run is about to stand still
-                if self.catch_up.donors() or self.is_halted or (self.outage.can_train_on and self.outage.is_on):
+                if self.catch_up.donors() or self.is_halted or (self.outage.can_train_on and self.outage.bars_rounds):
                     return None
+                if (yield from self.outage.wait_for_a_voter(deadline)):
+                    continue
                 while self.known.rules.is_synchronous and self.known.now < (
                     until := min(deadline, self.pace.holds_back_until())
                 ):
@@ -431,7 +433,8 @@ class History:
     def _vote(self) -> Vote:
         electorate = self.known.electorate
         is_presumed = self.known.progress.electorate.voters is None
-        return Vote(electorate.voters, is_presumed, needs_host=self.known.contact.needs_host(electorate))
+        needs_host = self.known.contact.needs_host(electorate)
+        return Vote(electorate.voters, is_presumed, needs_host=needs_host, needs_assistant=electorate.has_assistant)
 
     def _finish_round(self, deadline: float) -> Procedure[RoundRecord | None]:
         """Return None if the round was cancelled or had no seat for us. It is then still owed."""

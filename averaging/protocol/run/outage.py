@@ -1,10 +1,11 @@
 """A stretch in which a peer has no quorum in sight, and so commits nothing."""
 
+from averaging.errors import NoGroupError
 from averaging.protocol.run import actions
 from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
-from averaging.timeouts import LAST_RESORT_SECONDS, QUORUM_GRACE_SECONDS
+from averaging.timeouts import LAST_RESORT_SECONDS, QUORUM_GRACE_SECONDS, RECOUNT_SECONDS
 
 
 class Outage:
@@ -29,6 +30,15 @@ class Outage:
         return self._known.now >= self.begins_at and self.last_resort != 0
 
     @property
+    def bars_rounds(self) -> bool:
+        return self.is_on or self._has_no_voter
+
+    @property
+    def _has_no_voter(self) -> bool:
+        """No leader would then know of anyone to wait for, so this peer must not ask for a round."""
+        return bool(self.problem) and not self._known.electorate.voters and self.last_resort != 0
+
+    @property
     def can_train_on(self) -> bool:
         return not (self._known.rules.is_synchronous or self._known.is_flushing)
 
@@ -39,6 +49,19 @@ class Outage:
         if not known.contact.allows_last_resort(known.electorate, can_train_on=self.can_train_on):
             return None
         return max(0.0, min(self._since, known.now) + LAST_RESORT_SECONDS - known.now)
+
+    def wait_for_a_voter(self, deadline: float) -> Procedure[bool]:
+        """Return whether that took any time."""
+        known = self._known
+        deadline = min(deadline, known.now + (NEVER if known.rules.timeout is None else known.rules.timeout))
+        has_waited = False
+        while self._has_no_voter and not known.others.ahead_of(known.progress.position):
+            if known.now >= deadline:
+                raise NoGroupError(f"No round could be held in time. This peer has no quorum: {self.problem}.")
+            has_waited = True
+            yield from self.say_so()
+            yield actions.Wait(min(deadline, known.now + RECOUNT_SECONDS))
+        return has_waited
 
     def say_so(self) -> Procedure[None]:
         if self.is_on and not self._has_said:

@@ -145,6 +145,7 @@ class Vote(Struct, frozen=True, array_like=True):
     gives_up: bool = False  # only because some of them are lost
     is_held: bool = False  # the state at that position, by a member that is in sight
     needs_host: bool = False  # if no voter is left, the group must have a peer that accepts connections
+    needs_assistant: bool = False  # or even an assistant
 
 
 NO_VOTE = Vote()

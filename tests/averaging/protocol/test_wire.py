@@ -8,7 +8,7 @@ from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Withdraw
 from peers.admission.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0938a611ffcb4290", 3: "f4c379748b98eafb"}
+SHAPES = {2: "0938a611ffcb4290", 3: "b8b42bf11a37e615"}
 
 
 def shape_of(kind):
