@@ -41,6 +41,7 @@ WAITING_REPORT_SECONDS = 10.0  # then a flush, or a peer that must not start the
 # The quorum
 QUORUM_GRACE_SECONDS = 3.0  # for a link to reopen or a voter to prove gone, before a peer trains on without rounds
 RECOUNT_SECONDS = 0.5  # between two counts of the votes while they do not suffice, and two requests for those missing
+REJOIN_SECONDS = 15.0  # for the last members to dial a voter again after its own outage, as `RETURN_SECONDS` allows
 LAST_RESORT_SECONDS = 600.0  # for silent peers, before a run goes on without them: longer than a router's restart
 
 # Checks on members

@@ -16,8 +16,7 @@ from averaging.protocol.run.electorate import is_quorum
 from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.fields import MOST_COUNT, NEVER, Id, Name
 from averaging.protocol.wire.messages import Vote
-from averaging.timeouts import LAST_RESORT_SECONDS
-from peers.timeouts import RETURN_SECONDS
+from averaging.timeouts import LAST_RESORT_SECONDS, REJOIN_SECONDS
 
 
 class CastVote(Struct, frozen=True):
@@ -36,7 +35,7 @@ class Voter:
         self.is_new = True
         self._attendance = attendance
         self._before: CastVote | None = None  # which holds again if that round is aborted
-        self._lost_at = dict.fromkeys(stored.members if stored else (), now + RETURN_SECONDS)  # or will be
+        self._lost_at = dict.fromkeys(stored.members if stored else (), now + REJOIN_SECONDS)  # or will be
         self._back_by = -NEVER
 
     def spend(self, cast: CastVote, now: float) -> None:
@@ -56,7 +55,7 @@ class Voter:
     def on_peer_up(self, peer: str, now: float) -> None:
         """If it is the only link, the outage was probably our own, and the others are about to dial us too."""
         if self.cast and len(self._attendance.peers) == 1:
-            self._back_by = now + RETURN_SECONDS
+            self._back_by = now + REJOIN_SECONDS
         if self.cast and peer in self.cast.members:
             self._postpone(peer, now)
             self._attendance.peers[peer].due_from = now
