@@ -1,11 +1,14 @@
 """A run's server on a network in memory. It comes back at the same address, with the same identity and folder."""
 
+import os
+
 from averaging.roles.helper import Helper
 from averaging.roles.observer import Observer
 from averaging.watching.steering import Steering
 from peers import loop
 from peers.admission.access import key_for
 from peers.admission.invitations import Organiser
+from peers.transport.hivemind_parts import crypto_pb2
 from tests.helpers import copies_in
 
 
@@ -14,6 +17,8 @@ class Server:
         self.options = options
         self._swarm, self._run, self._key, self._folder = swarm, run, key, folder
         self._machine = swarm.internet.server()
+        key = crypto_pb2.PrivateKey(key_type=crypto_pb2.Ed25519, data=os.urandom(64))
+        (folder / "node.id").write_bytes(key.SerializeToString())  # a new one would not follow from the seed
         self.start()
 
     def start(self, port=31337):
