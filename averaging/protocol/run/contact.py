@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from averaging.limits import LEAST_HUBS, MAX_ASSISTANTS, MAX_LINKED_PEERS
+from averaging.limits import LEAST_HUBS, MAX_ASSISTANTS, MAX_LINKED_PEERS, MAX_VOTERS
 from averaging.protocol.run.electorate import NOBODY_YET, Electorate, is_quorum
 from averaging.protocol.run.news import Gone, Gossip, Linked, StatusHeard, Unlinked
 from averaging.protocol.run.positions import Position
@@ -16,6 +16,7 @@ class Contact:
 
     def __init__(self, me: str, rules: Rules) -> None:
         self.linked: dict[str, Linked] = {}
+        self.earlier_voters: tuple[str, ...] = ()  # before this peer loaded a state that names none
         self._me = me
         self._rules = rules
         self._gone: dict[str, None] = {}
@@ -51,10 +52,11 @@ class Contact:
     def founders(self, position: Position) -> Electorate:
         """Return who stands in for the voters until the first round. Past a few members, not all are linked."""
         others = [peer for peer, theirs in self._met.items() if theirs == position and len(self._met) < LEAST_HUBS]
-        if not (others or self._assistants):
+        if not (others or self._assistants or self.earlier_voters):
             return NOBODY_YET
         own = [self._me] if self._is_dialable else []
-        return Electorate((*sorted(self._assistants), *sorted(others + own)), has_assistant=bool(self._assistants))
+        voters = dict.fromkeys([*self.earlier_voters, *sorted(self._assistants), *sorted(others + own)])
+        return Electorate(tuple(voters)[:MAX_VOTERS], has_assistant=bool(self._assistants))
 
     def remaining(self, electorate: Electorate, unfit: Collection[str] = ()) -> Electorate:
         return electorate.without(self._gone).without(unfit)

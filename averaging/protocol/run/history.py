@@ -279,6 +279,9 @@ class History:
 
     def _on_installed(self, progress: Progress) -> None:
         self.catch_up.on_installed()
+        before, contact = self.known.progress, self.known.contact
+        is_same_run = progress.position.lineage[:8] == before.position.lineage[:8]
+        contact.earlier_voters = (before.electorate.voters or contact.earlier_voters) if is_same_run else ()
         self.known.progress = progress
         self._carried_serial = progress.order.serial
         self._round = None
