@@ -19,6 +19,8 @@ import torch
 import averaging
 from peers import Node
 from peers.transport import grpc_link
+from peers.transport.link import Connection
+from peers.transport.network import DirectOffer
 
 WARM_UP = 3  # rounds, by when the joiner's log is gone
 ROUNDS = 3
@@ -149,7 +151,7 @@ def measure(options: argparse.Namespace) -> None:
     )
 
 
-async def exchange(transport: grpc_link.GrpcTransport, nbytes: int) -> float:
+async def exchange(connection: Connection, nbytes: int) -> float:
     packet = os.urandom(PACKET)
 
     async def repeat(call: Any, *arguments: bytes) -> None:
@@ -159,24 +161,24 @@ async def exchange(transport: grpc_link.GrpcTransport, nbytes: int) -> float:
     seconds = []
     for _ in range(ROUNDS):
         started = time.perf_counter()
-        await asyncio.gather(repeat(transport.write, packet), repeat(transport.read))
+        await asyncio.gather(repeat(connection.write, packet), repeat(connection.read))
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds)
 
 
-def dial(invitation: grpc_link.Invitation, nbytes: int) -> None:
+def dial(offer: DirectOffer, nbytes: int) -> None:
     async def main() -> None:
-        await exchange(await grpc_link.dial("127.0.0.1", invitation), nbytes)
+        await exchange(await grpc_link.GrpcRoute().dial("127.0.0.1", offer), nbytes)
         await asyncio.sleep(60)  # until the listener has its last packet, and ends us
 
     asyncio.run(main())
 
 
 async def floor(nbytes: int) -> None:
-    listener = grpc_link.Listener(["127.0.0.1"])
-    await listener.start()
-    with listener.invite() as (invitation, guest):
-        other = multiprocessing.get_context("spawn").Process(target=dial, args=(invitation, nbytes))
+    listener = grpc_link.GrpcRoute()
+    await listener.listen(["127.0.0.1"], 0)
+    with listener.offer() as (offer, guest):
+        other = multiprocessing.get_context("spawn").Process(target=dial, args=(offer, nbytes))
         other.start()
         try:
             print(f"gRPC alone takes {await exchange(await guest, nbytes):.2f} s for a round's bytes.")

@@ -12,7 +12,6 @@ from torch import nn
 
 import averaging
 from averaging.testing import LocalSwarm
-from averaging.transfer import archive
 from tests.helpers import COMMAND, copies_in, eventually, random
 
 RUN = "revival"
@@ -99,7 +98,7 @@ class Revival:
         return subprocess.Popen([COMMAND, "node", *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def _newest_copy(self):
-        if copy := archive.best_copy(copies_in(self._folder)):
+        if copy := max(copies_in(self._folder), key=lambda each: each.position.rank, default=None):
             metadata, tensors = copy.load()
             model = network(0)
             model.load_state_dict(dict(zip(metadata["full_names"], tensors, strict=True)))
