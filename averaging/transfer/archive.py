@@ -117,7 +117,8 @@ class Archive:
         """Store it again as the start of the order's generation. Raises ValueError if it is damaged."""
 
         def renewed(progress: Progress) -> Progress:
-            position = replace(progress.position, generation=order.generation, breaks=())
+            origin = bytes.fromhex(order.lineage)  # which the run's starting weights do not have yet
+            position = replace(progress.position, origin=origin, generation=order.generation, breaks=())
             return replace(progress, position=position, order=order)
 
         if not self._is_whole(source):

@@ -41,10 +41,11 @@ class Steering:
         may_be_empty = self._stored.state == "stopped" and state == "running"  # everyone has left, as they were told
         reports = loop.run(self._reports(may_be_empty=may_be_empty))
         position = leading_position(reports)
-        if not (may_be_empty or (position and position.rounds)):
+        position = position if position and (position.rounds or position.generation) else None
+        if not (may_be_empty or position):
             raise ValueError("The run has held no round yet, so it cannot take an order. Try again once it has.")
         stored = self._stored
-        lineage = position.lineage.hex() if position and position.rounds else stored.lineage
+        lineage = position.lineage.hex() if position else stored.lineage
         places = [each.run for each in reports if each.run and each.run.position.lineage.hex() == lineage]
         in_force = [each.order for each in places if self._is_genuine(each.order)]
         last = latest_of([*in_force, stored if stored.lineage == lineage else None])

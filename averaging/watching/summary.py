@@ -146,7 +146,7 @@ def summarise(
         _contributors(current.values()),
         [_departed(peer, each, given.values()) for peer, each in exits.items()],
         leader,
-        best.lineage.hex() if best and best.rounds else None,
+        best.lineage.hex() if best and (best.rounds or best.generation) else None,
         keepers,
         Rollback(order.generation, order.step) if best and best.generation else None,
     )

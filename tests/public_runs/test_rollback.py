@@ -198,3 +198,15 @@ def test_on_a_full_disk_it_takes_the_room_of_the_copy_that_it_abandons_or_says_w
     told = public.command("control", "--rollback", 1).stderr
     assert ("back at step 1" if room else "No space left") in told
     assert len(copies_in(folder)) == (2 if room else 3)
+
+
+def test_a_run_goes_back_to_the_pretrained_weights_that_it_began_with(public, folder):
+    ada = public.join("Ada", DiLoCo(2), trained_steps=1)
+    pretrained = copies(ada.weights)
+    eventually(lambda: copies_in(folder))
+    train_and_keep([ada], range(4), folder, period=2)
+    assert "back at step 1," in public.command("control", "--rollback", 1).stderr
+    assert public.command("control", "--lr-scale", 0.5).exit_code == 0
+    finish([ada], [])
+    assert all_same([pretrained, ada.weights]) and ada.handle.steps == 1
+    assert history_of(ada.handle).known.progress.order.lr_scale == 0.5
