@@ -133,8 +133,12 @@ def test_an_invitation_survives_editors_and_mail(saved, tmp_path):
 
 @given(st.integers(0, len(INVITATION.text) - 1))
 def test_a_damaged_invitation_never_passes_as_a_passphrase(place):
+    damaged = INVITATION.text[:place] + INVITATION.text[place + 1 :]
+    if damaged.rstrip("a") == INVITATION.text.rstrip("a"):  # digits of zero at the end say nothing
+        assert access.key_for("run", damaged).invitation == INVITATION
+        return
     with pytest.raises(ValueError, match="not a whole key"):
-        access.secret_from(INVITATION.text[:place] + INVITATION.text[place + 1 :])
+        access.secret_from(damaged)
 
 
 def test_mistakes_with_an_invitation_are_named():

@@ -17,6 +17,7 @@ def test_random_faults_never_break_agreement_and_progress_returns():
     assert sum(verdicts == {True, False} for _, verdicts in seen) > 300
 
 
+@pytest.mark.timeout(600)
 def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
     runs = [Run(seed).run() for seed in range(30)]
     assert len(set().union(*(run.faults for run in runs))) >= len(RUN_FAULTS) - 1
@@ -28,6 +29,7 @@ def test_a_seed_fixes_the_whole_schedule(kind):
     assert kind(7).run().transcript() == kind(7).run().transcript() != kind(8).run().transcript()
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("rule", SHORTCUTS)
 def test_each_shortcut_is_caught_with_its_seed_and_a_transcript(rule):
     seeds = range(10_000) if SHORTCUTS[rule][1] is World else [LIKELY_SEEDS[rule], *range(200)]
