@@ -54,7 +54,9 @@ class Witness:
         """Runs on a background thread."""
         with self._lock:
             generation = max((each.generation for each in self._memories), default=-1)
-        if generation < question.position.generation or self._historian.ask(lambda history: history.has_lent_vote):
+        if generation < question.position.generation or self._historian.ask(
+            lambda history: history.may_have_missed_rounds
+        ):
             return Testimony(question)  # it has been in no round there, so it would only repeat another's word
         deadline = time.monotonic() + WITNESS_LAG_SECONDS
         while (rounds := self._rounds_from(question.position, question.rounds)) is None:

@@ -185,6 +185,11 @@ class History:
         """So a round may have been held without this peer."""
         return self._lent_at is not None and not self.known.progress.position.is_after(self._lent_at)
 
+    @property
+    def may_have_missed_rounds(self) -> bool:
+        """Others may have had a quorum without this peer, so a history that it does not know may be true."""
+        return self.has_lent_vote or self.outage.met_at == self.known.progress.position
+
     def begin_to_leave(self) -> None:
         self._is_leaving = True
 

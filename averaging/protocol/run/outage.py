@@ -3,6 +3,7 @@
 from averaging.errors import NoGroupError
 from averaging.protocol.run import actions
 from averaging.protocol.run.actions import Procedure
+from averaging.protocol.run.positions import Position
 from averaging.protocol.run.situation import Situation
 from averaging.protocol.wire.fields import NEVER
 from averaging.timeouts import LAST_RESORT_SECONDS, QUORUM_GRACE_SECONDS, RECOUNT_SECONDS
@@ -11,6 +12,7 @@ from averaging.timeouts import LAST_RESORT_SECONDS, QUORUM_GRACE_SECONDS, RECOUN
 class Outage:
     def __init__(self, known: Situation) -> None:
         self.problem = ""
+        self.met_at: Position | None = None  # where this peer last was in one
         self._known = known
         self._since = NEVER
         self._has_said = False
@@ -66,6 +68,7 @@ class Outage:
     def say_so(self) -> Procedure[None]:
         if self.is_on and not self._has_said:
             self._has_said = True
+            self.met_at = self._known.progress.position
             meanwhile = "It trains on, and keeps its work for the next round" if self.can_train_on else "It waits"
             seconds = self.last_resort
             end = "" if seconds is None else f" In {seconds / 60:.0f} min it goes on without them."
