@@ -12,6 +12,7 @@ from averaging.compat.decentralized import DecentralizedAverager
 from averaging.compat.futures import UserFuture
 from averaging.compat.stepper import DataLock
 from averaging.errors import AveragingError
+from averaging.protocol.wire.fields import MOST_COUNT
 from averaging.replica import optimizer_state
 from averaging.replica.source import OptimizerSource, Selection, steps_taken
 from averaging.tensors.slots import Source
@@ -24,8 +25,6 @@ from averaging.transfer.state import OptimizerState
 from peers.text import printable
 
 logger = logging.getLogger(__name__)
-
-MAX_COUNT = (1 << 62) - 1
 
 
 class _Loaded(NamedTuple):
@@ -182,7 +181,7 @@ class TrainingAverager(DecentralizedAverager):
         self.local_step += 1
 
     def _progress(self) -> tuple[int, ...]:
-        return 0, max(0, min(MAX_COUNT, int(self.local_step))), max(0, min(MAX_COUNT, self._optimizer_steps))
+        return 0, max(0, min(MOST_COUNT, int(self.local_step))), max(0, min(MOST_COUNT, self._optimizer_steps))
 
     def _capture(self, wanted: Wanted) -> Image:
         return self._safepoints.capture(self.get_current_state)

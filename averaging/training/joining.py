@@ -111,6 +111,8 @@ class Joining:
                     logger.info("Loaded the swarm's state at step %d", found.progress.steps)
         except ValueError as error:
             self._historian.post(news.DownloadEnded(number, _unfit(error)))
+        except OSError as error:
+            self._historian.post(news.DownloadEnded(number, DownloadFailure(str(error))))
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""

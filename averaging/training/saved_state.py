@@ -88,7 +88,7 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
 
 
 def set_aside(worker: Worker, progress: Progress, run: str) -> None:
-    """Save a state whose rounds the run has gone on without, before it is replaced."""
+    """Save a state whose rounds the run has gone on without, before it is replaced. Raises OSError."""
     position = progress.position
     path = platformdirs.user_state_path("peermean") / "set-aside" / f"step-{position.steps}-{position.label}.pt"
     saved = to_checkpoint(
@@ -98,10 +98,12 @@ def set_aside(worker: Worker, progress: Progress, run: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as draft, draft.open("wb") as file:
             torch.save(saved, file)
-    except (OSError, RuntimeError) as error:
-        logger.warning("The run has gone on without this peer's last rounds, which cannot be saved: %s", error)
-    else:
-        logger.warning("The run has gone on without this peer's last rounds. Its state is saved in %s.", path)
+    except (OSError, RuntimeError) as error:  # torch reports a short write as the latter
+        raise OSError(
+            f"this peer has rounds that the run lacks, and cannot save them first in {path.parent}: "
+            f"{getattr(error, 'strerror', None) or error}. Make room there, or set XDG_STATE_HOME"
+        ) from error
+    logger.warning("The run has gone on without this peer's last rounds. Its state is saved in %s.", path)
 
 
 def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -> tuple[State, Unsent]:

@@ -12,6 +12,7 @@ from averaging.background import finished_before_exit, in_thread
 from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
 from averaging.protocol.run.positions import Position
 from averaging.protocol.wire import state_messages as messages
+from averaging.protocol.wire.fields import MOST_COUNT
 from averaging.services import Service
 from averaging.timeouts import LEASE_SECONDS
 from averaging.transfer.image import Image
@@ -95,7 +96,7 @@ class Donor(Service):
                 self._renew(peer, lease)
             case messages.AskPriority():
                 is_half_done = self._broken is not None and self._broken[0] == peer  # so it should come back to us
-                progress = (messages.MOST_PROGRESS, 0) if is_half_done else self._source.progress()
+                progress = (MOST_COUNT, 0) if is_half_done else self._source.progress()
                 self.send(peer, messages.Priority(message.download, self._sharing.priority, progress))
             case messages.AskSnapshot() if lease is None:
                 self._on_ask(peer, message)

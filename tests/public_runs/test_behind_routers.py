@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
+import time
 
 import pytest
 import torch
@@ -123,3 +125,61 @@ def test_on_a_cloud_server_the_address_is_flagged_and_the_organiser_s_own_traine
     server.type(stop.replace("ADDRESS", private))
     assert all("stopped the run" in finish(each) for each in trainers)
     assert all_same([server.model(), home.model()])
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(1200)
+def test_a_soak_with_every_option_at_its_default(machine):
+    internet, make = machine
+    keygen, node, invite, scale, *_, stop, _ = lines_on("docs/public-swarm.md")
+    _, launch, status = lines_on("docs/volunteering.md")
+    server, hosts = make("server", internet.server()), [internet.home() for _ in range(3)]
+    homes = [make(f"home{number}", host) for number, host in enumerate(hosts)]
+    server.type(keygen)
+    running = server.start(node)
+    address = running.stdout.readline().strip()
+    for number, home in enumerate(homes):
+        server.type(invite.replace("ADDRESS", address).replace("Ada", f"v{number}"))
+        shutil.move(server.folder / "ada.invite", home.folder / "my.invite")
+        script = home.folder / "train.py"  # a step of a real model takes time
+        script.write_text(
+            "import time\n" + re.sub(r"( +)optimizer.step\(\)", r"\g<0>; time.sleep(0.2)", script.read_text())
+        )
+    volunteers = [home.start(launch) for home in homes]
+
+    def shown():
+        (run,) = json.loads(homes[2].start(f"{status} --json").communicate()[0] or '{"runs": [{}]}')["runs"]
+        return run
+
+    def credit_once_all_are_back(before):
+        def credit():
+            run = shown()
+            now = {each["name"]: each["samples"] for each in run.get("contributors", [])}
+            is_whole = [each["members"] for each in run.get("rounds", [])][:2] == [3, 3]
+            return is_whole and len(now) == 3 and all(now[name] > before[name] for name in before) and now
+
+        return eventually(credit, 3 * PATIENCE)
+
+    credit = credit_once_all_are_back({})
+    running.kill(), time.sleep(60)
+    running = server.start(node)
+    earlier, credit = credit, credit_once_all_are_back(credit)
+    running.send_signal(signal.SIGSTOP), time.sleep(60), running.send_signal(signal.SIGCONT)
+    credit = credit_once_all_are_back(credit)
+    assert all(credit[name] - earlier[name] > 32 * 400 for name in credit), "most steps of both outages"
+    for host in hosts[:2]:
+        network.firewall(host, "table inet cut { chain in { type filter hook input priority 0; iifname eth0 drop; }; }")
+    time.sleep(40)
+    for host in hosts[:2]:
+        network.firewall(host, "delete table inet cut")
+    credit_once_all_are_back(credit)
+    first = min(copy.position.steps for copy in copies_in(server.folder / "backups"))
+    rollback = scale.replace("ADDRESS", address).replace("--lr-scale 0.5", f"--rollback {first}")
+    assert f"back at step {first}," in server.type(rollback)
+    running.kill(), running.wait(), server.start(node)
+    eventually(lambda: 0 < max((each["samples"] for each in shown().get("contributors", [])), default=0) < 32 * 400)
+    credit_once_all_are_back({})
+    server.type(stop.replace("ADDRESS", address))
+    assert all("stopped the run" in finish(each) for each in volunteers)
+    kept = max(copies_in(server.folder / "backups"), key=lambda copy: copy.position.rank)
+    assert all_same([kept.load()[1], *(home.model() for home in homes)]) and kept.position.generation == 1

@@ -305,3 +305,31 @@ def test_a_server_that_restarts_does_not_outvote_a_volunteer_who_has_counted_it_
     assert len(dialable.rounds) > rounds[0] and [len(each.rounds) for each in clients] == rounds[1:]
     month.swarm.resume(dialable.node)
     month.wait_for_all()
+
+
+def test_volunteers_of_a_server_that_does_not_assist_commit_nothing_until_it_does(month, caplog):
+    month.server.stop(), month.server.options.update(assists=False), month.server.start()
+    month.team += [Volunteer(month, rank, DiLoCo(4), 0.5).start() for rank in range(2)]
+    time.sleep(60)
+    assert all(each.taken > 40 and not each.rounds for each in month.team) and "needs --assist" in caplog.text
+    month.server.stop(), month.server.options.update(assists=True), month.server.start()
+    month.wait_for_all()
+    month.finish()
+    assert_one_model(month.team)
+
+
+def test_a_state_that_cannot_be_set_aside_is_not_replaced(run, shared_swarm, caplog, monkeypatch, tmp_path):
+    loner, *others = trainees = team(run, DiLoCo(2), 3, options={"min_peers": 1})
+    together(lambda each: each.train(range(2)), trainees)
+    shared_swarm.partition(0), wait_for_links([loner.handle], 0)
+    loner.train(range(2, 4)), time.sleep(1.1 * LAST_RESORT_SECONDS), loner.train(range(4, 8))
+    together(lambda each: each.train(range(2, 20)), others)
+    own, blocked = copies(loner.weights), tmp_path / "state"
+    blocked.touch(), monkeypatch.setenv("XDG_STATE_HOME", str(blocked))
+    shared_swarm.heal(), eventually(lambda: history_of(loner.handle).catch_up.donors())
+    assert not loner.handle._trainer.catch_up() and "cannot save them first in" in caplog.text
+    assert all_same([own, loner.weights])
+    blocked.unlink()
+    finish(trainees, [])
+    assert_one_model(trainees)
+    assert len(list(blocked.glob("peermean/set-aside/*.pt"))) == 1

@@ -24,6 +24,10 @@ def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
     assert all(len(run.ledger.rounds) > 2 for run in runs) and sum(run.installs for run in runs) > 40
 
 
+def test_peers_with_the_keeper_s_copy_wait_for_a_silent_member_that_may_be_ahead():
+    assert "no link to 1 of the last round's 1 voter(s)" in Run(696).run().transcript()
+
+
 @pytest.mark.parametrize("kind", [World, Run])
 def test_a_seed_fixes_the_whole_schedule(kind):
     assert kind(7).run().transcript() == kind(7).run().transcript() != kind(8).run().transcript()

@@ -49,9 +49,25 @@ class Contact:
     def sees_organiser(self) -> bool:
         return any(each.is_organisers for each in self.linked.values())
 
+    @property
+    def _sees_assistant(self) -> bool:
+        return any(each.is_assistant for each in self.linked.values())
+
+    @property
+    def _sees_host(self) -> bool:
+        """Whether this peer, or one that it is linked to, accepts connections and takes part in rounds."""
+        return self._is_dialable or any(each.can_vote for each in self.linked.values())
+
     def founders(self, position: Position) -> Electorate:
         """Return who stands in for the voters until the first round. Past a few members, not all are linked."""
-        others = [peer for peer, theirs in self._met.items() if theirs == position and len(self._met) < LEAST_HUBS]
+        met = self._met if len(self._met) < LEAST_HUBS else {}
+        if position.rounds and not self._assistants:
+            # A loaded state does not say who voted for its last round, so any one of these may be a quorum by itself.
+            level = [peer for peer, theirs in met.items() if theirs == position or theirs.is_after(position)]
+            silent = {*self.earlier_voters, *level} - {self._me, *self.linked, *self._gone}
+            if silent:
+                return Electorate(tuple(sorted(silent))[:MAX_VOTERS])
+        others = [peer for peer, theirs in met.items() if theirs == position]
         if not (others or self._assistants or self.earlier_voters):
             return NOBODY_YET
         own = [self._me] if self._is_dialable else []
@@ -63,13 +79,11 @@ class Contact:
 
     def decides_alone(self, electorate: Electorate) -> bool:
         """An assistant that is there should become a voter, so that a peer which is cut off later cannot go on."""
-        has_assistant = any(each.is_assistant for each in self.linked.values())
-        return set(electorate.voters or ()) <= {self._me} and not (has_assistant or self.problem(electorate))
+        return set(electorate.voters or ()) <= {self._me} and not (self._sees_assistant or self.problem(electorate))
 
     def needs_host(self, electorate: Electorate) -> bool:
         """Return whether other clients may hold this position. They cannot hear of each other, so all must wait."""
-        has_assistant = electorate.has_assistant or any(each.is_assistant for each in self.linked.values())
-        return has_assistant or not set(electorate.clients) <= {self._me}
+        return electorate.has_assistant or self._sees_assistant or not set(electorate.clients) <= {self._me}
 
     def problem(self, electorate: Electorate) -> str:
         """Return why no quorum is in sight, or an empty string. `electorate` is what `remaining` gives."""
@@ -80,14 +94,13 @@ class Contact:
             return f"it has no link to {len(absent)} of the last round's {len(voters)} voter(s), such as {absent[0]}"
         if self._rules.is_volunteer and not self.sees_organiser:
             return NO_ORGANISER if voters is None else "the run's server has gone"
-        if electorate.has_assistant and not any(each.is_assistant for each in self.linked.values()):
+        if electorate.has_assistant and not self._sees_assistant:
             return "the run's assistant has gone"
-        if (
-            voters is None
-            or self._is_dialable
-            or not self.needs_host(electorate)
-            or any(each.can_vote for each in self.linked.values())
-        ):
+        if self._sees_host:
+            return ""
+        if self._rules.is_volunteer:  # other volunteers, whom it cannot see, would each make a history of their own
+            return "it accepts no connections, and the run has no assistant: its server needs --assist"
+        if voters is None or not self.needs_host(electorate):
             return ""
         return "all the peers that accept connections have gone"
 
@@ -96,5 +109,4 @@ class Contact:
         assistants = [each for each in self.linked.values() if each.is_assistant]
         if self._rules.has_organiser:
             return any(each.is_organisers for each in assistants)
-        has_host = self._is_dialable or any(each.can_vote for each in self.linked.values())
-        return has_host or not (electorate.has_assistant and can_train_on)
+        return self._sees_host or not (electorate.has_assistant and can_train_on)

@@ -12,7 +12,6 @@ from averaging.protocol.wire.messages import Message
 
 STATE_CHUNK_BYTES = 256 << 10
 HASH_BYTES = 16
-MOST_PROGRESS = (1 << 62) - 1
 
 Shape = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 40)], ...], Meta(max_length=16)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
