@@ -61,7 +61,9 @@ class Witness:
         deadline = time.monotonic() + WITNESS_LAG_SECONDS
         while (rounds := self._rounds_from(question.position, question.rounds)) is None:
             if time.monotonic() > deadline:
-                return Testimony(question, self._is_long_ago(question.position))
+                is_long_ago = self._is_long_ago(question.position)
+                would_know = self._historian.ask(lambda history: history.is_needed_for_rounds)
+                return Testimony(question, is_long_ago) if is_long_ago or would_know else Testimony(question)
             time.sleep(POLL_SECONDS)
         state = self._state_at(question.position) if question.has_state else []
         if state is None or None in rounds:

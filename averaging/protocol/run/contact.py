@@ -17,7 +17,7 @@ class Contact:
     def __init__(self, me: str, rules: Rules) -> None:
         self.linked: dict[str, Linked] = {}
         self.earlier_voters: tuple[str, ...] = ()  # before this peer loaded a state that names none
-        self._me = me
+        self.me = me
         self._rules = rules
         self._gone: dict[str, None] = {}
         self._is_dialable = True
@@ -64,13 +64,13 @@ class Contact:
         if position.rounds and not self._assistants:
             # A loaded state does not say who voted for its last round, so any one of these may be a quorum by itself.
             level = [peer for peer, theirs in met.items() if theirs == position or theirs.is_after(position)]
-            silent = {*self.earlier_voters, *level} - {self._me, *self.linked, *self._gone}
+            silent = {*self.earlier_voters, *level} - {self.me, *self.linked, *self._gone}
             if silent:
                 return Electorate(tuple(sorted(silent))[:MAX_VOTERS])
         others = [peer for peer, theirs in met.items() if theirs == position]
         if not (others or self._assistants or self.earlier_voters):
             return NOBODY_YET
-        own = [self._me] if self._is_dialable else []
+        own = [self.me] if self._is_dialable else []
         voters = dict.fromkeys([*self.earlier_voters, *sorted(self._assistants), *sorted(others + own)])
         return Electorate(tuple(voters)[:MAX_VOTERS], has_assistant=bool(self._assistants))
 
@@ -79,16 +79,16 @@ class Contact:
 
     def decides_alone(self, electorate: Electorate) -> bool:
         """An assistant that is there should become a voter, so that a peer which is cut off later cannot go on."""
-        return set(electorate.voters or ()) <= {self._me} and not (self._sees_assistant or self.problem(electorate))
+        return set(electorate.voters or ()) <= {self.me} and not (self._sees_assistant or self.problem(electorate))
 
     def needs_host(self, electorate: Electorate) -> bool:
         """Return whether other clients may hold this position. They cannot hear of each other, so all must wait."""
-        return electorate.has_assistant or self._sees_assistant or not set(electorate.clients) <= {self._me}
+        return electorate.has_assistant or self._sees_assistant or not set(electorate.clients) <= {self.me}
 
     def problem(self, electorate: Electorate) -> str:
         """Return why no quorum is in sight, or an empty string. `electorate` is what `remaining` gives."""
         if voters := electorate.voters:
-            absent = [each for each in voters if each != self._me and each not in self.linked]
+            absent = [each for each in voters if each != self.me and each not in self.linked]
             if is_quorum(voters, set(voters).difference(absent)):
                 return ""
             return f"it has no link to {len(absent)} of the last round's {len(voters)} voter(s), such as {absent[0]}"

@@ -190,6 +190,12 @@ class History:
         """Others may have had a quorum without this peer, so a history that it does not know may be true."""
         return self.has_lent_vote or self.outage.met_at == self.known.progress.position
 
+    @property
+    def is_needed_for_rounds(self) -> bool:
+        """Whether this peer, or else an assistant that can be asked, has a vote on the next round."""
+        electorate = self.known.progress.electorate
+        return electorate.has_assistant or self.known.contact.me in (electorate.voters or ())
+
     def begin_to_leave(self) -> None:
         self._is_leaving = True
 
