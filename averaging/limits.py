@@ -88,3 +88,5 @@ CREDIT_REPORTERS = 3  # trainers that are asked for the whole list, which is the
 MAX_WATCHED = 128  # peers of one run that are dialed, each a link
 MAX_WATCHED_RUNS = 16  # because anyone can name a run in the DHT
 MAX_CONNECTIONS = 32  # to the dashboard, each a thread
+MAX_CLIPS_BYTES = 16 << 10  # that say how a loop clips its gradients
+MAX_BADGE_BYTES = 1024

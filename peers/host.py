@@ -3,21 +3,28 @@
 import asyncio
 import atexit
 import contextlib
+import dataclasses
 import itertools
+import logging
 import os
 from typing import Annotated
 
 import msgspec
 
 from peers import addresses, loop
+from peers.admission import made_keys
+from peers.admission.access import KEY_VARIABLE, RunKey
 from peers.discovery import reach
 from peers.discovery.records import Records
 from peers.errors import NodeError, ShutDownError, duplicate_identity
 from peers.limits import MAX_ADDRESSES
 from peers.mesh.connector import Terms
 from peers.mesh.roster import Roster
+from peers.roles import Role
 from peers.timeouts import PUBLISH_SECONDS, STOP_SECONDS
 from peers.transport.network import DirectOffer, Network
+
+logger = logging.getLogger(__name__)
 
 MINUTES_BETWEEN_DIAL_BACKS = 5
 
@@ -39,6 +46,8 @@ class Host:
         self.rosters: dict[str, Roster] = {}
         self.failure: NodeError | None = None
         self.has_lasting_identity = has_lasting_identity
+        self._made_key = ""  # for a swarm that this node has started, and that others can reach
+        self._has_shown_key = False
         self._tasks = loop.Tasks()
 
     @property
@@ -55,7 +64,19 @@ class Host:
 
     def stop(self) -> None:
         if self.is_running and _running.pop(self, None) is not None:
+            if not self.has_lasting_identity and self.network.answers_dial_backs:
+                self.withdraw_key()
             loop.run(self._stop(), STOP_SECONDS)
+
+    def show_key(self) -> str:
+        """Return the key that was made for this swarm, if there is one. The caller tells the user."""
+        self._has_shown_key = True
+        return self._made_key
+
+    def withdraw_key(self) -> None:
+        if self._made_key:
+            made_keys.forget(str(self.network.peer_id))
+        self._made_key = ""
 
     def roster(self, terms: Terms) -> Roster:
         """Return a roster for a run, not yet open."""
@@ -66,11 +87,28 @@ class Host:
             raise ValueError(
                 f"This node is already in the run {terms.run!r}. Give each averager of a run its own node."
             )
-        self.rosters[terms.run] = Roster(self.network, self.records, self.reach, terms)
+        self.rosters[terms.run] = Roster(self.network, self.records, self.reach, self._keyed(terms))
         return self.rosters[terms.run]
+
+    def _keyed(self, terms: Terms) -> Terms:
+        """Raises ValueError if other machines could join a run whose owner has not said that it is open."""
+        if terms.key or terms.is_open or made_keys.is_opened():
+            return terms
+        founders = (str(addresses.peer_id_in(each)) for each in self.network.settings.initial_peers)
+        if key := self._made_key or made_keys.found(founders):
+            if self._made_key and not self._has_shown_key:
+                logger.warning(
+                    "Other machines can reach this peer. They join with %s=%s", KEY_VARIABLE, self.show_key()
+                )
+            return dataclasses.replace(terms, key=RunKey(key.encode(), terms.run))
+        if self.network.is_exposed and terms.profile.role is not Role.OBSERVER:
+            raise ValueError(made_keys.NO_KEY)
+        return terms
 
     async def _start(self) -> None:
         await self.network.start(self._check_reach)
+        if self.network.is_exposed and not self.network.settings.initial_peers:
+            self._made_key = made_keys.made_for(str(self.network.peer_id))
         self.reach.on_change = self._on_reach_changed
         if self.network.answers_dial_backs and not self.network.settings.client_mode:
             await self.network.listen(reach.PROTOCOL, self.reach.serve)

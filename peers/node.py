@@ -26,6 +26,7 @@ class Node:
     :param auto_nat: let libp2p probe whether this machine can be reached.
     :param direct: carry tensors over gRPC where it connects. With False they always take the slower libp2p route.
     :param grpc_port: the TCP port for gRPC. The default is any free one.
+    :param listed: let the DHT hand out this node's id and addresses, so that it stores a share of the entries.
     :param start: start now. Otherwise call `run_in_background`.
     :param network: for tests, a machine of `averaging.testing.Internet` to use in place of the real network.
     :raises NodeError: if the daemon does not start, no initial peer answers, or the identity is in use.
@@ -43,6 +44,7 @@ class Node:
         auto_nat: bool = False,
         direct: bool = True,
         grpc_port: int = 0,
+        listed: bool = True,
         start: bool = True,
         network: MakeNetwork = OwnNetwork,
     ) -> None:
@@ -68,6 +70,7 @@ class Node:
             auto_nat,
             direct,
             grpc_port,
+            listed,
         )
         self.host = Host(network(settings), has_lasting_identity=identity_path is not None)
         self._peer_id: PeerID | None = None

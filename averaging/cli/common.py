@@ -60,6 +60,35 @@ key_option = click.option(
 )
 
 
+open_option = click.option(
+    "--open", "is_open", is_flag=True, help="Use no key, although other machines can reach this one. Anyone can join."
+)
+
+
+def secret_of(key_file: Path | None, *, is_open: bool) -> bytes | None:
+    from peers.admission import access
+
+    secret = access.secret_from(key_file)
+    if secret and is_open:
+        raise click.UsageError(
+            f"--open is for a run with no key. Leave it out, or --key-file and {access.KEY_VARIABLE}."
+        )
+    return secret
+
+
+def say_how_to_join(node: "Node", *, wants_key: bool) -> None:
+    """A new swarm that others can reach has been given a key. Print it, unless the user has chosen."""
+    from peers import addresses
+    from peers.admission.access import KEY_VARIABLE
+
+    if wants_key and (key := node.host.show_key()):
+        address = addresses.widest_first(node.get_visible_maddrs())[0]
+        say("Other machines can reach this swarm, so it has been given a key. Keep it private. On each of them, run:")
+        say(f"  {KEY_VARIABLE}={key} peermean launch --join {address} SCRIPT")
+    elif not wants_key:
+        node.host.withdraw_key()
+
+
 @contextlib.contextmanager
 def mistakes_explained() -> Iterator[None]:
     from averaging.errors import AveragingError

@@ -1,22 +1,31 @@
 """`peermean launch`: starts trainers on this machine, in the manner of torchrun."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from averaging.cli.common import PORT, Stop, addresses_in, join_option, key_option, mistakes_explained, say, visitor
+from averaging.cli.common import (
+    PORT,
+    Stop,
+    addresses_in,
+    join_option,
+    key_option,
+    mistakes_explained,
+    open_option,
+    say,
+    say_how_to_join,
+    secret_of,
+    visitor,
+)
 from averaging.cli.screen import Screen
 from averaging.cli.supervisor import Supervisor
 from averaging.environment import LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
-
-if TYPE_CHECKING:
-    from peers.admission.invitations import Invitation
 
 
 @click.command(
@@ -37,6 +46,7 @@ if TYPE_CHECKING:
 )
 @click.option("--port", type=PORT, metavar="PORT", default=0, help="The port of a new swarm. The default is any.")
 @key_option
+@open_option
 @click.option("--name", metavar="NAME", help="What the run calls this machine's peers. An invitation has its own.")
 @click.option("--max-mbit", type=float, metavar="B", help="The most megabits a second each way, for each peer.")
 @click.option(
@@ -58,6 +68,7 @@ def launch(
     host: str | None,
     port: int,
     key_file: Path | None,
+    is_open: bool,
     name: str | None,
     max_mbit: float | None,
     restarts: int,
@@ -89,15 +100,19 @@ def launch(
 
     from averaging.arguments import peer_name, positive
     from peers import Node, addresses
-    from peers.admission import access
+    from peers.admission import access, made_keys
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
         shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
         shared |= {} if name is None else {NAME_VARIABLE: peer_name(name, "--name")}
         shared |= {} if max_mbit is None else {MAX_MBIT_VARIABLE: str(positive(max_mbit, "--max-mbit"))}
-        secret = access.secret_from(key_file)
+        shared |= {made_keys.OPEN_VARIABLE: "1"} if is_open else {}
+        secret = secret_of(key_file, is_open=is_open)
         if invitation := access.invitation_in(secret):
-            _check(invitation, peers)
+            if peers > 1:
+                raise ValueError(
+                    "An invitation gives one seat. For several GPUs, use --ranks, or get an invitation for each."
+                )
             join = join or (() if host or port else invitation.addresses)
         if secret and key_file:
             shared |= {access.KEY_FILE_VARIABLE: os.path.abspath(os.path.expanduser(key_file)), access.KEY_VARIABLE: ""}
@@ -108,6 +123,9 @@ def launch(
             node = stack.enter_context(Node(host_maddrs=addresses.listen_addresses([host] if host else [], port, [])))
             initial_peers = addresses.widest_first(node.get_visible_maddrs())
             say(f"Started a swarm. Join or watch it with --join {initial_peers[0]}")
+            say_how_to_join(node, wants_key=not (secret or is_open or made_keys.is_opened()))
+        if expiry := invitation and invitation.certificate.expiry():  # by the swarm's clock, which is known now
+            raise ValueError(f"This machine cannot join the run: {expiry}. Ask the organiser for a new one.")
         shared[PEERS_VARIABLE] = ",".join(initial_peers)
         command = [sys.executable, *["-m"] * module, script, *arguments]
         environments = [{**os.environ, **shared, **own} for own in _places(peers, ranks or 1)]
@@ -117,20 +135,12 @@ def launch(
     sys.exit(status)
 
 
-def _check(invitation: "Invitation", peers: int) -> None:
-    if peers > 1:
-        raise ValueError("An invitation gives one seat. For several GPUs, use --ranks, or get an invitation for each.")
-    if expiry := invitation.certificate.expiry():
-        raise ValueError(f"This machine cannot join the run: {expiry}. Ask the organiser for a new one.")
-
-
 def _places(peers: int, ranks: int) -> list[dict[str, str]]:
     import torch
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (
-        visible.replace(",", " ").split() if visible is not None else list(map(str, range(torch.cuda.device_count())))
-    )
+    listed = map(str, range(torch.cuda.device_count())) if visible is None else visible.replace(",", " ").split()
+    gpus = list(itertools.takewhile(_names_a_gpu, listed))  # CUDA stops at the first entry that does not, such as -1
     if 0 < len(gpus) < ranks:
         raise click.UsageError(f"--ranks is {ranks}, and this machine has {len(gpus)} visible GPU(s). Each needs one.")
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // (peers * ranks)))
@@ -138,3 +148,7 @@ def _places(peers: int, ranks: int) -> list[dict[str, str]]:
     for peer, place in enumerate(places if gpus else ()):
         place["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(peer * ranks + rank) % len(gpus)] for rank in range(ranks))
     return places
+
+
+def _names_a_gpu(entry: str) -> bool:
+    return entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))

@@ -15,7 +15,10 @@ from averaging.cli.common import (
     join_option,
     key_option,
     mistakes_explained,
+    open_option,
     say,
+    say_how_to_join,
+    secret_of,
     visitor,
     warn_if_private,
 )
@@ -68,6 +71,7 @@ YEAR = 365 * 86_400
     help="How many copies to hold. They thin out with age, and the first stays.",
 )
 @key_option
+@open_option
 @click.option("--dashboard", type=PORT, metavar="PORT", help="Serve a dashboard and /metrics on this port.")
 @click.option("--dashboard-host", default="127.0.0.1", metavar="IP", show_default=True, help="Where to serve them.")
 @click.option(
@@ -89,6 +93,7 @@ def node(
     keep_every: float,
     keep_copies: int,
     key_file: Path | None,
+    is_open: bool,
     dashboard: int | None,
     dashboard_host: str,
     history: Path | None,
@@ -111,12 +116,12 @@ def node(
     import platformdirs
 
     from peers import Node, NodeError, addresses
-    from peers.admission import access
+    from peers.admission import made_keys
     from peers.node import running_host
 
     with mistakes_explained(), contextlib.ExitStack() as stack:
         initial_peers = addresses_in(join)
-        secret = access.secret_from(key_file)
+        secret = secret_of(key_file, is_open=is_open)
         page = None if dashboard is None else stack.enter_context(_dashboard(dashboard_host, dashboard))
         hosts = addresses.listen_addresses(host, port, initial_peers)
         running = stack.enter_context(
@@ -124,6 +129,7 @@ def node(
                 initial_peers, host_maddrs=hosts, announce_maddrs=announce, identity_path=identity, grpc_port=grpc_port
             )
         )
+        say_how_to_join(running, wants_key=not (secret or is_open or made_keys.is_opened()))
         assisted = [name.strip() for name in assist]
         kept = [name.strip() for name in keep]
         helpers = []
@@ -139,6 +145,7 @@ def node(
                 keep_dir=folder,
                 keep_every=keep_every,
                 keep_copies=keep_copies,
+                is_open=is_open,
             )
             helpers.append(stack.enter_context(helper))
         if page and (history or identity or dashboard):

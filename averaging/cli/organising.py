@@ -59,13 +59,17 @@ def invite(key_file: Path | None, run: str, join: tuple[str, ...], name: str, da
     """
     from averaging import arguments
     from peers.admission.access import MAX_KEY_FILE
+    from peers.admission.decrees import Decrees
+    from peers.admission.invitations import revocation_of
     from peers.text import printable
 
     with mistakes_explained():
         organiser = _organiser(key_file)
         name = arguments.peer_name(name, "--name")
         addresses = addresses_in(swarm_of(join, key_file))
-        invitation = organiser.invite(arguments.run_name(run, "--run"), name, addresses, days * DAY)
+        run = arguments.run_name(run, "--run")
+        revocation = Decrees(organiser.invite(run)).latest.get(revocation_of(name))
+        invitation = organiser.invite(run, name, addresses, days * DAY, revocation)
         if len(invitation.text) > MAX_KEY_FILE // 4:  # which leaves room for UTF-16, and for wrapped lines
             raise ValueError("--join has too many addresses for an invitation. A few are enough.")
     warn_if_private(addresses)
@@ -82,7 +86,7 @@ def invite(key_file: Path | None, run: str, join: tuple[str, ...], name: str, da
 @join_option(required=True)
 @click.argument("name", nargs=-1, required=True)
 def revoke(key_file: Path | None, run: str, join: tuple[str, ...], name: tuple[str, ...]) -> None:
-    """End every invitation to this run that has been made for NAME. A later one works.
+    """End every invitation to this run that has been made for NAME. A later one from this machine works.
 
     \b
     Examples:

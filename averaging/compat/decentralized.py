@@ -22,6 +22,7 @@ from averaging.protocol.wire.report_messages import Report
 from averaging.roles.member import Owner, Session, SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.tensors import trees
+from averaging.tensors.fence import Fence
 from averaging.tensors.slots import Source, checked_slots
 from averaging.tensors.sources import TensorList
 from averaging.transfer.donor import StateSource, Wanted
@@ -56,7 +57,8 @@ class DecentralizedAverager:
     :param client_mode: accept no connections and reduce nothing. The default is the node's mode.
     :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
-    :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`, or else none.
+    :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`.
+    :param open: take part without a key although other machines can reach this peer, so that anyone can join.
     :param on_round: called with each committed round's result, on a background thread, before its step returns.
     :param max_state_bytes: refuse to download more. The default is 16 times the tensors, and at least 1 GiB.
 
@@ -84,6 +86,7 @@ class DecentralizedAverager:
         compression: object = None,
         aggregator: str = "mean",
         access_key: AccessKey = None,
+        open: bool = False,
         on_round: Callable[[RoundResult], object] | None = None,
         state_compression: object = None,
         tensor_infos: Sequence[object] | None = None,
@@ -106,9 +109,11 @@ class DecentralizedAverager:
         self._rounds_applied = 0
         self._donating = threading.local()
         self._source = self._make_source(averaged_tensors)
-        checked_slots(self._source)  # refuses now what a step would refuse later
+        slots = checked_slots(self._source)  # refuses now what a step would refuse later
+        self._fence = Fence(slot.tensor for slot in slots if slot.tensor is not None)
         options = SessionOptions(
             access_key=access_key,
+            is_open=open,
             compression=compression,
             aggregator=aggregator,
             bandwidth=bandwidth,
@@ -163,6 +168,7 @@ class DecentralizedAverager:
         with self._session.lock:
             if not loop.in_background():
                 self._session.accept_values()
+                self._fence.mark()
             elif held := getattr(self._donating, "held", None):
                 held.enter_context(self._session.lock)  # until the tensors that get_current_state returns are copied
             yield self._live_tensors()
@@ -335,7 +341,7 @@ class DecentralizedAverager:
         # An override may take the user's own lock, which comes before ours.
         with contextlib.ExitStack() as self._donating.held:
             metadata, tensors, *_ = self.get_current_state()
-            with self._session.lock:
+            with self._session.lock, self._fence.passed(with_later_work=True):
                 return Image.of(metadata, tensors)
 
 

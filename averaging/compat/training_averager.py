@@ -162,6 +162,7 @@ class TrainingAverager(DecentralizedAverager):
             try:
                 optimizer_state.validate(self._tensors, loaded.state)
                 optimizer_state.install(self._tensors, loaded.state)
+                optimizer_state.install_tensors(self._tensors, loaded.state)
             except ValueError as error:
                 raise AveragingError(f"No state was loaded, and nothing changed: {printable(error)}") from error
             future.deliver = None

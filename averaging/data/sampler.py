@@ -29,6 +29,7 @@ class _Saved(msgspec.Struct):
     number: Annotated[int, msgspec.Meta(ge=0, le=MAX_PASSES)]
     taken: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$", max_length=MAX_BLOCKS // 4)]
     cursor: _Cursor
+    family: Name = ""
 
 
 SavedPlaces = Annotated[dict[Name, _Saved], msgspec.Meta(max_length=2 * MAX_DATASETS)]
@@ -49,23 +50,29 @@ class DataShares:
         self._passes: dict[str, Pass] = {}  # by dataset, also those that only others have read so far
         self._cursors: dict[str, _Cursor] = {}
         self._ready: dict[str, list[int]] = {}  # the next indices of each cursor, last first
+        self._seeds: dict[int, list[int]] = {}  # by size, as this peer has asked for them
+        self._families: dict[str, str] = {}  # by dataset
 
     def sampler(self, size: int, seed: int) -> "SwarmSampler":
         return SwarmSampler(self.reader(size, seed))
 
     def reader(self, size: int, seed: int) -> Callable[[], int]:
         """Return what gives the next index."""
-        dataset = blake3.blake3(f"{size} {seed}".encode()).hexdigest(8)
         with self._lock:
-            if dataset not in self._cursors and len(self._cursors) >= MAX_DATASETS:
-                raise ValueError(f"A run can share at most {MAX_DATASETS} samplers. One is enough for all epochs.")
-            self._cursors.setdefault(dataset, _Cursor())
-        return lambda: self._next(dataset, size)
+            if seed not in (seeds := self._seeds.setdefault(size, [])):
+                if sum(map(len, self._seeds.values())) >= MAX_DATASETS:
+                    raise ValueError(f"A run can share at most {MAX_DATASETS} samplers. One is enough for all epochs.")
+                seeds.append(seed)
+            family = f"{size} #{seeds.index(seed)}"
+        own = blake3.blake3(f"{size} {seed}".encode()).hexdigest(8)
+        return lambda: self._next(own, family, size)
 
     def on_taken(self, news: Taken) -> None:
         with self._lock:
             if news.dataset in self._passes or news.dataset in self._cursors or len(self._passes) < MAX_DATASETS:
                 self._passes.setdefault(news.dataset, Pass()).merge(news.number, int.from_bytes(news.blocks, "little"))
+                if news.family:
+                    self._families.setdefault(news.dataset, news.family)
 
     def passes(self) -> dict[str, Any]:
         """Return what the run has read, without this peer's own place in it."""
@@ -74,12 +81,19 @@ class DataShares:
     def read_on(self, saved: SavedPlaces) -> None:
         """Count as read what a run's state lists so."""
         for dataset, each in saved.items():
-            self.on_taken(Taken(dataset, each.number, int(each.taken, 16).to_bytes(MAX_BLOCKS // 8, "little")))
+            self.on_taken(
+                Taken(dataset, each.number, int(each.taken, 16).to_bytes(MAX_BLOCKS // 8, "little"), each.family)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
             saved = {
-                dataset: _Saved(each.number, f"{each.taken:x}", self._cursors.get(dataset, _Cursor()))
+                dataset: _Saved(
+                    each.number,
+                    f"{each.taken:x}",
+                    self._cursors.get(dataset, _Cursor()),
+                    self._families.get(dataset, ""),
+                )
                 for dataset, each in self._passes.items()
             }
             return dict(msgspec.to_builtins(saved))
@@ -92,8 +106,10 @@ class DataShares:
             self._cursors = {dataset: _Cursor() for dataset in self._cursors}
             if is_alone:
                 self._passes.clear()
+                self._families.clear()
             for dataset, each in saved.items():
                 self._passes.setdefault(dataset, Pass()).merge(each.number, int(each.taken, 16))
+                self._families[dataset] = each.family or self._families.get(dataset, "")
                 if each.cursor.stop:
                     self._cursors[dataset] = each.cursor
         self.announce()
@@ -103,9 +119,18 @@ class DataShares:
             for dataset in self._passes:
                 self._announce(dataset)
 
-    def _next(self, dataset: str, size: int) -> int:
+    def _next(self, own: str, family: str, size: int) -> int:
         with self._reading:
-            return self._read(dataset, size)
+            return self._read(self._dataset_for(own, family), size)
+
+    def _dataset_for(self, own: str, family: str) -> str:
+        """Peers that have given other seeds take one order: the one that is there, or of several the first by name."""
+        with self._lock:
+            known = [dataset for dataset, each in self._families.items() if each == family and dataset in self._passes]
+            dataset = own if own in self._passes and own not in known else min(known, default=own)
+            self._families[dataset] = self._families.get(dataset) or family
+            self._cursors.setdefault(dataset, _Cursor())
+            return dataset
 
     def _read(self, dataset: str, size: int) -> int:
         cursor = self._cursors[dataset]
@@ -124,7 +149,8 @@ class DataShares:
 
     def _announce(self, dataset: str) -> None:
         current = self._passes[dataset]
-        self._post(Taken(dataset, current.number, current.taken.to_bytes(MAX_BLOCKS // 8, "little").rstrip(b"\0")))
+        blocks = current.taken.to_bytes(MAX_BLOCKS // 8, "little").rstrip(b"\0")
+        self._post(Taken(dataset, current.number, blocks, self._families.get(dataset, "")))
 
 
 class SwarmSampler(Sampler[int]):

@@ -1,6 +1,7 @@
 """A callback for Lightning's `Trainer`. Install `peermean[lightning]`."""
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +15,11 @@ from averaging.integrations.attached import AttachingCallback
 from averaging.overriding import override
 from averaging.strategies import Strategy, SyncGradients
 from averaging.training.attachment import attach
+from averaging.training.entering import companions
 
 
 class PeermeanCallback(AttachingCallback, Callback):
-    """Attaches the optimizer for the length of `fit`, and ends it on one model. It takes the arguments of `attach`.
+    """Attaches the optimizers for the length of `fit`, and ends it on one model. It takes the arguments of `attach`.
 
     Each batch counts with its size and loss. With `SyncGradients`, `gradient_clip_val` applies to the mean gradient.
 
@@ -42,8 +44,6 @@ class PeermeanCallback(AttachingCallback, Callback):
         self._cleanup.callback(override(trainer._data_connector, "_prepare_dataloader", self._adopt))  # noqa: SLF001
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if len(trainer.optimizers) != 1:
-            raise ValueError("PeermeanCallback needs one optimizer. For several, call attach in on_train_start.")
         strategy = self._strategy
         clip_value = trainer.gradient_clip_val
         if isinstance(strategy, SyncGradients) and clip_value and trainer.gradient_clip_algorithm != "value":
@@ -51,12 +51,19 @@ class PeermeanCallback(AttachingCallback, Callback):
             self._cleanup.callback(setattr, trainer, "gradient_clip_val", clip_value)
             trainer.gradient_clip_val = None
         self._planned_steps = trainer.estimated_stepping_batches
-        options = {"model": pl_module, "scheduler": _scheduler_of(trainer, strategy), **self._options, **self._group}
+        options = {"model": pl_module, "scheduler": _schedulers_of(trainer, strategy), **self._options, **self._group}
         if self._saved:
             options |= {"resume": self._saved, "trained_steps": None}
         elif trainer.global_step and "resume" not in options:  # from a checkpoint that was saved without us
             options.setdefault("trained_steps", trainer.global_step)
-        self.averager = self._cleanup.enter_context(attach(trainer.optimizers[0], strategy=strategy, **options))
+        token = companions.set(_weight_averages(trainer))
+        try:
+            self.averager = self._cleanup.enter_context(attach(trainer.optimizers, strategy=strategy, **options))
+        finally:
+            companions.reset(token)
+        # Other callbacks may stop the run or write to the weights after ours has had its turn.
+        self._cleanup.callback(override(trainer, "save_checkpoint", functools.partial(self._save, trainer)))
+        self._cleanup.callback(override(trainer.strategy, "on_train_end", functools.partial(self._end, trainer)))
         self._saved = None
         self._needs_flush = True
 
@@ -73,8 +80,10 @@ class PeermeanCallback(AttachingCallback, Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self._uncounted = 0
-        if self.averager:  # Lightning has already divided the loss for accumulation
-            self.averager.record(self._batch_size, loss=loss.detach().mean() * trainer.accumulate_grad_batches)
+        if self.averager:  # Lightning has already divided the loss for accumulation, and scaled it
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            factor = trainer.accumulate_grad_batches / (scaler.get_scale() if scaler else 1)
+            self.averager.record(self._batch_size, loss=loss.detach().float().mean() * factor)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         uncounted, self._uncounted = self._uncounted, 0
@@ -97,7 +106,7 @@ class PeermeanCallback(AttachingCallback, Callback):
             self._flush()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish()
+        self._flush()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._cleanup.close()
@@ -111,6 +120,16 @@ class PeermeanCallback(AttachingCallback, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
+    def _save(self, trainer: Trainer, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if _is_ending(trainer):
+            self._flush()
+        return save_checkpoint(*args, **kwargs)
+
+    def _end(self, trainer: Trainer, on_train_end: Callable[[], None]) -> None:
+        on_train_end()
+        self._needs_flush |= bool(_weight_averages(trainer)) and not self._flush_error
+        self._finish()
+
     def _adopt(self, prepare: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         prepared = prepare(loader, shuffle=shuffle, mode=mode)
         if mode is RunningStage.TRAINING:
@@ -118,15 +137,22 @@ class PeermeanCallback(AttachingCallback, Callback):
         return prepared
 
 
-def _scheduler_of(trainer: Trainer, strategy: Strategy) -> Any:
-    for config in trainer.lr_scheduler_configs[:1]:
-        scheduler = config.scheduler
-        is_manual = not trainer.lightning_module.automatic_optimization  # and then the interval means nothing
+def _schedulers_of(trainer: Trainer, strategy: Strategy) -> list[Any] | None:
+    is_manual = not trainer.lightning_module.automatic_optimization  # and then the interval means nothing
+    found: list[Any] = []
+    for config in trainer.lr_scheduler_configs:
+        each = config.scheduler
         if (config.interval == "step" and config.frequency == 1) or (is_manual and not strategy.accumulates()):
-            return scheduler
-        # Joiners get its state, but it must not follow swarm steps.
-        return types.SimpleNamespace(state_dict=scheduler.state_dict, load_state_dict=scheduler.load_state_dict)
-    return None
+            found.append(each)
+        else:  # joiners get its state, but it must not follow swarm steps
+            found.append(types.SimpleNamespace(state_dict=each.state_dict, load_state_dict=each.load_state_dict))
+    return found or None
+
+
+def _weight_averages(trainer: Trainer) -> list[torch.nn.Module]:
+    """Return the copies of the model in `StochasticWeightAveraging`, `WeightAveraging` and their kin."""
+    held = (getattr(each, "_average_model", None) for each in trainer.callbacks)  # type: ignore[attr-defined]
+    return [each for each in held if isinstance(each, torch.nn.Module)]
 
 
 def _set_global_step(trainer: Trainer, steps: int) -> None:

@@ -123,7 +123,7 @@ class Link(NamedTuple):
             channel.close()
 
 
-def connect(group: dist.ProcessGroup, tensors: object) -> list[Link]:
+def connect(group: dist.ProcessGroup, tensors: object, device: torch.device) -> list[Link]:
     """Return rank 0's links to the others, or the one link to rank 0. The ranks must agree on `tensors`."""
     rank = dist.get_rank(group)
     size = dist.get_world_size(group)
@@ -134,7 +134,9 @@ def connect(group: dist.ProcessGroup, tensors: object) -> list[Link]:
         server.listen(size * len(Link._fields))
         server.settimeout(RANK_WAIT_SECONDS)
         everyone: list[Any] = [None] * size
-        dist.all_gather_object(everyone, (path, socket.gethostname(), tensors), group)
+        # NCCL sends objects from the current device, which is GPU 0 on every rank unless the script has set it.
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(everyone, (path, socket.gethostname(), tensors), group)
         if len({host for _, host, _ in everyone}) > 1:
             raise ValueError("The ranks of one peer must be on one machine. Give each machine its own process group.")
         if any(theirs != tensors for *_, theirs in everyone):

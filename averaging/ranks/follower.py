@@ -23,6 +23,7 @@ from averaging.replica.replica import Replica
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch
 from averaging.tensors.checksums import checksums
+from averaging.tensors.fence import Fence
 from averaging.training.saved_state import FORMAT_VERSION
 from peers.loop import BackgroundThread
 from peers.transport.hivemind_parts import PeerID
@@ -49,6 +50,7 @@ class Follower:
         self._failure = ""
         self._indices: dict[tuple[int, int], collections.deque[int]] = {}
         self._asking = threading.Lock()
+        self._fence = Fence(map(local, replica.parameters()))
 
     def enter(self, *, drives_schedule: bool) -> None:
         self._replica.schedule.follow(contextlib.nullcontext(), drives=drives_schedule)
@@ -59,7 +61,7 @@ class Follower:
         self._replica.schedule.close()
         self._end("This peer was shut down.")
 
-    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None:
+    def before_step(self, batch: Batch, clips: bytes, *, is_local: bool) -> bytes | None:
         gradients = None if self._has_stepped or is_local else replicated_gradients(self._replica)
         self._has_stepped |= not is_local
         seed: bytes | None = self._call(
@@ -69,6 +71,16 @@ class Follower:
 
     def after_step(self, *, is_local: bool) -> None:
         self._call(messages.Arrival("the end of a step"))
+
+    def may_go_on(self) -> bool:
+        return bool(self._call(messages.Arrival("range")))
+
+    def on_steps_read(self) -> None:
+        """Rank 0 runs the same script."""
+
+    @property
+    def salt(self) -> bytes:
+        return self._news.salt
 
     def flush(self, timeout: float | None) -> None:
         self._call(messages.Arrival("flush"))
@@ -104,6 +116,7 @@ class Follower:
         if self._failure:
             raise RankError(self._failure)
         channel = self._link.orders
+        self._fence.mark()
         try:
             with contextlib.suppress(RankError):  # its last words may say more
                 channel.send(arrival)
@@ -131,6 +144,7 @@ class Follower:
                     self._replica.step(seed)
                 finally:
                     self.is_stepping_by_itself = False
+                self._fence.mark()
                 self._link.orders.send(None)
             case messages.Report(news, result):
                 self._news = news
@@ -140,10 +154,12 @@ class Follower:
     def _update(self, update: messages.Update) -> None:
         replica = self._replica
         if update.writes:
+            replica.view.refresh()
             holdings = Holdings(replica)
             for _ in range(update.writes):
                 holdings.write(self._link.orders.receive())
             reshard(self._modules)
+            self._fence.mark()
             self._link.orders.send(None)
         for options, name, arguments in update.calls:
             param_groups.set_options(replica.optimizer, options)
@@ -156,16 +172,13 @@ class Follower:
         with contextlib.closing(channel), contextlib.suppress(RankError):
             while True:
                 keys = channel.receive(is_patient=True)
-                with finished_before_exit():
+                with finished_before_exit(), self._fence.passed(with_later_work=False):
                     for shard in self._shards(keys):
                         channel.send(shard)
 
     def _shards(self, keys: list[Key]) -> list[torch.Tensor | None]:
         holdings = Holdings(self._replica)
-        shards = [local(each) if is_sharded(each) else None for each in map(holdings.get, keys)]
-        for device in {each.device for each in shards if each is not None and each.is_cuda}:
-            torch.cuda.synchronize(device)  # the trainer may be on a stream of its own
-        return shards
+        return [local(each) if is_sharded(each) else None for each in map(holdings.get, keys)]
 
     def _next_index(self, size: int, seed: int) -> int:
         ready = self._indices.setdefault((size, seed), collections.deque())

@@ -95,7 +95,8 @@ class Holdings:
         if write.is_gone:
             self.drop(key)
         elif key.part is Part.GLOBAL_STATE:
-            optimizer_state.load_global_state(self._replica, write.value)
+            optimizer_state.load_global_state(self._replica, write.value[0])
+            self._replica.loose.install(write.value[1])
         elif write.shape is None:
             package = portable.package_of(self._replica.optimizer)
             self.put(key, portable.decode(write.value, package, self._tensors[key.name].device))

@@ -1,10 +1,7 @@
 """How a model lies on its ranks: which layouts are supported, and which part of a tensor each rank holds."""
 
-import functools
-import gc
-import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,14 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from averaging.replica.joint import members_of
 from averaging.replica.optimizer_state import holder_of_state
-
-logger = logging.getLogger(__name__)
+from averaging.torch_glue.surroundings import instances_of
 
 _SUPPORTED = "Only DDP and FSDP2 (fully_shard) are supported."
 
 
 def is_sharded(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")  # slow to load
+    module = sys.modules.get("torch.distributed.tensor")  # slow to load
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
@@ -44,18 +40,21 @@ def part_of(whole: torch.Tensor, like: Any, rank: int) -> torch.Tensor:
     return whole
 
 
-def sharded_modules(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> list[Any]:
-    """Return FSDP2's modules around these parameters. Nothing on a parameter leads to them."""
-    trained = {each for group in optimizer.param_groups for each in group["params"]}
-    if model is None and not any(map(is_sharded, trained)):
-        return []
-    candidates = gc.get_objects() if model is None else model.modules()
-    kinds: Callable[[type], bool] = functools.cache(
-        lambda kind: any(each.__name__ == "FSDPModule" for each in kind.__mro__)
-    )
-    modules = [each for each in candidates if kinds(type(each))]
+def sharded_modules(model: nn.Module | None) -> list[Any]:
+    """Return FSDP2's."""
+    modules = list(filter(_is_sharded_module, model.modules() if model is not None else ()))
     reshard(modules)
-    return [each for each in modules if model is not None or not trained.isdisjoint(each.parameters())]
+    return modules
+
+
+def reshard_around(optimizer: torch.optim.Optimizer) -> None:
+    """Put sharded parameters back into their modules, which cannot be found by them otherwise."""
+    if any(is_sharded(each) for group in optimizer.param_groups for each in group["params"]):
+        reshard(filter(_is_sharded_module, instances_of(nn.Module)))
+
+
+def _is_sharded_module(module: nn.Module) -> bool:
+    return any(each.__name__ == "FSDPModule" for each in type(module).__mro__)
 
 
 def reshard(modules: Iterable[Any]) -> None:
@@ -65,7 +64,11 @@ def reshard(modules: Iterable[Any]) -> None:
 
 
 def group_for(
-    optimizer: torch.optim.Optimizer, model: nn.Module | None, modules: list[Any], given: dist.ProcessGroup | None
+    optimizer: torch.optim.Optimizer,
+    model: nn.Module | None,
+    modules: list[Any],
+    given: dist.ProcessGroup | None,
+    wrappers: list[nn.Module],
 ) -> dist.ProcessGroup | None:
     """Return the ranks that are one peer, if there are any. Raises for a layout that would train wrongly."""
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
@@ -76,7 +79,7 @@ def group_for(
     sharded: list[Any] = list(filter(is_sharded, held))
     if not sharded:
         if given is None:
-            _warn_of_ddp(parameters)
+            _refuse_ddp(wrappers)
         return given
     _check_sharding(optimizer, modules, sharded)
     mesh = sharded[0].device_mesh
@@ -104,18 +107,19 @@ def _check_sharding(optimizer: torch.optim.Optimizer, modules: list[Any], sharde
     if not modules:
         raise TypeError(f"The model has DTensors and no FSDP2 module, as under tensor parallelism. {_SUPPORTED}")
     for member in members_of(optimizer):
+        if type(member).__module__.startswith(("torchao.", "bitsandbytes.")):
+            raise TypeError(
+                f"{type(member).__name__} quantises each shard's state by itself, so under FSDP2 it cannot be gathered "
+                "for a joiner or a checkpoint. Use torch's own optimizer, or DDP."
+            )
         if holder_of_state(member) is not member:
             raise TypeError(f"{type(member).__name__} wraps another optimizer, which is not supported under FSDP2.")
 
 
-def _warn_of_ddp(parameters: Iterable[torch.Tensor]) -> None:
-    """The wrapper is seldom what `attach` is given, and nothing on a parameter leads to it."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    trained = set(parameters)
-    if any(each.process_group.size() > 1 and not trained.isdisjoint(each.parameters()) for each in wrappers):
-        logger.warning(
-            "This model is in DistributedDataParallel, and only the rank that attaches gets the swarm's results. "
+def _refuse_ddp(wrappers: list[nn.Module]) -> None:
+    """The other ranks may never call `attach`, so to wait for them could hang."""
+    if any(isinstance(each, DistributedDataParallel) and each.process_group.size() > 1 for each in wrappers):
+        raise ValueError(
+            "This model is in DistributedDataParallel, and only the rank that attaches would get the swarm's results. "
             "Call attach on every rank, with process_group=torch.distributed.group.WORLD."
         )

@@ -56,17 +56,27 @@ class Leader:
         for link in self._links:
             BackgroundThread(functools.partial(self._deal_indices, link.indices), "indices").start()
 
-    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None:
+    def before_step(self, batch: Batch, clips: bytes, *, is_local: bool) -> bytes | None:
         def step(arrivals: list[messages.Arrival]) -> bytes | None:
             self._check_gradients(arrivals)
             pooled = sum((each.batch for each in arrivals if each.batch), batch)
-            return self.trainer.before_step(pooled, is_local=is_local)
+            return self.trainer.before_step(pooled, clips, is_local=is_local)
 
         # Gradients that are hidden for the step come back after it, on every rank.
         return self._call("step under no_sync" if is_local else "step", step, kept=Part.GRADIENTS)
 
     def after_step(self, *, is_local: bool) -> None:
         self._call("the end of a step", lambda _: self.trainer.after_step(is_local=is_local))
+
+    def may_go_on(self) -> bool:
+        return self._call("range", lambda _: self.trainer.may_go_on())
+
+    def on_steps_read(self) -> None:
+        self.trainer.on_steps_read()
+
+    @property
+    def salt(self) -> bytes:
+        return self.trainer.salt
 
     def flush(self, timeout: float | None) -> None:
         def flush(_: object) -> None:
@@ -159,7 +169,7 @@ class Leader:
 
     def _news(self) -> messages.News:
         self.has_company = self.trainer.has_company
-        return messages.News(self.steps, self.peer_id, self.has_company)
+        return messages.News(self.steps, self.peer_id, self.has_company, self.salt)
 
     def _check_gradients(self, arrivals: list[messages.Arrival]) -> None:
         """Only rank 0's are sent, so the ranks must have averaged them."""

@@ -48,6 +48,7 @@ class News:
     steps: int
     peer_id: PeerID
     has_company: bool
+    salt: bytes
 
 
 @dataclass

@@ -1,13 +1,12 @@
 """A sharded optimizer as one process would hold it, with whole tensors on rank 0's host."""
 
 import collections
-from collections.abc import Iterator, MutableMapping
-from typing import Any
 
 import torch
 
 from averaging.ranks.layouts import is_sharded
 from averaging.replica.joint import joined, members_of
+from averaging.replica.param_groups import GroupView
 from averaging.tensors.buffers import unshared_empty
 
 _OWN_ATTRIBUTES = ("state", "param_groups")
@@ -42,38 +41,9 @@ class Mirror:
         for member, twin in self._pairs:
             for index in range(len(twin.param_groups), len(member.param_groups)):
                 wholes = [self.whole(each) for each in member.param_groups[index]["params"]]
-                twin.param_groups.append(_Group(member, index, wholes))  # type: ignore[arg-type]
+                twin.param_groups.append(GroupView(member, index, wholes))  # type: ignore[arg-type]
                 has_changed = True
         for tensor, whole in self._wholes.items():
             has_changed |= whole.requires_grad != tensor.requires_grad
             whole.requires_grad_(tensor.requires_grad)
         return has_changed
-
-
-class _Group(MutableMapping[str, Any]):
-    """The live group's own options, which its scheduler writes, with whole parameters."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, index: int, parameters: list[torch.Tensor]) -> None:
-        self._optimizer = optimizer
-        self._index = index
-        self._parameters = parameters
-
-    @property
-    def _live(self) -> dict[str, Any]:
-        return self._optimizer.param_groups[self._index]
-
-    def __getitem__(self, key: str) -> Any:
-        return self._parameters if key == "params" else self._live[key]
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key != "params":
-            self._live[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self._live[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._live)
-
-    def __len__(self) -> int:
-        return len(self._live)

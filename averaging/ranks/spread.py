@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from averaging.ranks.layouts import is_sharded, local, part_of, reshard
 from averaging.ranks.mirror import Mirror
 from averaging.replica import optimizer_state, param_groups
 from averaging.replica.joint import members_of
-from averaging.replica.replica import Replica
+from averaging.replica.replica import Belongings, Replica
 from averaging.replica.schedule import Arguments
 from averaging.tensors.buffers import unshared_empty
 from averaging.transfer.state import OptimizerState, Tail
@@ -49,9 +49,7 @@ class SpreadReplica(Replica):
     def __init__(
         self,
         live: Replica,
-        schedulers: Sequence[Any],
-        extra_tensors: Sequence[torch.Tensor],
-        works_on_device: bool,
+        belongings: Belongings,
         modules: list[Any],
         links: list[Link],
         ranks: list[int],
@@ -63,7 +61,7 @@ class SpreadReplica(Replica):
         self._mirror = Mirror(live.optimizer) if any(map(is_sharded, live.shared_tensors().values())) else None
         optimizer = self._mirror.optimizer if self._mirror else live.optimizer
         whole = self._mirror.whole if self._mirror else lambda tensor: tensor
-        super().__init__(optimizer, live.model, schedulers, extra_tensors, works_on_device, whole)
+        super().__init__(optimizer, belongings, whole)
         self.schedule.on_call = self._relay
         self._calls: list[tuple[list[param_groups.Group], str, Arguments]] = []
         self._held = Part(0)  # for these, our tensors are right and the ranks' may be stale
@@ -80,9 +78,9 @@ class SpreadReplica(Replica):
         self._refresh()
         return super().export()
 
-    def install(self, state: OptimizerState, schedule: Mapping[str, Any]) -> None:
+    def install(self, state: OptimizerState, schedule: Mapping[str, Any], *, is_own: bool) -> None:
         self.fetch(Part.SAVED)
-        super().install(state, schedule)
+        super().install(state, schedule, is_own=is_own)
 
     def install_tail(self, tail: Tail) -> None:
         self.fetch(Part.PARAMETERS)
@@ -90,6 +88,10 @@ class SpreadReplica(Replica):
 
     def lend(self, uses: Collection[str] | None) -> None:
         self.fetch(Part.UNKNOWN if uses is None else Part(sum(_NAMED_PARTS[name].value for name in set(uses))))
+
+    def refresh(self) -> None:
+        self._live.view.refresh()
+        super().refresh()
 
     def heal(self) -> None:
         self.fetch(Part.STATE)
@@ -193,7 +195,7 @@ class SpreadReplica(Replica):
         """One tensor at a time, so that no rank holds more than its own part of it."""
         shared = [Write(key, is_gone=True) for key in gone]
         if Part.GLOBAL_STATE in self._held:
-            shared.insert(0, Write(Key(Part.GLOBAL_STATE), optimizer_state.global_state(self)))
+            shared.insert(0, Write(Key(Part.GLOBAL_STATE), (optimizer_state.global_state(self), self.loose.export())))
         calls, self._calls = self._calls, []
         self.send(messages.Update(calls, param_groups.options_of(self.optimizer), len(shared) + len(changed)))
         if not (shared or changed):
@@ -225,6 +227,10 @@ class SpreadReplica(Replica):
         for key, value in own.items():
             if is_sharded(value) and value.shape != mirrored.get(Key(Part.PARAMETERS, key.name)).shape:
                 raise TypeError(f"Under FSDP2, the optimizer's {key.statistic} must have the shape of {key.name}.")
+            if is_sharded(value) and hasattr(local(value), "__tensor_flatten__"):
+                raise TypeError(
+                    f"Under FSDP2, {key.statistic or key.name} must not be quantised. Use DDP, or full precision."
+                )
             if is_sharded(value):
                 wholes[key] = _room_for(value, mirrored.get(key))
             if key.part in Part.GRADIENTS | Part.STATE:

@@ -1,6 +1,6 @@
 """Several optimizers that step after the same backward pass, seen as one."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ class JointOptimizer(torch.optim.Optimizer):
         self._take_in_new_groups()
         return _JointState(self._owners)
 
+    def order_like(self, places: Iterable[Sequence[int]]) -> None:
+        """List the groups as another peer does, which may have added some while it trained."""
+        self._take_in_new_groups()
+        theirs = {tuple(place): index for index, place in enumerate(places)}
+        self.places = sorted(self.places, key=lambda place: theirs.get(place, len(theirs)))
+
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for member in self.members:
             member.step()
@@ -42,7 +48,7 @@ class JointOptimizer(torch.optim.Optimizer):
             others = {key: value for key, value in own["state"].items() if key not in number}
             rest.append({**{key: own[key] for key in own if key not in USUAL_ENTRIES}, "state": others})
         groups = [saved[member]["param_groups"][index] for member, index in self.places]
-        return {"state": state, "param_groups": groups, "members": rest}
+        return {"state": state, "param_groups": groups, "members": rest, "places": list(self.places)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         numbers = self._numbers([member.state_dict() for member in self.members])

@@ -4,8 +4,8 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
-# Those of torch.compile, DataParallel and DistributedDataParallel, and activation checkpointing.
-_WRAPPERS = re.compile(r"\b(_orig_mod|module|_checkpoint_wrapped_module)\.")
+# Those of torch.compile, DataParallel and DistributedDataParallel, activation checkpointing, and pruning.
+_WRAPPERS = re.compile(r"\b(_orig_mod|module|_checkpoint_wrapped_module)\.|_orig$")
 
 
 def unwrapper(names: Iterable[str]) -> Callable[[str], str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from averaging.replica import param_groups, portable
-from averaging.replica.joint import USUAL_ENTRIES, members_of, name_of
+from averaging.replica.joint import USUAL_ENTRIES, JointOptimizer, members_of, name_of
 from averaging.replica.source import OptimizerSource
 from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import AVERAGED, repeats_elements
@@ -72,10 +72,13 @@ def overwrite(own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
 def validate(source: OptimizerSource, given: OptimizerState) -> None:
     """Raise ValueError unless `install` will succeed. The tensors may be on the meta device."""
     tensors = given.tensors
+    if isinstance(source.optimizer, JointOptimizer):
+        source.optimizer.order_like(given.more.get("places", ()))
     receivers = _receivers(source, given)
     for own, theirs in itertools.zip_longest(receivers.items(), tensors):
         if own is None or theirs is None:
-            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(receivers)}")
+            odd = min(receivers.keys() ^ given.names, default="")
+            raise ValueError(f"it has {len(tensors)} tensors, and this peer has {len(receivers)}: only one has {odd}")
         name, tensor = own
         if not isinstance(theirs, torch.Tensor) or theirs.layout != torch.strided:
             raise ValueError(f"its {name} is not a dense tensor")
@@ -94,23 +97,21 @@ def validate(source: OptimizerSource, given: OptimizerState) -> None:
         has_options and len(sizes) >= source.first_groups and sizes == _group_sizes(source.optimizer)[: len(sizes)]
     ):
         raise ValueError("its optimizer has other parameter groups")
-    _check_moments(source, given.state)
+    _check_moments(source, _renumbered(source, given))
     states = [state for state in given.state.values() if isinstance(state, dict)]
     statistics = [item for state in states for item in state.items() if isinstance(item[1], torch.Tensor)]
-    for name, tensor in [*zip(source.named_parameters(len(sizes)), tensors, strict=False), *statistics]:
+    for name, tensor in [*zip(given.names[: sum(sizes)], tensors, strict=False), *statistics]:
         if not tensor.is_meta and tensor.dtype in AVERAGED and not is_finite(tensor):
             raise ValueError(f"its {name} holds NaN or infinity")
 
 
 @torch.no_grad()
 def install(source: OptimizerSource, given: OptimizerState) -> None:
-    """Load a state that has passed `validate` whole, or raise ValueError and change nothing."""
-    tensors = given.tensors
-    if any(tensor.is_meta for tensor in tensors):
+    """Load the optimizer's part of a state that has passed `validate`, or raise ValueError and change nothing."""
+    if any(tensor.is_meta for tensor in given.tensors):
         raise ValueError("its tensors are on the meta device, so they have no values")
     optimizer = source.optimizer
     package = portable.package_of(optimizer)
-    receivers = _receivers(source, given)
     before = [(each, each.state, each.param_groups) for each in map(holder_of_state, members_of(optimizer))]
     copies: list[tuple[torch.Tensor, str, torch.Tensor]] = []
     try:
@@ -119,7 +120,8 @@ def install(source: OptimizerSource, given: OptimizerState) -> None:
         counters = _counters_from(given.attributes, optimizer)
         if own.keys() >= USUAL_ENTRIES:
             theirs = param_groups.decoded(optimizer, given.groups)
-            options = [{**ours, **other} for ours, other in zip(own["param_groups"], theirs, strict=False)]
+            pairs = zip(own["param_groups"], theirs, strict=False)
+            options = [ours | {key: each for key, each in other.items() if key not in ours} for ours, other in pairs]
             options += own["param_groups"][len(options) :]
             options = [{**group, "params": _Ids(group["params"])} for group in options]
             saved, copies = _in_own_memory(source, _decoded_state(source, given, own["state"]))
@@ -127,7 +129,6 @@ def install(source: OptimizerSource, given: OptimizerState) -> None:
             _restore_precision_and_format(source, saved)
         else:
             optimizer.load_state_dict(more)
-            param_groups.set_options(optimizer, given.groups)
     except Exception as error:
         for holder, own_state, own_groups in before:
             holder.state = own_state
@@ -135,10 +136,17 @@ def install(source: OptimizerSource, given: OptimizerState) -> None:
         raise ValueError(f"the optimizer refused the donor's state: {error!r}") from error
     for each in before:
         _keep_containers(*each)
+    param_groups.set_options(optimizer, given.groups)
     _set_counters(optimizer, counters)
     source.has_trained = False
     copy_all([optimizer.state[parameter][key] for parameter, key, _ in copies], (value for *_, value in copies))
-    overwrite(list(receivers.values()), tensors)
+
+
+@torch.no_grad()
+def install_tensors(source: OptimizerSource, given: OptimizerState, spared: Collection[str] = ()) -> None:
+    own = source.shared_tensors()
+    theirs = {name: each for name, each in zip(given.names, given.tensors, strict=True) if name not in spared}
+    overwrite([own[name] for name in theirs], list(theirs.values()))
 
 
 def global_state(source: OptimizerSource) -> dict[str, Any]:
@@ -168,18 +176,32 @@ def _group_sizes(optimizer: torch.optim.Optimizer) -> list[int]:
 
 
 def _receivers(source: OptimizerSource, given: OptimizerState) -> dict[str, torch.Tensor]:
-    """Return our tensors in the donor's order, which differs if we have added a parameter group before it."""
-    own = source.shared_tensors()
+    """Return our tensors in the donor's order. It lacks those of a parameter group that we have added before it."""
+    own = source.receivers_for(given.names)
     sizes = _group_sizes(source.optimizer)
     theirs = given.group_sizes
     if len(theirs) > len(sizes) and theirs[: len(sizes)] == sizes:
         raise MoreGroupsError("its optimizer has more parameter groups. Call add_param_group as the others did")
-    if not source.first_groups <= len(theirs) < len(sizes):
-        return own
-    added = source.named_parameters().keys() - source.named_parameters(len(theirs)).keys()
+    common = max(source.first_groups, len(theirs))
+    added = source.listed_parameters().keys() - source.listed_parameters(common).keys()
     places = {name: index for index, name in enumerate(given.names)}
-    names = sorted(own.keys() - (added - places.keys()), key=lambda name: places.get(name, len(places)))
-    return {name: own[name] for name in names}
+    names = [name for name in own if name in places or name not in added]
+    is_same_set = places.keys() == set(names)
+    return {name: own[name] for name in (given.names if is_same_set else names)}
+
+
+def _renumbered(source: OptimizerSource, given: OptimizerState) -> dict[Any, Any]:
+    """Return the donor's state by our numbers. It may list the parameters of a group in another order."""
+    sizes = given.group_sizes
+    own = {name: index for index, name in enumerate(source.listed_parameters(len(sizes)))}
+    numbers = {index: own.get(name, -1) for index, name in enumerate(given.names[: sum(sizes)])}
+    groups = [place for place, size in enumerate(sizes) for _ in range(size)]
+    if moved := [(theirs, ours) for theirs, ours in numbers.items() if theirs != ours]:
+        if any(ours < 0 or groups[theirs] != groups[ours] for theirs, ours in moved):
+            raise ValueError("its optimizer has other parameter groups")
+        if given.more and portable.package_of(source.optimizer):
+            raise ValueError(f"its {given.optimizer} lists the parameters in another order")
+    return {numbers.get(key, key): each for key, each in given.state.items()}
 
 
 def _decoded_state(source: OptimizerSource, given: OptimizerState, own: dict[Any, Any]) -> dict[Any, Any]:
@@ -187,7 +209,7 @@ def _decoded_state(source: OptimizerSource, given: OptimizerState, own: dict[Any
     package = portable.package_of(source.optimizer)
     devices = {index: each.device for index, each in enumerate(source.parameters())}
     state = {key: each for key, each in own.items() if key in devices and key >= sum(given.group_sizes)}
-    for key, entries in given.state.items():
+    for key, entries in _renumbered(source, given).items():
         if key in devices and isinstance(entries, dict):
             state[key] = {
                 name: each if isinstance(each, torch.Tensor) else portable.decode(each, package, devices[key])
@@ -257,7 +279,7 @@ def _check_moments(source: OptimizerSource, saved: dict[Any, Any]) -> None:
     """torch's optimizers load anything, and fail at their next step. Others' moments may have shapes of their own."""
     if not all(type(each).__module__.startswith("torch.optim") for each in members_of(source.optimizer)):
         return
-    for index, (name, parameter) in enumerate(source.named_parameters().items()):
+    for index, (name, parameter) in enumerate(source.listed_parameters().items()):
         state = saved.get(index, {})
         if not isinstance(state, dict):
             raise ValueError(f"its optimizer's state for {name} is malformed")
@@ -272,7 +294,7 @@ def _keep_containers(optimizer: torch.optim.Optimizer, state: Any, groups: list[
         state.clear()
         state.update(optimizer.state)
     for old, new in zip(groups, optimizer.param_groups, strict=True):
-        old.update(new)
+        old.update(new | {key: each for key, each in old.items() if isinstance(each, torch.Tensor)})
     optimizer.state = state
     optimizer.param_groups = groups
 

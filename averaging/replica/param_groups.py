@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import msgspec
@@ -57,6 +58,35 @@ def set_option(group: Group, key: str, value: Any) -> None:
         group[key] = value
 
 
+class GroupView(MutableMapping[str, Any]):
+    """A group with other parameters. Its options are the live ones, also to write to."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, index: int, parameters: list[torch.Tensor]) -> None:
+        self._optimizer = optimizer
+        self._index = index
+        self._parameters = parameters
+
+    @property
+    def _live(self) -> dict[str, Any]:
+        return self._optimizer.param_groups[self._index]
+
+    def __getitem__(self, key: str) -> Any:
+        return self._parameters if key == "params" else self._live[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "params":
+            self._live[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._live[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._live)
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+
 class ScaledRates:
     """Scales the learning rates for the length of one step, so that a scheduler never sees it."""
 
@@ -64,11 +94,13 @@ class ScaledRates:
         self._optimizer = optimizer
         self._changed: list[tuple[int, float, float]] = []  # a group, its own rate, and the scaled one
 
-    def apply(self, scale: float) -> None:
+    def apply(self, scale: float, others: Numbers) -> None:
+        """`others` has the rates that stand in for the groups' own, if any do."""
         self.undo()  # after a step that raised
-        for index, group in enumerate(self._optimizer.param_groups):
-            if scale != 1 and isinstance(rate := _number("lr", group.get("lr")), float):
-                set_option(group, "lr", rate * scale)
+        for index, group in enumerate(self._optimizer.param_groups if scale != 1 or others else ()):
+            if isinstance(rate := _number("lr", group.get("lr")), float):
+                wanted: Any = others[index].get("lr", rate) if index < len(others) else rate
+                set_option(group, "lr", wanted * scale)
                 self._changed.append((index, rate, float(group["lr"])))
 
     def undo(self) -> None:
@@ -85,9 +117,17 @@ def numbers_of(optimizer: torch.optim.Optimizer) -> Numbers:
     return [{key: value for key, value in group.items() if value is not None} for group in numbers]
 
 
+def rates_in(numbers: Numbers) -> Numbers:
+    return [{key: value for key, value in group.items() if key == "lr"} for group in numbers]
+
+
+def highest_rate(optimizer: torch.optim.Optimizer) -> float:
+    rates = (_number("lr", group.get("lr")) for group in optimizer.param_groups)
+    return max((each for each in rates if isinstance(each, float) and 0 <= each < math.inf), default=0.0)
+
+
 def pack(numbers: Numbers) -> bytes:
-    rates = [{key: value for key, value in group.items() if key == "lr"} for group in numbers]
-    choices = (msgspec.msgpack.encode(each) for each in (numbers, rates))
+    choices = (msgspec.msgpack.encode(each) for each in (numbers, rates_in(numbers)))
     return next((each for each in choices if len(each) <= MAX_OPTIONS_BYTES), b"")
 
 

@@ -15,8 +15,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from averaging.overriding import override
 from averaging.replica import portable
 
-logger = logging.getLogger(__name__)
-
 _SEVERAL = "several"
 
 Arguments = list[dict[str, Any]]  # for each scheduler
@@ -34,10 +32,33 @@ class Schedules:
     :ivar on_call: surrounds each call that changes them, so that other ranks can be told to `call` it too.
     """
 
-    def __init__(self, schedulers: Sequence[Any]) -> None:
+    def __init__(self, schedulers: Sequence[Any], *, were_given: bool) -> None:
         self.on_call: Callable[[str, Arguments], contextlib.AbstractContextManager[None]]
         self.on_call = lambda name, arguments: contextlib.nullcontext()
+        self.unclaimed: Mapping[str, Any] | None = None  # the last entries that came while there was no scheduler
         self._schedules = [Schedule(each) for each in schedulers]
+        self._were_given = were_given
+
+    @property
+    def schedulers(self) -> list[Any]:
+        return [each.scheduler for each in self._schedules]
+
+    @property
+    def is_per_step(self) -> bool:
+        return any(each.is_per_step for each in self._schedules)
+
+    @property
+    def can_replay(self) -> bool:
+        return all(each.can_replay for each in self._schedules)
+
+    def adopt(self, schedulers: Sequence[Any], lock: contextlib.AbstractContextManager[Any]) -> None:
+        """Follow those that the script has made after `attach`."""
+        self._schedules = [Schedule(each) for each in schedulers]
+        self.follow(lock, drives=False)
+
+    def replay(self, entries: Mapping[str, Any]) -> None:
+        """Start again from `entries`, and step to where the schedulers are now."""
+        self._call_with_parts("replay", entries)
 
     @property
     def epochs(self) -> int:
@@ -45,8 +66,9 @@ class Schedules:
         return max((each if type(each) is int else 0 for each in counts), default=0)
 
     def follow(self, lock: contextlib.AbstractContextManager[Any], *, drives: bool) -> None:
+        """One that was only found may be stepped by epoch, so the loop's own calls must move it."""
         for each in self._schedules:
-            each.follow(lock, drives=drives)
+            each.follow(lock, drives=drives and self._were_given)
 
     def close(self) -> None:
         for each in self._schedules:
@@ -65,12 +87,10 @@ class Schedules:
         self._call_all("skip", steps=steps)
 
     def entries(self) -> dict[str, Any]:
-        if not self._schedules:
-            return {"scheduler": None}
-        first, *rest = (each.entries() for each in self._schedules)
-        return {"scheduler": [first, *rest], "pace": _SEVERAL} if rest else first
+        return joined([each.entries() for each in self._schedules])
 
     def load(self, entries: Mapping[str, Any]) -> None:
+        self.unclaimed = None if self._schedules or entries["scheduler"] is None else entries
         self._call_with_parts("load", entries)
 
     def resume(self, entries: Mapping[str, Any]) -> None:
@@ -87,8 +107,7 @@ class Schedules:
     def _call_with_parts(self, name: str, entries: Mapping[str, Any]) -> None:
         if entries["scheduler"] is None or not self._schedules:
             return
-        own = {"scheduler": entries["scheduler"], "pace": entries.get("pace")}
-        parts: list[Mapping[str, Any]] = entries["scheduler"] if own["pace"] == _SEVERAL else [own]
+        parts = parts_of(entries)
         if len(parts) != len(self._schedules):
             raise ValueError(f"it has {len(parts)} scheduler(s), and this peer has {len(self._schedules)}")
         self.call(name, [{"entries": each} for each in parts])
@@ -110,7 +129,22 @@ class Schedule:
         self._votes = 0  # steps that the loop followed with a call, less those that it did not
         self._is_per_step: bool | None = None
         self._skipped = 0
-        self._has_warned = False
+        self._was_real = False  # the last step
+
+    @property
+    def is_per_step(self) -> bool:
+        return bool(self._drives or self._is_per_step)
+
+    @property
+    def can_replay(self) -> bool:
+        return self._step is not None and type(getattr(self.scheduler, "last_epoch", None)) is int
+
+    def replay(self, entries: Mapping[str, Any]) -> None:
+        epochs = self.scheduler.last_epoch
+        self.load(entries)
+        vars(getattr(self.scheduler, "optimizer", self))["_opt_called"] = True  # or it warns that it is called first
+        for _ in range(epochs - self.scheduler.last_epoch):
+            self._advance()
 
     def follow(self, lock: contextlib.AbstractContextManager[Any], *, drives: bool) -> None:
         """Watch the loop's calls. With `drives`, they are dropped, and each step of the run makes one instead."""
@@ -132,6 +166,7 @@ class Schedule:
     def after_step(self, *, has_stepped: bool, had_round: bool) -> None:
         """A step whose round had no samples still counts for the loop, like one that GradScaler skips."""
         self._awaits_call = True
+        self._was_real = has_stepped
         self._drops_call = not has_stepped and (self._was_loaded or not had_round)
         if self._drives and has_stepped:
             self._advance()
@@ -183,9 +218,9 @@ class Schedule:
             if any(each is not None for each in (*args, *kwargs.values())):
                 self._step = None  # the loop says where the schedule is
             if self._awaits_call:
-                self._warn_if_by_epoch()
+                self._refuse_if_by_epoch()
                 self._vote(1)
-            is_dropped = self._step is not None and (self._drives or self._drops_call)
+            is_dropped = self._step is not None and (self._drives or (self._drops_call and bool(self._is_per_step)))
             self._drops_call = False
             return None if is_dropped else step(*args, **kwargs)
 
@@ -194,13 +229,26 @@ class Schedule:
         self._votes += vote
         self._is_per_step = self._votes > 0
 
-    def _warn_if_by_epoch(self) -> None:
-        if self._drives and self._step and self._votes < -1 and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The loop steps its scheduler only now and then, but with target_batch_size it advances at every swarm "
-                "step. Size it in swarm steps, or leave out scheduler= to keep it by epoch."
+    def _refuse_if_by_epoch(self) -> None:
+        """A loop may also call it only after the swarm's steps."""
+        if self._drives and self._step and self._votes < -1 and not self._was_real:
+            raise ValueError(
+                "The loop steps its scheduler only now and then, but with target_batch_size a scheduler that is passed "
+                "advances at every swarm step. Leave out scheduler= to keep it by epoch, or step it after each batch."
             )
+
+
+def parts_of(entries: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the entries of each scheduler."""
+    if entries.get("pace") == _SEVERAL:
+        return list(entries["scheduler"])
+    return [] if entries["scheduler"] is None else [{"scheduler": entries["scheduler"], "pace": entries.get("pace")}]
+
+
+def joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    if len(parts) > 1:
+        return {"scheduler": list(parts), "pace": _SEVERAL}
+    return dict(parts[0]) if parts else {"scheduler": None}
 
 
 def _pace_in(entries: Mapping[str, Any]) -> _Pace:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Selection:
     statistics_may_be_absent: bool = False
     groups: int | None = None  # how many of the optimizer's take part
     extras_are_due: bool = True
+    iterates: tuple[str, ...] = ()  # statistics that are weights too, and so are always due
 
 
 class OptimizerSource:
@@ -41,8 +42,6 @@ class OptimizerSource:
     ) -> None:
         self.optimizer = optimizer
         self.selection = selection
-        self.known_names: dict[torch.Tensor, str] = {}
-        self.unwrapped: Callable[[str], str] = str
         self._extras = {f"extra tensor {index}": tensor for index, tensor in enumerate(extra_tensors)}
         self.first_groups = len(optimizer.param_groups)  # the later ones are added while it trains
         self.has_trained = False  # so an empty state means that the optimizer keeps none
@@ -64,7 +63,7 @@ class OptimizerSource:
         return self._extras
 
     def shared_tensors(self) -> dict[str, torch.Tensor]:
-        return {**self.named_parameters(), **self.shared_extras()}
+        return {**self.listed_parameters(), **self.shared_extras()}
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -73,20 +72,26 @@ class OptimizerSource:
         """Return whether a donor's tensor of this name may have another shape than ours."""
         return False
 
-    def named_parameters(self, groups: int | None = None) -> dict[str, torch.Tensor]:
+    def receivers_for(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """Return what would take the tensors of a state that has these names."""
+        return self.shared_tensors()
+
+    def listed_parameters(self, groups: int | None = None) -> dict[str, torch.Tensor]:
+        """Return them in the optimizer's order, by which it numbers its state."""
         named: dict[str, torch.Tensor] = {}
         for group in self.optimizer.param_groups[:groups]:
             for position, parameter in enumerate(group["params"]):
                 index = len(named)
-                if index < len(self._names):
-                    name = self._names[index]
-                elif parameter in self.known_names:
-                    name = self.known_names[parameter]
-                else:
-                    name = group["param_names"][position] if "param_names" in group else f"parameter {index}"
-                name = self.unwrapped(name)[-MAX_NAME // 2 :]
+                name = self._name_of(parameter, index, group["param_names"][position] if "param_names" in group else "")
                 named[f"{name} ({index})" if name in named else name] = parameter
         return named
+
+    def named_parameters(self, groups: int | None = None) -> dict[str, torch.Tensor]:
+        """Return them in the order of a round."""
+        return self.listed_parameters(groups)
+
+    def _name_of(self, parameter: torch.Tensor, index: int, listed: str) -> str:
+        return (self._names[index] if index < len(self._names) else listed or f"parameter {index}")[-MAX_NAME // 2 :]
 
     def slots(self) -> list[Slot]:
         selection = self.selection
@@ -99,16 +104,20 @@ class OptimizerSource:
                 if each.grad is not None and each.grad.is_conj():
                     each.grad = each.grad.resolve_conj()
             slots += [_slot_of(each, f"{name}.grad", each.grad, Kind.GRADIENT) for name, each in named.items()]
-        for statistic in selection.statistics:
+        for statistic in self._statistics:
             slots += self._statistic_slots(statistic, named)
         extras = self.averaged_extras().items()
         return slots + [
             slot_for(name, each, active=selection.extras_are_due, floor=Floor.IF_NON_NEGATIVE) for name, each in extras
         ]
 
+    @property
+    def _statistics(self) -> list[str]:
+        return list(dict.fromkeys([*self.selection.statistics, *self.selection.iterates]))
+
     def template(self) -> bytes:
-        is_needed = self.selection.statistics and self.selection.statistics_are_due
-        return template_of(self.parameters(), self.optimizer.state) if is_needed else b""
+        is_needed = self.selection.iterates or (self.selection.statistics and self.selection.statistics_are_due)
+        return template_of(list(self.named_parameters().values()), self.optimizer.state) if is_needed else b""
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -120,7 +129,7 @@ class OptimizerSource:
         for index, (name, parameter) in enumerate(self.named_parameters().items()):
             if (gradient := values.get(f"{name}.grad")) is not None:
                 parameter.grad = _copy_for(parameter, gradient)
-            adopted = {key: values[f"{name}.{key}"] for key in self.selection.statistics if f"{name}.{key}" in values}
+            adopted = {key: values[f"{name}.{key}"] for key in self._statistics if f"{name}.{key}" in values}
             if not adopted:
                 continue
             home = scalar_device(parameter, groups[index])
@@ -145,7 +154,7 @@ class OptimizerSource:
         known = sorted({str(key) for state in states.values() for key in state})
         self._names_seen.update(known)
         is_absent = statistic not in self._names_seen and (known or self.has_trained)
-        if is_absent and not self.selection.statistics_may_be_absent:
+        if is_absent and not (self.selection.statistics_may_be_absent or statistic in self.selection.iterates):
             raise ValueError(
                 f"{name_of(self.optimizer)} keeps no statistic named {statistic!r}. "
                 f"Its state has: {', '.join(known) or 'nothing'}."
@@ -156,7 +165,7 @@ class OptimizerSource:
             if slot.tensor is None and statistic == "step":
                 slot.shape = torch.Size()
                 slot.dtype = torch.float32
-            slot.active &= self.selection.statistics_are_due
+            slot.active &= self.selection.statistics_are_due or statistic in self.selection.iterates
             slot.floor = Floor.ALWAYS if _NON_NEGATIVE.search(statistic) else Floor.NONE
             slots.append(slot)
         return slots

@@ -48,6 +48,7 @@ class Helper:
         keep_dir: Path | None = None,
         keep_every: float = KEEP_SECONDS,
         keep_copies: int = KEPT_COPIES,
+        is_open: bool = False,
     ) -> None:
         if node.client_mode:
             raise NodeError(
@@ -58,7 +59,7 @@ class Helper:
         host = running_host(node)
         profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keep_dir is not None)
         folders = () if keep_dir is None else (keep_dir.expanduser(),)
-        self._terms = Terms(run, profile, key := key_for(run, access_key), folders=folders)
+        self._terms = Terms(run, profile, key := key_for(run, access_key), folders=folders, is_open=is_open)
         self._vote_file = _vote_file(node, run, keep_dir)
         self._tasks = loop.Tasks()
         with contextlib.ExitStack() as cleanup:

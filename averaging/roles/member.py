@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from averaging.protocol.round.shares import BYTES_A_MEGABIT
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.news import News
 from averaging.protocol.run.orders import Order
-from averaging.protocol.run.positions import Position, Status
+from averaging.protocol.run.positions import Claim, Position, Status
 from averaging.protocol.wire.fields import Schema
 from averaging.protocol.wire.messages import SETTING, AveragingMode, Taken
 from averaging.protocol.wire.report_messages import Report
@@ -71,6 +71,8 @@ class SessionOptions:
     name: str = ""
     max_mbit: float | None = None
     audit: bool | None = None
+    is_open: bool = False
+    states_sizes: bool = False  # in its claims, which bounding needs
 
 
 class Owner(NamedTuple):
@@ -110,7 +112,6 @@ class Session:
         if not isinstance(node, Node | HivemindDHT):
             raise TypeError(f"dht must be a peers.Node or a hivemind.DHT, not {type(node).__name__}")
         codec = codec_for(options.compression)
-        aggregator = aggregator_named(options.aggregator)
         most = options.max_state_bytes
         self.node = node
         self.sharing = Sharing(allowed=True)
@@ -120,10 +121,18 @@ class Session:
         key = key_for(run, options.access_key)
         self.invitation = key.invitation if key else None
         self.name = (self.invitation and self.invitation.certificate.name) or options.name
+        aggregator = aggregator_named(options.aggregator, prefers_bounds=options.states_sizes and bool(self.invitation))
+        if aggregator.is_bounded and not options.states_sizes:
+            raise ValueError(
+                'aggregator="bounded" needs attach, which knows how far each peer has trained. Use "clip".'
+            )
+        self.is_bounded = aggregator.is_bounded
         self.audits = self.invitation is not None if options.audit is None else bool(options.audit)
         self._mode = arguments.mode_of(options.client_mode, options.auxiliary, node.client_mode, never_listens(node))
         cap = Cap(options.max_mbit * BYTES_A_MEGABIT) if options.max_mbit else None
-        self._terms = Terms(run, Profile(listens=self._mode is not AveragingMode.CLIENT), key, cap)
+        self._terms = Terms(
+            run, Profile(listens=self._mode is not AveragingMode.CLIENT), key, cap, is_open=options.is_open
+        )
         self._max_state_bytes = None if most is None else arguments.count(most, "max_state_bytes")
         self._settings = RoundSettings(
             topology,
@@ -294,6 +303,19 @@ class Session:
     def is_genuine(self, order: Order) -> bool:
         """Return whether this run's organiser has signed it."""
         return orders.is_genuine(order, self.invitation)
+
+    @property
+    def organisers_badge(self) -> bytes:
+        """What shows to members with no link to this peer that it is the organiser's. A volunteer has none."""
+        badge = roster.badge if (roster := self.roster) else None
+        return msgspec.msgpack.encode(badge) if badge and not badge.certificate.name else b""
+
+    def organisers_among(self, claims: Mapping[str, Claim]) -> list[str] | None:
+        if (invitation := self.invitation) is None:
+            return None
+        return [
+            peer for peer, each in claims.items() if each.badge and orders.is_organisers(peer, each.badge, invitation)
+        ]
 
     def distant_members(self) -> frozenset[str]:
         """Return the members that a peer knows of where it is linked only to the hubs."""

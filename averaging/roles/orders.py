@@ -7,6 +7,8 @@ import msgspec
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.progress import Progress
 from averaging.services import Service
+from peers.admission import gatekeeper
+from peers.admission.gatekeeper import Badge
 from peers.admission.invitations import Decree, Invitation, Organiser
 from peers.mesh.roster import Roster
 
@@ -40,6 +42,14 @@ def is_genuine(order: Order, invitation: Invitation | None) -> bool:
         return False
     signature = bytes.fromhex(order.signature)
     return invitation.vouches_for(Decree(invitation.certificate.run, SUBJECT, order.serial, _content(order), signature))
+
+
+def is_organisers(peer: str, badge: bytes, invitation: Invitation) -> bool:
+    try:
+        shown = msgspec.msgpack.decode(badge, type=Badge)
+    except (msgspec.DecodeError, ValueError):
+        return False
+    return not shown.certificate.name and gatekeeper.is_genuine(invitation, peer, shown)
 
 
 def check_generation(progress: Progress, invitation: Invitation | None) -> None:

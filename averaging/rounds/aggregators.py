@@ -1,11 +1,13 @@
-"""What a reducer makes of the contributions to one chunk: their weighted mean, or a clipped one."""
+"""What a reducer makes of the contributions to one chunk: their weighted mean, or a bounded or clipped one."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from averaging.protocol.round.weights import Bounds, stated_weights
 from averaging.protocol.wire.messages import Plan
-from averaging.rounds import clipping
+from averaging.rounds import bounding, clipping
 from averaging.rounds.layout import Chunk, Layout
 from averaging.tensors.buffers import Buffer, copy_bytes
 from averaging.tensors.snapshot import is_finite
@@ -13,6 +15,7 @@ from averaging.tensors.snapshot import is_finite
 TELLING_BYTES = 1024  # in fewer values, an honest member often lies far out by chance
 
 Contributions = Mapping[int, Sequence[memoryview]]  # by seat, as they travelled
+Look = Callable[[int, torch.Tensor], None]
 
 
 class NonFiniteContributionError(ArithmeticError):
@@ -25,8 +28,9 @@ class Aggregator:
 
     name = "mean"
     is_linear = True  # so an audit can check it by projections
+    is_bounded = False  # so members state their sizes, and chunks hold tensors of one kind
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, plan: Plan) -> None:
         chunk_bytes = min(layout.chunk_bytes, layout.nbytes)
         self._layout = layout
         self._incoming = Buffer(chunk_bytes)  # received bytes are read-only and unaligned
@@ -36,8 +40,13 @@ class Aggregator:
     @classmethod
     def weights(cls, plan: Plan) -> list[float]:
         """Return what each seat counts with."""
-        weights = [seat.offer.counted_weight for seat in plan.seats]
+        weights = stated_weights(plan)
         return weights if any(weights) else [float(seat.offer.is_idle) for seat in plan.seats]
+
+    @classmethod
+    def cut_down(cls, plan: Plan) -> list[str]:
+        """Return the members whose values count for less in every chunk."""
+        return []
 
     def exact(self, chunk: Chunk, terms: Mapping[int, torch.Tensor]) -> torch.Tensor:
         """Return what `aggregate` has to round, in float64."""
@@ -48,15 +57,18 @@ class Aggregator:
 
     def aggregate(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> tuple[int, ...]:
         """Write the result to `out`, and return the seats whose values were cut down."""
+        self._average(chunk, contributions, out)
+        return ()
+
+    def _average(
+        self, chunk: Chunk, contributions: Contributions, out: torch.Tensor, look: Look = lambda seat_id, values: None
+    ) -> None:
         if chunk.codec:
             out.zero_()
             for seat_id, scale in chunk.scales.items():
-                out.add_(_finite(seat_id, chunk.values_in(contributions[seat_id])), alpha=scale)
-        else:
-            self._average(chunk, contributions, out)
-        return ()
-
-    def _average(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> None:
+                look(seat_id, values := _finite(seat_id, chunk.values_in(contributions[seat_id])))
+                out.add_(values, alpha=scale)
+            return
         wide = torch.float32 if chunk.dtype.itemsize == 2 else torch.float64
         total = self._sum.tensor(0, wide, out.shape).zero_()
         term = self._term.tensor(0, wide, out.shape)
@@ -64,6 +76,7 @@ class Aggregator:
         for seat_id, scale in chunk.scales.items():
             values = self._stage(chunk, contributions[seat_id])
             total.add_(term.copy_(values), alpha=scale)
+            look(seat_id, term)
             if chunk.dtype is wide:
                 low, high = bounds or (values, values)
                 bounds = torch.minimum(low, values), torch.maximum(high, values)
@@ -88,6 +101,42 @@ class Aggregator:
         return self._incoming.tensor(0, chunk.dtype, (position // chunk.dtype.itemsize,))
 
 
+class BoundingAggregator(Aggregator):
+    """The weighted mean, in which a contribution that is many times as large as the others' counts for less.
+
+    An audit's projections do not add up where it has cut one down, so such a shard is reduced again.
+    """
+
+    name = "bounded"
+    is_bounded = True
+
+    def __init__(self, layout: Layout, plan: Plan) -> None:
+        super().__init__(layout, plan)
+        self._bounds = Bounds(plan)
+
+    @classmethod
+    def weights(cls, plan: Plan) -> list[float]:
+        return Bounds(plan).weights() if any(stated_weights(plan)) else super().weights(plan)
+
+    @classmethod
+    def cut_down(cls, plan: Plan) -> list[str]:
+        return [peer for peer, excess in zip(plan.peers, Bounds(plan).excess(), strict=True) if excess > 1]
+
+    def exact(self, chunk: Chunk, terms: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        sizes = bounding.Sizes(chunk, terms.__getitem__)
+        for seat_id in chunk.scales:
+            sizes.look(seat_id, _finite(seat_id, terms[seat_id]))
+        return super().exact(dataclasses.replace(chunk, scales=sizes.scales(self._bounds)[0]), terms)
+
+    def aggregate(self, chunk: Chunk, contributions: Contributions, out: torch.Tensor) -> tuple[int, ...]:
+        sizes = bounding.Sizes(chunk, lambda seat_id: chunk.values_in(contributions[seat_id]))
+        self._average(chunk, contributions, out, sizes.look)
+        scales, cut = sizes.scales(self._bounds)
+        if cut:
+            self._average(dataclasses.replace(chunk, scales=scales), contributions, out)
+        return cut
+
+
 class ClippingAggregator(Aggregator):
     name = "clip"
     is_linear = False
@@ -109,11 +158,12 @@ class ClippingAggregator(Aggregator):
         return far if chunk.nbytes >= min(TELLING_BYTES, self._layout.nbytes // 4) else ()
 
 
-def aggregator_named(name: object) -> type[Aggregator]:
-    for kind in (Aggregator, ClippingAggregator):
-        if isinstance(name, str) and name.strip().lower() == kind.name:
-            return kind
-    raise ValueError(f'aggregator must be "mean" or "clip", not {name!r}')
+def aggregator_named(name: object, *, prefers_bounds: bool = False) -> type[Aggregator]:
+    kinds = {kind.name: kind for kind in (Aggregator, BoundingAggregator, ClippingAggregator)}
+    kinds |= {"unbounded": Aggregator, "mean": BoundingAggregator if prefers_bounds else Aggregator}
+    if isinstance(name, str) and (kind := kinds.get(name.strip().lower())):
+        return kind
+    raise ValueError(f'aggregator must be "mean", "bounded", "unbounded" or "clip", not {name!r}')
 
 
 def _clipped(chunk: Chunk, values: Mapping[int, torch.Tensor]) -> tuple[torch.Tensor, tuple[int, ...]]:

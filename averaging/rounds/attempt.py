@@ -2,10 +2,12 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from averaging.background import compute
+from averaging.limits import MAX_ASSISTED_BYTES
 from averaging.protocol.round import events
 from averaging.protocol.round.audit import audited_reducers
 from averaging.protocol.round.bans import Blame
@@ -91,7 +93,9 @@ class Attempt:
         round_id = self.plan.round_id
         stall_seconds = self._settings.next_chunk_timeout or ROUND_STALL_SECONDS
         slots = self._work.snapshot.slots
-        frozen_bytes = sum(slot.nbytes for slot in slots if slot.kind is Kind.VALUE and not slot.active)
+        frozen_bytes = sum(
+            slot.nbytes for slot in slots if slot.kind is Kind.VALUE and not (slot.active or slot.is_spare)
+        )
         try:
             async with asyncio.timeout(self._settings.allreduce_timeout):
                 prepare = functools.partial(self._prepare, trusted)
@@ -115,7 +119,11 @@ class Attempt:
             tell(events.ReduceFailed(round_id, f"the allreduce_timeout of {self._me} ran out", blame=Blame(self._me)))
 
     def clipped(self) -> list[str]:
-        return self._collective.clipped() if self._collective else []
+        return self._settings.aggregator.cut_down(self.plan) + (self._collective.clipped() if self._collective else [])
+
+    def uncredited(self) -> list[str]:
+        """Clipping also cuts down honest work, and a bound does not."""
+        return self.clipped() if self._settings.aggregator.is_bounded else []
 
     def liars(self) -> list[str]:
         findings = self._auditor.audit.findings.values() if self._auditor else ()
@@ -149,7 +157,7 @@ class Attempt:
             snapshot.add_frozen(frozen)
             if (name := snapshot.first_non_finite(frozen)) and not self.plan.seats[self._seat_id].offer.excluded:
                 raise AttemptError(f"{self._me} holds non-finite values", excluded=f"{name} holds NaN or infinity")
-        return Transcript(self._coder, audited), self._settings.aggregator(layout)
+        return Transcript(self._coder, audited), self._settings.aggregator(layout, self.plan)
 
     def _terms(self) -> Terms:
         offers = [seat.offer for seat in self.plan.seats]
@@ -163,4 +171,6 @@ class Attempt:
             references.pop()[1] if len(references) == 1 else None,
             self._settings.aggregator.is_linear,
             self.plan.is_partial,
+            self._settings.aggregator.is_bounded,
+            math.inf if self._work.snapshot.has_values else MAX_ASSISTED_BYTES,
         )

@@ -108,6 +108,7 @@ class Driver(Service):
         result = RoundResult(
             plan, committed.digest, committed.attempts, seconds, step.bytes_sent, attempt.weights, attempt.clipped()
         )
+        result.uncredited = frozenset(attempt.uncredited())
         self._telemetry.note_round(plan, result)
         self._telemetry.link_rate = self._meter.rate
         return attempt, result

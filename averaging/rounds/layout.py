@@ -1,6 +1,7 @@
 """Where each tensor lies in a round's result, and who reduces which chunk. Every member derives the same layout."""
 
 import bisect
+import enum
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,14 @@ CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and do
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
 
 
+class Content(enum.Enum):
+    """Of a chunk. It is told apart only where contributions are bounded."""
+
+    WEIGHTS = enum.auto()
+    STEPS = enum.auto()  # gradients or changes
+    STATISTICS = enum.auto()  # the optimizer's, and the model's buffers
+
+
 @dataclass(frozen=True)
 class Chunk:
     start: int
@@ -36,6 +45,7 @@ class Chunk:
     is_whole_value: bool  # a weight that is rounded as it is, because the members share no such average
     is_non_negative: bool  # only told apart where means are clipped
     absent: dict[int, float]  # the scales of members that lack these gradients, and count as zeros
+    content: Content = Content.WEIGHTS
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +90,8 @@ class Terms(NamedTuple):
     references: bytes | None = None  # a bit for each slot whose last average all members hold
     is_linear: bool = True  # the aggregator
     is_partial: bool = False
+    is_bounded: bool = False
+    most_bytes: float = float("inf")
 
 
 class _Coding(NamedTuple):
@@ -95,6 +107,7 @@ class _Section(NamedTuple):
     counted: tuple[int, ...]  # whose weight is in the total
     coding: _Coding
     is_non_negative: bool
+    content: Content
 
 
 class Layout:
@@ -120,6 +133,8 @@ class Layout:
             count = (self.nbytes - start) // section.dtype.itemsize
             codec = section.coding.codec
             wire_bytes += codec.nbytes(count, wide(section.dtype)) if codec else self.nbytes - start
+        if self.nbytes > terms.most_bytes:
+            raise ValueError(f"the round's tensors take {self.nbytes} bytes, and the limit is {terms.most_bytes}")
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
         wanted = min(self.nbytes / CHUNKS_PER_SHARD, MAX_CHUNK * MAX_GROUP) / len(terms.shares)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown
@@ -147,7 +162,8 @@ class Layout:
             if counted := contributors if slot.kind is Kind.STATISTIC else weighted:
                 coding = self._coding(index, slot, terms, bool(references[index]))
                 is_non_negative = not terms.is_linear and slot.floor is Floor.ALWAYS
-                section = _Section(slot.dtype, contributors, counted, coding, is_non_negative)
+                content = _content_of(slot) if terms.is_bounded else Content.WEIGHTS
+                section = _Section(slot.dtype, contributors, counted, coding, is_non_negative, content)
                 sections.setdefault(section, []).append(index)
         return sections
 
@@ -155,7 +171,8 @@ class Layout:
         codec = terms.codec
         is_counter = slot.kind is Kind.STATISTIC and not slot.shape
         # Rounding could push a variance among the extra tensors below zero.
-        if codec is None or is_counter or slot.floor is Floor.IF_NON_NEGATIVE or not _saves_bytes(codec, slot.dtype):
+        is_exact = is_counter or slot.is_spare or slot.floor is Floor.IF_NON_NEGATIVE
+        if codec is None or is_exact or not _saves_bytes(codec, slot.dtype):
             return _Coding()
         if slot.floor is Floor.ALWAYS:
             return _Coding(self._for_second_moments)
@@ -190,9 +207,24 @@ class Layout:
                 offset = self.offsets[indices[position]]
                 pieces.append((indices[position], max(start, offset) - offset, min(stop, ends[position]) - offset))
             yield Chunk(
-                start, stop, section.dtype, reducer, scales, pieces, *section.coding, section.is_non_negative, absent
+                start,
+                stop,
+                section.dtype,
+                reducer,
+                scales,
+                pieces,
+                *section.coding,
+                section.is_non_negative,
+                absent,
+                section.content,
             )
             start = stop
+
+
+def _content_of(slot: Slot) -> Content:
+    if slot.kind.is_step:
+        return Content.STEPS
+    return Content.WEIGHTS if slot.kind is Kind.VALUE and slot.floor is Floor.NONE else Content.STATISTICS
 
 
 def _saves_bytes(codec: Codec, dtype: torch.dtype) -> bool:

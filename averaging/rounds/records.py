@@ -1,27 +1,36 @@
 """What a committed round means for the history of its run."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Protocol
 
 from averaging.limits import MAX_VOTERS
 from averaging.protocol.run.electorate import Electorate
+from averaging.protocol.run.guide import guide_of
 from averaging.protocol.run.orders import Order, latest_of
-from averaging.protocol.run.positions import MOST_SAMPLES, RoundRecord
+from averaging.protocol.run.positions import MOST_SAMPLES, Claim, RoundRecord
 from averaging.protocol.wire.messages import Plan
 from averaging.rounds.result import RoundResult
 
 
-def record_of(
-    plan: Plan, result: RoundResult, is_genuine: Callable[[Order], bool] = lambda order: False
-) -> RoundRecord:
+class Authority(Protocol):
+    """Knows the organiser's signature."""
+
+    def is_genuine(self, order: Order) -> bool: ...
+
+    def organisers_among(self, claims: Mapping[str, Claim]) -> list[str] | None: ...
+
+
+def record_of(plan: Plan, result: RoundResult, authority: Authority | None = None) -> RoundRecord:
     claims = {seat.peer: seat.offer.claim for seat in plan.seats if seat.offer.claim}
     samples = min(sum(result.weights.values()), MOST_SAMPLES)
-    counted = {seat.peer for seat in plan.seats if seat.offer.counted_weight}
+    counted = {seat.peer for seat in plan.seats if seat.offer.counted_weight} - result.uncredited
     earned = tuple((each.name, each.new_samples) for peer, each in claims.items() if peer in counted)
     shown = {each.order for each in claims.values() if each.order}
-    order = latest_of(each for each in shown if is_genuine(each))
+    order = latest_of(each for each in shown if authority and authority.is_genuine(each))
     voters = plan.all_voters or tuple(plan.voters[:MAX_VOTERS])
     clients = tuple(peer for peer in plan.peers if peer not in voters)[:2]
     electorate = Electorate(voters, clients, any(seat.offer.is_assistant for seat in plan.seats))
+    guide = guide_of(claims, authority.organisers_among(claims) if authority else None)
     return RoundRecord(
-        claims, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order, electorate, plan.outranks
+        claims, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order, electorate, plan.outranks, guide
     )

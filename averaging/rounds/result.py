@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from averaging.protocol.round.weights import stated_weights
 from averaging.protocol.wire.messages import Plan, Seat
 from averaging.tensors import trees
 from peers.text import printable
@@ -19,7 +20,7 @@ class RoundResult(dict[PeerID, Any]):
     :ivar weights: the weight that each member counted with. It is 0 for excluded and auxiliary members.
     :ivar metrics: the weighted mean of each metric, over the members that gave a finite value for it.
     :ivar excluded: why a member's values were left out. It still received the average.
-    :ivar clipped: with `aggregator="clip"`, the members whose values or weight were cut down, and which.
+    :ivar clipped: the members whose values or weight were cut down, and which, by bounding or clipping.
     :ivar is_partial: whether the swarm averaged in several groups, so that this is only one group's mean.
     :ivar digest: a hash of the round's plan and average, the same on every member.
     :ivar attempts: how many groups this step joined.
@@ -37,32 +38,40 @@ class RoundResult(dict[PeerID, Any]):
         weights: Sequence[float] | None = None,
         clipped: Collection[str] = (),
     ) -> None:
-        counted = dict(zip(plan.peers, weights or (seat.offer.counted_weight for seat in plan.seats), strict=True))
+        stated = dict(zip(plan.peers, stated_weights(plan), strict=True))
+        counted = dict(zip(plan.peers, weights, strict=True)) if weights else stated
         seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats if not seat.offer.is_assistant}
         super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
         self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
-        reasons = {peer: _clipping(seat, counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()}
+        reasons = {
+            peer: _clipping(stated[seat.peer], counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()
+        }
         self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
-        self.weights = {peer: _weight(seat, counted[seat.peer], peer in self.clipped) for peer, seat in seats.items()}
+        self.weights = {
+            peer: _weight(seat, stated[seat.peer], counted[seat.peer], peer in self.clipped)
+            for peer, seat in seats.items()
+        }
         self.metrics = _pooled_metrics(plan.seats, counted)
         self.is_partial = plan.is_partial
         self.digest = digest.hex()
         self.attempts = attempts
         self.seconds = seconds
         self.bytes_sent = bytes_sent
+        self.uncredited: frozenset[str] = frozenset()
 
 
-def _weight(seat: Seat, counted: float, was_clipped: bool) -> float:
+def _weight(seat: Seat, stated: float, counted: float, was_clipped: bool) -> float:
     """An attached peer weighs as its own samples, whatever it has carried over from a small group."""
     if (claim := seat.offer.claim) is None:
         return counted
-    return min(counted, claim.samples) if was_clipped or seat.offer.excluded else claim.samples
+    samples = claim.samples * (stated / seat.offer.weight) if claim.unrecorded and stated else claim.samples
+    return min(counted, samples) if was_clipped or seat.offer.excluded else samples
 
 
-def _clipping(seat: Seat, weight: float, was_far: bool) -> str:
+def _clipping(stated: float, weight: float, was_far: bool) -> str:
     reasons = ["its values lay far from the others'"] if was_far else []
-    if 0 < weight < seat.offer.counted_weight:
-        reasons.append(f"its weight of {seat.offer.weight:.4g} counted as {weight:.4g}")
+    if 0 < weight < stated:
+        reasons.append(f"its weight of {stated:.4g} counted as {weight:.4g}")
     return ", and ".join(reasons)
 
 

@@ -13,7 +13,9 @@ _DTYPES = {str(dtype): dtype for dtype in FLOATS}
 
 def specs_of(slots: Sequence[Slot]) -> tuple[TensorSpec, ...]:
     return tuple(
-        TensorSpec(str(slot.dtype), slot.shape.numel() if slot.shape else None, slot.kind.name, slot.floor.name)
+        TensorSpec(
+            str(slot.dtype), slot.shape.numel() if slot.shape else None, slot.kind.name, slot.floor.name, slot.is_spare
+        )
         for slot in slots
     )
 
@@ -31,9 +33,10 @@ def slots_from(specs: Sequence[TensorSpec]) -> list[Slot]:
             False,
             Kind[spec.kind],
             Floor[spec.floor],
+            is_spare=spec.is_spare,
         )
         for index, spec in enumerate(specs)
     ]
-    if (nbytes := sum(slot.nbytes for slot in slots)) > MAX_ASSISTED_BYTES:
+    if (nbytes := sum(slot.nbytes for slot in slots if not slot.is_spare)) > MAX_ASSISTED_BYTES:
         raise ValueError(f"its tensors take {nbytes} bytes, and the limit is {MAX_ASSISTED_BYTES}")
     return slots

@@ -1,6 +1,7 @@
 """Peers train on their own, and the mean of their changes moves the common weights."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ class Anchored(Periodic):
     def setup(self) -> None:
         self._outer = self._outer_optimizer()
         self._fragment = 0
+        self._was_rebased = False  # by the round that is being applied
         self._overdue: list[float] = []  # the periods of work in each of the next rounds, after an outage
         self._sent: dict[str, torch.Tensor] = {}  # the parameters as the running round began
         self._sent_batch = Batch()  # in that round, or in one that failed
@@ -75,13 +77,19 @@ class Anchored(Periodic):
             self._unsent[self._fragment] = Batch()
         return self._outer.changes(self._sent, self._sent_batch)
 
+    def rebase(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._outer.restart_from(parameters)
+        self._was_rebased = True
+
     def apply(self, outcome: Outcome) -> None:
         # A codec of the method's own has residuals to deliver even in a round with no samples.
         moves = bool(outcome.samples or self.codec())
         if (periods := 1 + (outcome.periods - 1) / self.fragments) > USUAL_PERIODS:
             self._overdue = [periods] * self.fragments
         periods = self._overdue.pop() if self._overdue else 1.0
-        self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves, periods=periods)
+        if not self._was_rebased:
+            self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves, periods=periods)
+        self._was_rebased = False
         self._fragment = (self._fragment + 1) % self.fragments
         self._sent = {}
         self._sent_batch = Batch()

@@ -21,7 +21,7 @@ class StrategyHost(Protocol):
 
     @property
     def scheduler(self) -> Any:
-        """The one that was given to `attach`, or None."""
+        """The optimizer's scheduler, a list if it has several, or None."""
 
     @property
     def device(self) -> torch.device:
@@ -169,6 +169,13 @@ class Strategy(Named, abc.ABC):
 
     def apply(self, outcome: Outcome) -> None:
         """Use the means. What this does to the shared state must depend only on that state and on `outcome`."""
+
+    def rebase(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Make these the common weights. Define it if the strategy measures changes from weights that it keeps.
+
+        It comes before `apply`, in a round after a script has rewritten weights between two steps, as by merging an
+        adapter. Such a round averages all parameters in place, and `Outcome.means` lacks those members' tensors.
+        """
 
     def abort(self) -> None:
         """The round was not applied. The next one should carry its work."""

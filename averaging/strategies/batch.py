@@ -17,11 +17,15 @@ class Batch:
     :ivar samples: what a round weighs it by.
     :ivar sums: each metric times the samples that gave it, and those samples.
     :ivar has_bad_loss: a loss was NaN or infinite, and is not in the sums.
+    :ivar steps: the calls of `optimizer.step()` that it spans.
+    :ivar unrecorded: of those, the ones with no `record`, which count as one sample each.
     """
 
     samples: Amount = 0.0
     sums: dict[Name, tuple[float, Amount]] = field(default_factory=dict)
     has_bad_loss: bool = False
+    steps: Amount = field(default=0.0, compare=False)
+    unrecorded: Amount = field(default=0.0, compare=False)
 
     @classmethod
     def of(cls, samples: float, metrics: dict[str, float]) -> "Batch":
@@ -47,7 +51,8 @@ class Batch:
         for name, (total, samples) in other.sums.items():
             old_total, old_samples = sums.get(name, (0.0, 0.0))
             sums[name] = old_total + total, old_samples + samples
-        return Batch(self.samples + other.samples, sums, self.has_bad_loss or other.has_bad_loss)
+        counts = self.steps + other.steps, self.unrecorded + other.unrecorded
+        return Batch(self.samples + other.samples, sums, self.has_bad_loss or other.has_bad_loss, *counts)
 
     @property
     def metrics(self) -> dict[str, float]:

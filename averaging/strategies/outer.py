@@ -74,6 +74,11 @@ class OuterOptimizer:
 
         devices.copy_all([parameters[name] for name in changes], map(new_value, changes))
 
+    def restart_from(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._anchor(parameters)
+        devices.copy_all([self.anchors[name] for name in parameters], parameters.values())
+        self._velocities = {}
+
     def state_dict(self) -> dict[str, Any]:
         return {"anchors": dict(sorted(self.anchors.items())), "velocities": dict(sorted(self._velocities.items()))}
 

@@ -55,7 +55,11 @@ class SyncGradients(Strategy):
             return Payload(gradients=True)
         for name, parameter in self.host.parameters().items():
             total = self._sums.get(name)
-            parameter.grad = None if total is None else (total / self._gathered.samples).to(parameter)
+            parameter.grad = (
+                None
+                if total is None
+                else (total / self._gathered.samples).to(parameter.device, _dtype_of_gradient(parameter))
+            )
         return Payload(gradients=True, batch=self._gathered)
 
     def apply(self, outcome: Outcome) -> None:
@@ -89,3 +93,7 @@ class SyncGradients(Strategy):
                 self._sums[name] = torch.zeros_like(gradient, dtype=torch.promote_types(gradient.dtype, torch.float32))
             self._sums[name] = self._sums[name].to(gradient.device).add_(gradient, alpha=batch.samples)
         self._gathered += batch
+
+
+def _dtype_of_gradient(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype

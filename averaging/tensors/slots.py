@@ -49,6 +49,7 @@ class Slot:
     kind: Kind = Kind.VALUE
     floor: Floor = Floor.NONE
     origin: torch.Tensor | None = None  # what travels is then `change_from(origin, tensor)`, in its dtype
+    is_spare: bool = False  # listed only in case that a script rewrites it. It then travels exactly.
 
     @property
     def nbytes(self) -> int:
@@ -119,7 +120,8 @@ def slot_for(
 def absent_slot(name: str, like: torch.Tensor, kind: Kind) -> Slot:
     """Describe a tensor that only other peers may have."""
     shape = torch.Size([*like.shape, 2]) if like.is_complex() else like.shape
-    return Slot(name, shape, like.dtype.to_real() if like.is_complex() else like.dtype, None, active=False, kind=kind)
+    dtype = (getattr(like, "grad_dtype", None) if kind is Kind.GRADIENT else None) or like.dtype
+    return Slot(name, shape, dtype.to_real() if like.is_complex() else dtype, None, active=False, kind=kind)
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,12 @@ class Scaling:
         for optimizer in self._marked:
             vars(optimizer).pop(_HANDLES_SCALING, None)
 
+    def forget(self) -> None:
+        """The step has raised. GradScaler removes these only after one that returns, and trips over them."""
+        for optimizer in self._optimizers:
+            vars(optimizer).pop("grad_scale", None)
+            vars(optimizer).pop("found_inf", None)
+
     @torch.no_grad()
     def unscale(self) -> bool:
         """Return whether the gradients are usable. One optimizer's step is under way, and it stands for all."""

@@ -23,7 +23,9 @@ class JointGate:
         self._uncalled: dict[torch.optim.Optimizer, tuple[param_groups.Numbers, _Marks]] = {}  # each as it was stepped
         self._cleanup = contextlib.ExitStack()
         for member, wrapper in zip(optimizer.members, given, strict=True):
-            own = StepListener(self._is_own_step, functools.partial(self._on_call, member), lambda: None)
+            own = StepListener(
+                self._is_own_step, functools.partial(self._on_call, member), lambda: None, listener.on_error
+            )
             gate = StepGate(member, wrapper, own)
             gate.hooks.go_first()  # or the user's would run for the loop's call and again for ours
             self._cleanup.callback(gate.remove)

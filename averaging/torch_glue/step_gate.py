@@ -19,6 +19,7 @@ class StepListener(NamedTuple):
     is_own_step: Callable[[], bool]  # it hears nothing of a `step` that it calls itself
     before_step: Callable[[], contextlib.AbstractContextManager[object] | None]  # around the step, or None to skip it
     after_step: Callable[[], None]
+    on_error: Callable[[], None] = lambda: None  # anywhere in the step
 
 
 class _SkipError(Exception):
@@ -66,11 +67,19 @@ class StepGate:
             finally:
                 self._scopes.pop().close()
 
+        @functools.wraps(guarded)
+        def reporting(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return guarded(*args, **kwargs)
+            except BaseException:
+                self._listener.on_error()
+                raise
+
         def restore() -> None:
             if vars(owner).get(name) is method:  # otherwise it has been wrapped again, and only passes calls on
                 setattr(owner, name, step) if was_attribute else delattr(owner, name)
 
-        method = types.MethodType(guarded, self._optimizer)
+        method = types.MethodType(reporting, self._optimizer)
         setattr(owner, name, method)
         self._cleanup.callback(restore)
 

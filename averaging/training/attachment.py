@@ -1,6 +1,7 @@
 """`attach`: one line that makes a training loop collaborative."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -14,13 +15,15 @@ from averaging.protocol.round.topology import Topology
 from averaging.protocol.run.progress import Rules
 from averaging.replica import randomness
 from averaging.replica.joint import JointOptimizer, members_of
+from averaging.replica.schedule_free import training_mode
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch, Strategy
+from averaging.torch_glue.clipping import Clipping
 from averaging.torch_glue.gradients import Scaling
 from averaging.torch_glue.joint_gate import JointGate
 from averaging.torch_glue.step_gate import StepGate, StepListener
-from averaging.training.entering import Entry, Setup, TrainingPeer, enter
+from averaging.training.entering import Entry, Setup, TrainingPeer, companions, enter
 from peers import Node
 from peers.addresses import Addresses
 from peers.admission.access import AccessKey
@@ -55,6 +58,8 @@ def attach(
     name: str | None = None,
     max_mbit: float | None = None,
     audit: bool | None = None,
+    local_buffers: Iterable[str] = (),
+    open: bool = False,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
@@ -64,12 +69,15 @@ def attach(
     :param strategy: `SyncGradients`, `LocalSGD`, `DiLoCo`, `SparseLoCo` or a `Strategy`, the same on every peer.
     :param initial_peers: addresses in the swarm. The default is `PEERMEAN_INITIAL_PEERS`, or else a new swarm.
     :param node: a node of your own, instead of `initial_peers`, to choose where it listens.
-    :param model: gives tensors their real names. Its buffers are averaged, and joiners receive all of it.
-    :param scheduler: the learning rate scheduler, or a list of them, whose state joiners receive.
+    :param model: its buffers are averaged, and joiners receive all of it. The default is the outermost module that
+        holds the optimizer's parameters.
+    :param scheduler: the learning rate scheduler, or a list of them, whose state joiners receive. The default is those
+        of torch that were made for this optimizer.
     :param min_peers: the fewest peers in a round. With 1, a peer that is alone trains on.
     :param extra_tensors: more tensors to average and to give to joiners.
     :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
-    :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
+    :param aggregator: the same on every peer. `"mean"` is `"bounded"` in a run that has an organiser, so that a broken
+        member cannot wreck the model, and otherwise `"unbounded"`. `"clip"` also resists a hostile minority.
     :param access_key: the run's key, an invitation, or the path of either. The default is `PEERMEAN_ACCESS_KEY`.
     :param target_group_size: past this many peers, `LocalSGD` averages in groups, and the others refuse more.
         By default, up to 1,024 peers take one mean.
@@ -90,6 +98,8 @@ def attach(
     :param max_mbit: the most megabits a second that this peer sends, and the most that it receives.
     :param audit: check other members' means and states, the same on every peer. The default is to do so in a run that
         has an organiser.
+    :param local_buffers: names of buffers that are each peer's own, such as a queue of keys. `*` matches any text.
+    :param open: take part without a key although other machines can reach this peer, so that anyone can join.
     """
     is_in_groups = target_group_size is not None and not getattr(strategy, "needs_one_group", True)
     least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
@@ -100,10 +110,19 @@ def attach(
         may_start_run=bool(start_run),
     )
     options = SessionOptions(
-        access_key, compression, aggregator, bandwidth, max_state_bytes, name=name or "", max_mbit=max_mbit, audit=audit
+        access_key,
+        compression,
+        aggregator,
+        bandwidth,
+        max_state_bytes,
+        name=name or "",
+        max_mbit=max_mbit,
+        audit=audit,
+        is_open=open,
     )
     entry = Entry(run, strategy, rules, options, initial_peers, node, resume, trained_steps)
-    setup = Setup(optimizer, model, scheduler, extra_tensors, strategy.work_on if work_on is None else work_on)
+    work_on = strategy.work_on if work_on is None else work_on
+    setup = Setup(optimizer, model, scheduler, extra_tensors, work_on, local_buffers, companions.get())
     return Attachment(setup, entry, arguments.listener(on_round), process_group)
 
 
@@ -121,6 +140,7 @@ class Attachment:
         self._is_synchronous = entry.strategy.is_synchronous
         self._batch: Batch | None = None
         self._is_local = False
+        self._salt = b""
         self._is_dropped = False  # this step, because its gradients overflowed
         members = members_of(setup.optimizer)
         with contextlib.ExitStack() as cleanup:
@@ -128,15 +148,34 @@ class Attachment:
             trainer = self._trainer = enter(setup, entry, on_round, process_group, cleanup)
             self._scaling = Scaling(members if self._is_synchronous or len(members) > 1 else ())
             cleanup.callback(self._scaling.close)
-            listener = StepListener(lambda: trainer.is_stepping_by_itself, self._before_step, self._after_step)
+            self._clipping = Clipping(setup.gradient_holders) if self._is_synchronous else None
+            if self._clipping:
+                cleanup.callback(self._clipping.close)
+            listener = StepListener(
+                lambda: trainer.is_stepping_by_itself, self._before_step, self._after_step, self._scaling.forget
+            )
             if isinstance(setup.optimizer, JointOptimizer):
                 cleanup.callback(JointGate(setup.optimizer, setup.given, listener).remove)
             else:
                 cleanup.callback(StepGate(setup.optimizer, setup.given[0], listener).remove)
+            self._reseed()
             self._cleanup = cleanup.pop_all()
 
+    def range(self, stop: int) -> Iterator[int]:
+        """Use it in place of `range` in the training loop. It yields `steps` before each pass, and then flushes.
+
+        So a rate that the loop sets by that step follows the run, and a peer that joins late ends with the others.
+        It ends early if the organiser stops the run. A step repeats after a pass that has not moved the weights.
+        """
+        return self._steps_until(arguments.count(stop, "stop", least=0))
+
+    def _steps_until(self, stop: int) -> Iterator[int]:
+        while self.steps < stop and self._trainer.may_go_on():
+            yield self.steps
+        self.flush()
+
     def record(self, samples: float = 1, **metrics: Any) -> None:
-        """Count a batch, before the `optimizer.step()` that uses it. Without this, each step weighs 1.
+        """Count a batch, before the `optimizer.step()` that uses it. Without this, it weighs as others' do.
 
         :param samples: what its loss is a mean over: examples or tokens. Several calls before one step add up.
         :param metrics: its mean loss and the like. `last_round.metrics` has their means over all peers' samples.
@@ -148,7 +187,7 @@ class Attachment:
         """Return shuffled indices without end, for a `DataLoader`. Between them, the peers read each once in a pass.
 
         :param size: the length of the dataset, which must be the same on every peer.
-        :param seed: of the order, the same on every peer.
+        :param seed: of the order. Peers that give different ones take the order of the first.
         """
         size = arguments.count(size, "size")
         if size > MAX_DATASET_SIZE:
@@ -166,7 +205,8 @@ class Attachment:
 
     def flush(self, timeout: float | None = None) -> None:
         """End on one model. Every peer calls it, and one that is early follows the others until they do."""
-        self._trainer.flush(arguments.seconds(timeout, "timeout"))
+        with training_mode(self._optimizer):
+            self._trainer.flush(arguments.seconds(timeout, "timeout"))
 
     @property
     def last_round(self) -> RoundResult | None:
@@ -176,6 +216,7 @@ class Attachment:
     @property
     def steps(self) -> int:
         """The optimizer steps that led to the current weights, including those of a peer whose state was loaded."""
+        self._trainer.on_steps_read()
         return self._trainer.steps
 
     @property
@@ -217,19 +258,35 @@ class Attachment:
         self.shutdown()
 
     def _before_step(self) -> contextlib.AbstractContextManager[object] | None:
-        batch, self._batch = self._batch or Batch(1.0), None
+        batch = dataclasses.replace(self._batch, steps=1) if self._batch else Batch(1.0, steps=1, unrecorded=1)
+        self._batch = None
+        if self._clipping and not self._is_local:
+            self._clipping.undo()
+        clips = self._clipping.take() if self._clipping else b""
         is_usable = self._scaling.unscale()
         self._is_dropped = not is_usable and (self._is_local or not self._is_synchronous)
         if self._is_dropped:
             return None
-        seed = self._trainer.before_step(batch if is_usable else Batch(), is_local=self._is_local)
+        seed = self._trainer.before_step(batch if is_usable else Batch(), clips, is_local=self._is_local)
         return None if seed is None else randomness.step_scope(seed, self._optimizer)
 
     def _after_step(self) -> None:
         if not self._is_dropped:
             self._trainer.after_step(is_local=self._is_local)
+            self._reseed()
+
+    def _reseed(self) -> None:
+        if self._trainer.salt != self._salt:
+            self._salt = self._trainer.salt
+            randomness.reseed(self._salt)
 
 
 def trainer_of(attachment: Attachment) -> TrainingPeer:
     """For the callbacks and hivemind's `Optimizer`."""
     return attachment._trainer  # noqa: SLF001
+
+
+def undo_clipping(attachment: Attachment) -> None:
+    """For hivemind's `Optimizer`, which takes the gradients before it steps."""
+    if attachment._clipping:  # noqa: SLF001
+        attachment._clipping.undo()  # noqa: SLF001

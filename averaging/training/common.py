@@ -12,6 +12,7 @@ from averaging.replica import param_groups
 from averaging.tensors.buffers import unshared_empty
 from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import as_real
+from averaging.training.rewrites import frozen_weights
 from averaging.training.worker import Worker
 from averaging.transfer.donor import BusyError
 from averaging.transfer.state import Options, State
@@ -44,20 +45,30 @@ class Common:
     def on_round(self, means: Mapping[str, torch.Tensor]) -> None:
         """`means` are those of a round that is about to be applied, live or replayed."""
         if self._is_needed:
-            self._keep(means)
+            self._worker.on_means(dict(means))
+            frozen = frozen_weights(self._worker.replica).keys() - self._worker.replica.named_parameters().keys()
+            elsewhere = frozen | self._worker.strategy.common_parameters().keys()
+            self._copies = {name: each for name, each in self._copies.items() if name not in elsewhere}
+            self._keep({name: each for name, each in means.items() if name not in elsewhere})
             self._is_exact = True
             self._schedule, self._at_start = self._at_start, None
 
     def on_installed(self, progress: Progress) -> None:
         if not self._is_needed:
             return
-        replica, kept = self._worker.replica, self._worker.strategy.common_parameters()
-        trained = {name: each for name, each in replica.named_parameters().items() if each.requires_grad}
+        kept = self._worker.strategy.common_parameters()
         self._copies = {}
         self._schedule = self._at_start = None
         self._is_exact = bool(kept) or progress.prior_steps + progress.steps <= progress.position.steps
-        if progress.position.rounds and not kept:
-            self._keep({name: as_real(each.detach()) for name, each in trained.items()})
+        if progress.position.rounds:
+            self.begin()
+
+    def begin(self) -> None:
+        """Take the weights as they are to be the common ones, unless those are known."""
+        if self._is_needed and not self.tensors():
+            self._worker.replica.lend(["parameters"])
+            named = self._worker.replica.named_parameters().items()
+            self._keep({name: as_real(each.detach()) for name, each in named if each.requires_grad})
 
     def state_from(self, live: State) -> State:
         """Return it without this peer's own steps since the last round. The optimizer's statistics stay its own."""

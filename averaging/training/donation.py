@@ -99,7 +99,13 @@ class Donation:
             room -= tensor.nbytes
             if room >= 0:
                 tensors[name] = tensor.detach()
-        return Tail(progress, param_groups.options_of(replica.optimizer), replica.schedule.entries(), tensors)
+        return Tail(
+            progress,
+            param_groups.options_of(replica.optimizer),
+            replica.schedule.entries(),
+            tensors,
+            replica.loose.export().extras,
+        )
 
     def _changing_bytes(self) -> int:
         replica = self._worker.replica

@@ -1,11 +1,13 @@
 """From the arguments of `attach` to a peer that has entered its run."""
 
 import contextlib
+import contextvars
 import dataclasses
+import functools
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,23 +24,26 @@ from averaging.ranks.follower import Follower
 from averaging.ranks.leader import Leader
 from averaging.ranks.spread import SpreadReplica
 from averaging.replica.joint import joined, members_of
-from averaging.replica.replica import Replica
+from averaging.replica.replica import Belongings, Replica
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch, Strategy
 from averaging.tensors.sources import as_tuple
 from averaging.torch_glue.hooks import stepping_part
+from averaging.torch_glue.surroundings import Surroundings
 from averaging.training import refusals, resuming
 from averaging.training.trainer import Trainer
 from peers import Node
 from peers.addresses import Addresses, is_loopback, parse_peers
-from peers.admission import access
+from peers.admission import access, made_keys
 from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
 logger = logging.getLogger(__name__)
 
 OnRound = Callable[[RoundResult], None]
 
+# A framework's callback sets it around its call of `attach`.
+companions: contextvars.ContextVar[Sequence[torch.nn.Module]] = contextvars.ContextVar("companions", default=())
 _attached: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
@@ -57,7 +62,11 @@ class TrainingPeer(Protocol):
     def has_company(self) -> bool: ...
     @property
     def is_stepping_by_itself(self) -> bool: ...
-    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None: ...
+    @property
+    def salt(self) -> bytes: ...
+    def on_steps_read(self) -> None: ...
+    def may_go_on(self) -> bool: ...
+    def before_step(self, batch: Batch, clips: bytes, *, is_local: bool) -> bytes | None: ...
     def after_step(self, *, is_local: bool) -> None: ...
     def flush(self, timeout: float | None) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
@@ -66,8 +75,9 @@ class TrainingPeer(Protocol):
 
 
 class Setup:
-    """What the user trains.
+    """What the user trains. A model or a scheduler that is None is looked for around the optimizer.
 
+    :param copies: what stands for each of the model's tensors, where the optimizer trains copies.
     :ivar given: the user's optimizers, which may be wrappers around the members of `optimizer`.
     """
 
@@ -78,20 +88,42 @@ class Setup:
         scheduler: Any,
         extra_tensors: Iterable[torch.Tensor],
         work_on: str,
+        local_buffers: Iterable[str] = (),
+        companions: Sequence[torch.nn.Module] = (),
+        copies: Mapping[torch.Tensor, torch.Tensor] | None = None,
     ) -> None:
+        self._copies = copies or {}
         self.given = _listed(optimizer)
         if not self.given:
             raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {optimizer!r}")
         self.optimizer = joined([_stepping_part(each, len(self.given)) for each in self.given])
-        self.model = model
-        self.schedulers = [_checked_scheduler(each) for each in _listed(scheduler)]
-        self.extra_tensors = as_tuple(extra_tensors, "extra_tensors")
         if work_on not in ("device", "host"):
             raise ValueError(f'work_on must be "device" or "host", not {work_on!r}')
-        self.works_on_device = work_on == "device"
+        if not isinstance(model, torch.nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        layouts.reshard_around(self.optimizer)
+        surroundings = Surroundings(members_of(self.optimizer))
+        self.wrappers = surroundings.modules()
+        given = [_checked_scheduler(each) for each in _listed(scheduler)]
+        self.belongings = Belongings(
+            surroundings.model() if model is None else model,
+            surroundings.schedulers() if scheduler is None else given,
+            as_tuple(extra_tensors, "extra_tensors"),
+            arguments.names(local_buffers),
+            companions,
+            work_on == "device" and not any(each.is_mps for each in surroundings.parameters),
+            scheduler is not None,
+        )
 
+    @functools.cached_property
     def replica(self) -> Replica:
-        return Replica(self.optimizer, self.model, self.schedulers, self.extra_tensors, self.works_on_device)
+        """Of this very process."""
+        return Replica(self.optimizer, self.belongings, lambda tensor: self._copies.get(tensor, tensor))
+
+    def gradient_holders(self) -> list[torch.Tensor]:
+        """Return the tensors whose gradients the script sees, in the order of a round."""
+        originals = {copy: each for each, copy in self._copies.items()}
+        return [originals.get(each, each) for each in self.replica.named_parameters().values()]
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -130,7 +162,7 @@ class Entry:
             if codec_for(self.options.compression):
                 raise ValueError(f"{self.strategy.name} compresses by itself, so leave out compression=.")
             self.options = dataclasses.replace(self.options, compression=codec)
-        self.options = _with_launchers_options(self.options)
+        self.options = dataclasses.replace(_with_launchers_options(self.options), states_sizes=True)
         if self.node is not None and self.initial_peers:
             raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
         if self.resume is not None and self.trained_steps is not None:
@@ -153,14 +185,15 @@ def enter(
         cleanup.callback(trainer.close)
         return trainer, saved
 
-    modules = layouts.sharded_modules(setup.optimizer, setup.model)
-    group = layouts.group_for(setup.optimizer, setup.model, modules, group)
-    replica = setup.replica()
+    modules = layouts.sharded_modules(setup.belongings.model)
+    group = layouts.group_for(setup.optimizer, setup.belongings.model, modules, group, setup.wrappers)
+    replica = setup.replica
     if group is None:
         trainer, saved = make_trainer(replica, on_round)
         trainer.enter(saved)
         return trainer
-    links = connect(group, [(name, each.shape, each.dtype) for name, each in replica.named_parameters().items()])
+    kinds = [(name, each.shape, each.dtype) for name, each in replica.named_parameters().items()]
+    links = connect(group, kinds, replica.parameters()[0].device)
     if dist.get_rank(group):
         follower = Follower(replica, modules, links[0], on_round)
         cleanup.callback(follower.close)
@@ -169,7 +202,7 @@ def enter(
     for link in links:
         cleanup.callback(link.close)
     ranks = dist.get_process_group_ranks(group)
-    spread = SpreadReplica(replica, setup.schedulers, setup.extra_tensors, setup.works_on_device, modules, links, ranks)
+    spread = SpreadReplica(replica, setup.belongings, modules, links, ranks)
     leader = Leader(replica, spread, links, on_round)
     leader.enter(make_trainer)
     return leader
@@ -213,9 +246,11 @@ def _with_launchers_options(options: SessionOptions) -> SessionOptions:
 
 def _own_node(entry: Entry) -> Node:
     addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if entry.initial_peers is None else entry.initial_peers)
-    if not addresses and (invitation := access.invitation_in(access.secret_from(entry.options.access_key))):
+    secret = access.secret_from(entry.options.access_key)
+    if not addresses and (invitation := access.invitation_in(secret)):
         addresses = parse_peers(invitation.addresses)
-    node = Node(addresses)
+    is_open = all(map(is_loopback, addresses)) or entry.options.is_open or made_keys.is_opened()
+    node = Node(addresses, listed=not addresses or (is_open and not secret))
     if not addresses:
         # A warning, because Python shows nothing milder unless logging is set up.
         address = str(node.get_visible_maddrs()[0])

@@ -19,7 +19,8 @@ class AttachedHost:
 
     @property
     def scheduler(self) -> Any:
-        return self._replica.scheduler
+        schedulers = self._replica.schedule.schedulers
+        return schedulers if len(schedulers) > 1 else next(iter(schedulers), None)
 
     @property
     def device(self) -> torch.device:

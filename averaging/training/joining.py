@@ -100,10 +100,12 @@ class Joining:
     def install_download(self, keeps_work: bool) -> None:
         assert self._download is not None
         number, download = self._download
+        before = self._historian.view.progress
         try:
             with self._late_work.carried():
                 if isinstance(found := download.result(), Replay):
                     self._replay(found)
+                    self._worker.script.on_replayed()
                 else:
                     if found.latest.position.abandons((own := self._historian.view.progress).position):
                         saved_state.set_aside(self._worker, own, self._run)
@@ -113,9 +115,12 @@ class Joining:
             self._historian.post(news.DownloadEnded(number, _unfit(error)))
         except OSError as error:
             self._historian.post(news.DownloadEnded(number, DownloadFailure(str(error))))
+        after = self._historian.view.progress
+        self._worker.rates.on_skipped(after.prior_steps + after.steps - before.prior_steps - before.steps)
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+        state = saved_state.fitted(self._worker, state, unsent)
         with as_value_error():
             passes = msgspec.convert(state.passes, SavedPlaces)
         with self._session.replacing_state(unsent.compression if unsent else self._session.compression):
@@ -137,7 +142,7 @@ class Joining:
         self._safepoints.touch()
 
     def _state_in(self, contents: Contents) -> State:
-        saved_state.validate(self._worker, state := State.read(contents))
+        saved_state.fitted(self._worker, state := State.read(contents))
         check_generation(state.latest, self._session.invitation)
         return state
 
@@ -166,6 +171,7 @@ class Joining:
         worker.restart(Batch())
         worker.begin_idle_step()
         try:
+            worker.rewrites.forget()
             tensors, _ = worker.contribute(logged.averaged_groups)
             slots = {slot.name: slot for slot in tensors.slots()}
             means = recording.means_in(logged.means, slots, compression.codec if compression else None)
@@ -175,7 +181,7 @@ class Joining:
             raise
         self._common.on_round(means)
         changes = write_means(tensors, slots, means, logged.templates)
-        worker.apply(tensors, changes, logged.samples, logged.progress.position.id, logged.periods)
+        worker.apply(tensors, changes, logged.samples, logged.progress.position.id, logged.periods, logged.clips)
         param_groups.set_options(worker.replica.optimizer, logged.groups)
         has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
         self.move_to(replace(logged.progress, steps=logged.progress.steps + has_stepped))

@@ -43,6 +43,9 @@ class LateWork:
         historian, worker = self._parts.historian, self._worker
         base, doubted_samples = self._doubted or (self._parts.common.tensors(), 0.0)
         samples = worker.unapplied.samples - doubted_samples if self._is_known else 0.0
+        if worker.rewrites.any_pending():  # the run has been rewritten too, or will be
+            samples = 0.0
+        batch = Batch(samples, steps=worker.unapplied.steps, unrecorded=min(samples, worker.unapplied.unrecorded))
         before, missed = historian.view.progress.position, self._missed
         change = self._minus(base) if samples > 0 else {}
         try:
@@ -51,7 +54,7 @@ class LateWork:
             if (after := historian.view.progress.position) != before:
                 self.begin()
                 if change and after.is_after(before) and after.generation == before.generation:
-                    self._put_back(change, Batch(samples), missed + max(0, after.rounds - before.rounds))
+                    self._put_back(change, batch, missed + max(0, after.rounds - before.rounds))
 
     @torch.no_grad()
     def _put_back(self, change: Tensors, batch: Batch, missed: int) -> None:

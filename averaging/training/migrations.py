@@ -1,12 +1,17 @@
 """Turns a state that an earlier release saved into one of today's format."""
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
-from averaging.replica import names
+from msgspec.structs import replace
+
+from averaging.replica import names, schedule
+from averaging.replica.replica import Replica
 from averaging.strategies import Batch
 from averaging.strategies.anchored import steps_before
+from averaging.transfer.state import State
 
 Part = dict[str, Any]
 
@@ -24,9 +29,9 @@ def from_version_1(metadata: Part, unsent: Part) -> tuple[Part, Part]:
     own: Part = {"batch": Batch().to_dict(), "strategy": {}, "is_in_round": False, "compression": None}
     if "gradient_sums" in unsent:  # SyncGradients
         counters = {key: shared.pop(key) for key in ("next_check", "check_interval")}
-        if schedule := shared.pop("schedule"):  # the scheduler itself was wherever the loop had left it
-            groups = [{**group, **rates} for group, rates in zip(metadata["groups"], schedule["groups"], strict=False)]
-            metadata |= {"scheduler": schedule["scheduler"], "groups": groups + metadata["groups"][len(groups) :]}
+        if saved := shared.pop("schedule"):  # the scheduler itself was wherever the loop had left it
+            groups = [{**group, **rates} for group, rates in zip(metadata["groups"], saved["groups"], strict=False)]
+            metadata |= {"scheduler": saved["scheduler"], "groups": groups + metadata["groups"][len(groups) :]}
         own["strategy"] = {"batch": unsent["tally"], "gradient_sums": unsent["gradient_sums"]}
     elif "tallies" in unsent:  # DiLoCo
         until_round, until_merge = unsent["countdowns"]
@@ -43,6 +48,45 @@ def from_version_1(metadata: Part, unsent: Part) -> tuple[Part, Part]:
     samples, rounds, digest = metadata["position"]
     position = [samples, rounds, digest, "", metadata["step"] if rounds else int(samples)]  # of no known origin
     return {**metadata, "settings": settings, "strategy": shared, "counters": counters, "position": position}, own
+
+
+def with_the_models_names(state: State, replica: Replica) -> tuple[State, Callable[[Any], Any] | None]:
+    """Formats 1 and 2 knew the model only from `model=`. Return the state, and what renames its tensors, if anything.
+
+    Without the model they numbered the parameters, and held none of its other tensors. Those stay as they are.
+    """
+    given = state.optimizer
+    if given.loose is not None:
+        return state, None
+    listed = list(replica.listed_parameters())
+    renames = {
+        name: listed[place] if name == f"parameter {place}" and place < len(listed) else replica.view.unwrapped(name)
+        for place, name in enumerate(given.names)
+    }
+    tensors = dict(zip(renames.values(), given.tensors, strict=True))
+    if all(name.startswith("extra tensor ") for name in given.names[sum(given.group_sizes) :]):
+        tensors |= {
+            name: each.detach()
+            for name, each in replica.shared_extras().items()
+            if name not in tensors and not name.startswith("extra tensor ")
+        }
+    theirs, own = schedule.parts_of(state.schedule), schedule.parts_of(replica.schedule.entries())
+    if 0 < len(theirs) < len(own):  # the Lightning callback knew only the first scheduler
+        state = replace(state, schedule=schedule.joined(theirs + own[len(theirs) :]))
+    state = replace(state, optimizer=replace(given, names=list(tensors), tensors=list(tensors.values())))
+    if not (changed := sorted((name for name in renames if renames[name] != name), key=len, reverse=True)):
+        return state, None
+    pattern = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, changed))})(?!\w)")
+
+    def rename(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {rename(key): rename(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(rename, value))
+        return pattern.sub(lambda found: renames[found[0]], value) if isinstance(value, str) else value
+
+    rounds = [replace(each, means=rename(each.means)) for each in state.rounds]
+    return replace(state, strategy=rename(state.strategy), rounds=rounds), rename
 
 
 def _renamed(part: Part, rename: Callable[[str], str]) -> Part:

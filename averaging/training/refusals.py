@@ -1,7 +1,6 @@
 """The setups that `attach` refuses because they would train wrongly, each with its remedy."""
 
 import inspect
-import logging
 
 import torch
 from torch import nn
@@ -9,8 +8,6 @@ from torch import nn
 from averaging.replica.joint import members_of
 from averaging.replica.replica import Replica
 from averaging.strategies import Strategy
-
-logger = logging.getLogger(__name__)
 
 _READ_THE_LOSS = ("LBFGS", "AliG", "BSAM")  # from the closure, which sees only this peer's batch
 
@@ -29,14 +26,12 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, replica: Replica, strateg
         )
     if not strategy.is_synchronous:
         return
-    if strategy.accumulates() and replica.scheduler is None and "initial_lr" in optimizer.param_groups[0]:
-        logger.warning("This optimizer has a scheduler. For it to follow swarm steps, pass it as scheduler= to attach.")
     remedy = f"{strategy.name} cannot follow that. Use LocalSGD or DiLoCo"
     if any(each.__name__ in _READ_THE_LOSS for each in type(optimizer).__mro__):
         raise TypeError(f"{kind} evaluates the loss on this peer's batch within a step, and {remedy}.")
     if "hessian" in inspect.signature(optimizer.step).parameters:
         raise TypeError(f"{kind} takes second derivatives of this peer's batch, and {remedy}.")
-    modules = replica.model.modules() if replica.model is not None else ()
+    modules = replica.view.model.modules()
     tables = {each.weight for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse}
     for name, parameter in replica.named_parameters().items():
         if parameter.requires_grad and (parameter in tables or isinstance(optimizer, torch.optim.SparseAdam)):

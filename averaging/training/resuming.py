@@ -130,7 +130,11 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     replica = worker.replica
     unwrapped = names.unwrapper(weights.tensors)
     tensors = {unwrapped(name): each for name, each in weights.tensors.items()}
-    own = list(map(replica.unwrapped, replica.full_names()))
+    own = list(map(replica.view.unwrapped, replica.full_names()))
+    numbered = {f"parameter {place}": name for place, name in enumerate(replica.listed_parameters())}
+    if numbered.keys() <= tensors.keys():  # a file of the first format, from a run that was not given its model
+        kept = dict(zip(own, replica.shared_tensors().values(), strict=True))
+        tensors = kept | {numbered.get(name, name): each for name, each in tensors.items()}
     if odd := sorted(set(own) ^ tensors.keys()):
         raise ValueError(f"only one of the file and this peer has {odd[0]}. Pass the same model= as the run did")
     position = replace(weights.position, id=weights.fingerprint(), is_loaded=True)
@@ -138,4 +142,4 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     groups = weights.schedule.get("groups", state.optimizer.groups)
     optimizer = replace(state.optimizer, tensors=[tensors[name] for name in own], state={}, groups=groups)
     schedule = state.schedule | {key: weights.schedule[key] for key in ("scheduler", "pace") if key in weights.schedule}
-    return replace(state, optimizer=optimizer, schedule=schedule)
+    return replace(state, optimizer=optimizer, schedule=schedule, script=weights.schedule.get("script"))

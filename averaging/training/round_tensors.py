@@ -1,11 +1,14 @@
 """The tensors of one round of an attached peer: the strategy's own, and then the replica's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from averaging.limits import MAX_NAME
 from averaging.replica.replica import Replica
+from averaging.replica.schedule_free import iterates_of
 from averaging.replica.source import Selection
 from averaging.strategies import Payload
 from averaging.tensors.buffers import empty_on
@@ -15,10 +18,18 @@ from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_fro
 Means = dict[str, torch.Tensor]
 
 
+class Spares(NamedTuple):
+    """Weights that a local strategy's rounds list, and average only after a script has rewritten them."""
+
+    tensors: Mapping[str, torch.Tensor]
+    due: Collection[str]
+    voids_changes: bool = False  # the strategy's own tensors measure from weights that are gone
+
+
 class RoundTensors:
     """A `Source`. A round writes the replica's tensors in place, and returns the means of the strategy's by name."""
 
-    def __init__(self, replica: Replica, payload: Payload, groups: int | None) -> None:
+    def __init__(self, replica: Replica, payload: Payload, groups: int | None, spares: Spares | None = None) -> None:
         replica.selection = Selection(
             payload.parameters,
             payload.gradients,
@@ -27,11 +38,15 @@ class RoundTensors:
             payload.statistics_may_be_absent,
             groups,
             payload.buffers_are_due,
+            iterates_of(replica.optimizer) if spares else (),
         )
+        self._spares = spares or Spares({}, ())
         self._replica = replica
         self._slots = {
             name: _slot_for(name, tensor, payload.origins.get(name)) for name, tensor in payload.tensors.items()
         }
+        if spares and spares.voids_changes:
+            self._slots = {name: replace(each, tensor=None, active=False) for name, each in self._slots.items()}
         self._complex = {name for name, each in payload.tensors.items() if each.is_complex()}
         self._devices = {
             name: replica.device if each.is_meta else payload.origins.get(name, each).device
@@ -39,7 +54,17 @@ class RoundTensors:
         }
 
     def slots(self) -> list[Slot]:
-        return [*self._slots.values(), *self._replica.slots()]
+        return [*self._slots.values(), *self._replicas_slots()]
+
+    def _replicas_slots(self) -> list[Slot]:
+        slots = {slot.name: slot for slot in self._replica.slots()}
+        for name, tensor in self._spares.tensors.items():
+            if name not in slots:
+                slots[name] = slot_for(name[-MAX_NAME:], tensor, active=name in self._spares.due)
+                slots[name].is_spare = True
+            elif name in self._spares.due:
+                slots[name].active = True
+        return list(slots.values())
 
     def template(self) -> bytes:
         return self._replica.template()
@@ -63,7 +88,7 @@ class RoundTensors:
 
     def in_place(self) -> Means:
         """Return the replica's part of those means."""
-        return {slot.name: slot.tensor for slot in self._replica.slots() if slot.active and slot.tensor is not None}
+        return {slot.name: slot.tensor for slot in self._replicas_slots() if slot.active and slot.tensor is not None}
 
     def as_given(self, changes: Means) -> Means:
         """Turn means by slot into what the strategy expects: by its own names, and on its own devices."""

@@ -6,6 +6,7 @@ from averaging.protocol.round.events import Begin
 from averaging.protocol.run import actions, news
 from averaging.protocol.run.positions import Claim, RoundRecord
 from averaging.protocol.wire.messages import Offer
+from averaging.replica import param_groups
 from averaging.rounds.pending import RoundRequest
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch
@@ -14,9 +15,11 @@ from averaging.tensors.slots import checked_slots
 from averaging.tensors.snapshot import Storage
 from averaging.training.donation import Donation
 from averaging.training.late_work import LateWork
+from averaging.training.own_data import OwnData, gradient_mark
 from averaging.training.parts import Parts
 from averaging.training.round_log import Entry
 from averaging.training.running_round import RunningRound
+from averaging.training.sizes import Sizes
 from averaging.training.witness import Witness
 
 _NO_GATHER = trees.pack(None)
@@ -25,11 +28,15 @@ _NO_GATHER = trees.pack(None)
 class Rounds:
     """Its methods run on the training thread."""
 
-    def __init__(self, parts: Parts, donation: Donation, witness: Witness | None, late_work: LateWork) -> None:
+    def __init__(
+        self, parts: Parts, donation: Donation, witness: Witness | None, late_work: LateWork, own_data: OwnData
+    ) -> None:
         self._session, self._historian, self._worker, self._safepoints, self._common = parts
         self._late_work = late_work
         self._donation = donation
         self._witness = witness
+        self._own_data = own_data
+        self._sizes = Sizes(parts.worker.replica)
 
     def start(self, action: actions.StartRound) -> None:
         worker, historian = self._worker, self._historian
@@ -79,7 +86,9 @@ class Rounds:
             if worker.strategy.is_synchronous:
                 self._safepoints.before_step()
             seed = record.position.id if entry or len(record.claims) > 1 else b""
-            worker.apply(running.tensors, changes, record.samples, seed, record.periods, me in result.excluded)
+            clips = record.claims[record.guide].clips
+            worker.apply(running.tensors, changes, record.samples, seed, record.periods, clips, me in result.excluded)
+            self._own_data.on_round(record)
             self._late_work.begin()
             worker.agree_on_step(record, str(me))
             self._donation.keep(entry)
@@ -104,7 +113,19 @@ class Rounds:
         if action.checks_weights and not action.is_alone:
             fingerprint = replica.checksum() + (remainder if action.checks_remainder else b"")
         claim = replace(action.claim, samples=batch.samples, fingerprint=fingerprint, remainder=remainder)
-        return self._worker.completed(replace(claim, name=self._session.name, has_bad_loss=batch.has_bad_loss))
+        claim = replace(
+            claim,
+            name=self._session.name,
+            has_bad_loss=batch.has_bad_loss,
+            batches=batch.steps,
+            unrecorded=batch.unrecorded,
+            rate=param_groups.highest_rate(replica.optimizer),
+            gradient=gradient_mark(replica) if batch.samples and not action.is_alone else b"",
+            badge=self._session.organisers_badge,
+        )
+        if self._session.is_bounded and not action.is_alone:
+            claim = self._sizes.stated(claim, None if self._worker.strategy.is_synchronous else self._common.tensors())
+        return self._worker.completed(claim)
 
     def _is_log_wanted(self) -> bool:
         is_for_a_joiner = self._historian.ask(lambda history: history.known.others.want_log(history.known.now))

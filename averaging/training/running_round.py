@@ -41,7 +41,7 @@ class RunningRound:
         if self._pending:
             self._pending.add_done_callback(lambda done: report(_end_of(session, done)))
         else:
-            report(record_of(self._plan, self._result, session.is_genuine))
+            report(record_of(self._plan, self._result, session))
 
     def cancel(self) -> None:
         if self._pending:
@@ -62,7 +62,16 @@ class RunningRound:
             means, templates = average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
         else:
             raise self._pending.result().error or AveragingError("The round has already been applied.")
-        logged = LoggedRound(before.after(record), record.samples, means, templates, [], before.groups, record.periods)
+        logged = LoggedRound(
+            before.after(record),
+            record.samples,
+            means,
+            templates,
+            [],
+            before.groups,
+            record.periods,
+            record.claims[record.guide].clips,
+        )
         nbytes = recording.recorded_bytes(means) + sum(map(len, before.credit))
         return Entry(before.position, logged, nbytes, len(before.credit) + sum(len(part[0]) for part in means))
 
@@ -85,4 +94,4 @@ def _end_of(session: Session, pending: concurrent.futures.Future[CommittedRound]
         return None
     if error := pending.exception():
         return error if isinstance(error, AveragingError) else AveragingError(f"The round failed: {error!r}")
-    return record_of(pending.result().plan, pending.result().result, session.is_genuine)
+    return record_of(pending.result().plan, pending.result().result, session)

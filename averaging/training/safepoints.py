@@ -1,12 +1,14 @@
 """Finds a moment between two optimizer steps to copy the state for a joiner."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from averaging.tensors.fence import Fence
 from averaging.timeouts import NEXT_STEP_SECONDS, PARKING_SECONDS, POLL_SECONDS, SAFEPOINT_SECONDS
 from averaging.transfer.donor import BusyError
 from averaging.transfer.image import Image
@@ -22,6 +24,8 @@ class Safepoints:
     """A trainer that is at work parks between two steps while another thread copies. An idle one is copied at once.
 
     The trainer never makes the copy itself, because a user's `get_current_state` may want a lock that it holds.
+
+    :param has_ranks: what it queues on a GPU between two calls may wait for other ranks, so a copy must not.
     """
 
     def __init__(
@@ -29,7 +33,14 @@ class Safepoints:
         lock: threading.RLock,
         watched: Callable[[], Iterable[torch.Tensor]],
         trained: Callable[[], Sequence[torch.Tensor]] = tuple,
+        *,
+        has_ranks: bool = False,
     ) -> None:
+        self._fence = Fence(watched())
+        self._has_ranks = has_ranks
+        self._is_exclusive = any(each.is_mps for each in watched())  # two threads at once would abort the process
+        self._is_resting = False  # the trainer is in a call of ours, and touches no tensor
+        self._copying = threading.Lock()
         self._lock = lock
         self._reader = threading.Lock()
         self._watched = watched
@@ -54,19 +65,37 @@ class Safepoints:
         self._step_seconds = now - self._last_step if self._steps else 0.0
         self._last_step = now
         self._steps = self._steps + 1
-        self._in_step = False
         self._settled = _sample(self._trained())
+        self._fence.mark()
+        self._in_step = False
 
     def touch(self) -> None:
         """Note a change outside a step. The caller holds the lock."""
         self._touches += 1
         self._settled = self._settled and _sample(self._trained())
+        self._fence.mark()
+
+    @contextlib.contextmanager
+    def resting(self, is_resting: bool = True) -> Iterator[None]:
+        """The trainer touches no tensor within the block. With False, it does, inside one such block."""
+        before = self._rest(is_resting)
+        try:
+            yield
+        finally:
+            self._rest(before)
+
+    def _rest(self, is_resting: bool) -> bool:
+        with self._copying if self._is_exclusive else contextlib.nullcontext():
+            before, self._is_resting = self._is_resting, is_resting
+        return before
 
     def park(self) -> None:
         self._settled = _sample(self._trained())
+        self._fence.mark()
         if not self._may_go.is_set():
-            self._parked.set()
-            self._may_go.wait(PARKING_SECONDS)
+            with self.resting():
+                self._parked.set()
+                self._may_go.wait(PARKING_SECONDS)
             with self._lock:
                 pass
 
@@ -88,8 +117,10 @@ class Safepoints:
             while time.monotonic() < deadline:
                 self._parked.wait(max(0.0, wait))
                 self._parked.clear()
-                if image := self._copy_if_still(current_state, copy):
-                    return image
+                with self._copying, self._fence.passed(with_later_work=not self._has_ranks):
+                    may_copy = self._is_resting or not self._is_exclusive
+                    if may_copy and (image := self._copy_if_still(current_state, copy)):
+                        return image
                 wait = POLL_SECONDS
             raise BusyError("it is in a step, or has other weights swapped in than those that it trains")
         finally:

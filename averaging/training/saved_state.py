@@ -45,7 +45,16 @@ def export(worker: Worker, progress: Progress, run: str) -> State:
     replica = worker.replica
     optimizer, schedule = replica.export(), replica.schedule.entries()
     settings = _settings_of(worker.settings)
-    return State(optimizer, schedule, progress, settings, worker.strategy.state_dict(), run, replica.full_names())
+    return State(
+        optimizer,
+        schedule,
+        progress,
+        settings,
+        worker.strategy.state_dict(),
+        run,
+        replica.full_names(),
+        script=worker.script.entries,
+    )
 
 
 def check_sendable(worker: Worker) -> None:
@@ -64,12 +73,36 @@ def validate(worker: Worker, state: State) -> None:
         optimizer_state.validate(worker.replica, state.optimizer)
 
 
-def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
-    """Load the state whole, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+def fitted(worker: Worker, state: State, unsent: Unsent | None = None) -> State:
+    """Return it as this peer would load it. Raises ValueError if it is not one for this peer."""
+    with as_value_error():
+        state, rename = migrations.with_the_models_names(state, worker.replica)
+        if unsent and unsent.strategy and rename:
+            unsent.strategy = rename(unsent.strategy)
+        if unsent and unsent.compression and rename:
+            unsent.compression = unsent.compression.restored(rename(unsent.compression.state_dict()))
+        state = worker.script.adapted(state, is_return=_is_return(state, unsent))
     validate(worker, state)
+    return state
+
+
+def _is_own(unsent: Unsent | None) -> bool:
+    return unsent is not None and unsent.strategy is not None
+
+
+def _is_return(state: State, unsent: Unsent | None) -> bool:
+    """Return whether it comes from a file or a keeper, and not from a live run."""
+    return _is_own(unsent) or (state.progress.electorate.voters is None and state.progress.position.is_trained)
+
+
+def install(worker: Worker, state: State, unsent: Unsent | None) -> None:
+    """Load a `fitted` state whole, or raise ValueError and change nothing. With no `unsent`, our own work stays."""
     with as_value_error():
         _load_strategy(worker.fresh_strategy(), state, unsent)
-        worker.replica.install(state.optimizer, state.schedule)
+        edits = worker.script.edits_to(state, is_return=_is_return(state, unsent))
+        worker.replica.install(state.optimizer, state.schedule, is_own=_is_own(unsent))
+        worker.script.on_loaded(state, edits, is_return=_is_return(state, unsent))
+    worker.rewrites.forget()
     _load_strategy(worker.strategy, state, unsent)
     if unsent:
         worker.restart(unsent.batch)

@@ -8,7 +8,9 @@ from averaging.limits import UNLIKE_CHECK_INTERVAL
 from averaging.protocol.run.positions import Claim, RoundRecord
 from averaging.replica import param_groups
 from averaging.replica.replica import Replica
-from averaging.strategies import Batch, Strategy, StrategyHost
+from averaging.replica.script import Script
+from averaging.strategies import Batch, Payload, Strategy, StrategyHost
+from averaging.torch_glue import clipping
 from averaging.torch_glue.gradients import Hidden
 from averaging.training.round_tensors import Means, RoundTensors
 from averaging.training.worker import Worker
@@ -18,16 +20,23 @@ logger = logging.getLogger(__name__)
 
 
 class SynchronousWorker(Worker):
-    def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
-        super().__init__(replica, strategy, host)
+    def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost, script: Script) -> None:
+        super().__init__(replica, strategy, host, script)
         self.is_stepping = False  # a round has brought samples for this step
         self._had_round = False
         self._seed = b""
+        self._clips = b""  # that the loop has asked for at its last step
         self._hidden = Hidden()
         self._own_numbers: param_groups.Numbers = []  # that the swarm's stand in for, during this step
         self._warnings: set[str] = set()
 
-    def begin_step(self, batch: Batch, *, is_local: bool) -> None:
+    def take_over(self) -> None:
+        """Weights that a script has written are the same on all peers, or are found to have drifted."""
+
+    def hand_back(self, *, has_stepped: bool = False) -> None:
+        pass
+
+    def begin_step(self, batch: Batch, *, is_local: bool, clips: bytes = b"") -> None:
         self._hidden.forget()
         self.is_stepping = False
         self._had_round = False
@@ -35,6 +44,7 @@ class SynchronousWorker(Worker):
         if is_local:
             self.is_stepping = True
             return
+        self._clips = clips if batch.samples else self._clips
         self.restart(Batch())  # the gradients of earlier batches are gone
         super().begin_step(batch, is_local=False)
 
@@ -59,7 +69,9 @@ class SynchronousWorker(Worker):
 
     def completed(self, claim: Claim) -> Claim:
         options = param_groups.pack(param_groups.numbers_of(self.replica.optimizer))
-        return replace(claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples)
+        return replace(
+            claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples, clips=self._clips
+        )
 
     def apply(
         self,
@@ -68,9 +80,11 @@ class SynchronousWorker(Worker):
         samples: float,
         seed: bytes,
         periods: float,
+        clips: bytes,
         is_excluded: bool = False,
     ) -> None:
-        super().apply(tensors, changes, samples, seed, periods, is_excluded)
+        clipping.clip(list(self.replica.named_parameters().values()), clips if samples else b"")
+        super().apply(tensors, changes, samples, seed, periods, clips, is_excluded)
         self.is_stepping = bool(samples)
         self._seed = seed
         self._had_round = True
@@ -94,7 +108,8 @@ class SynchronousWorker(Worker):
         return has_stepped
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
-        """For the length of this step, use the rates and the like of the member that has been here the longest."""
+        """For the length of this step, use the rates and the like of the round's guide."""
+        self.rates.on_round(record, me, holds=False)
         claims = record.claims
         if len(record.arithmetics) > 1:
             self._warn_once(
@@ -102,16 +117,18 @@ class SynchronousWorker(Worker):
                 f"The peers' optimizers are {' and '.join(sorted(record.arithmetics))}, which round differently. "
                 f"Their weights are made equal only every {UNLIKE_CHECK_INTERVAL} rounds, and by flush().",
             )
-        senior = max(claims, key=lambda peer: (not claims[peer].is_flushing, claims[peer].seniority, peer))
-        if not self.is_stepping or claims[senior].options == claims[me].options:
+        if not self.is_stepping or claims[record.guide].options == claims[me].options:
             return
         own = param_groups.numbers_of(self.replica.optimizer)
-        theirs = param_groups.differences(own, claims[senior].options)
+        theirs = param_groups.differences(own, claims[record.guide].options)
         self._own_numbers = [{key: ours[key] for key in other} for ours, other in zip(own, theirs, strict=False)]
         self._write(theirs)
         for ours, other in zip(own, () if claims[me].is_flushing else theirs, strict=False):
             for key, value in other.items():
                 self._warn_once("options", f"This peer's {key} is {ours[key]}, but it steps with the swarm's, {value}")
+
+    def _spares(self, payload: Payload, groups: int | None) -> None:
+        return None
 
     def _clean_up(self) -> None:
         self._write(self._own_numbers)

@@ -24,13 +24,16 @@ from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
 from averaging.protocol.wire.report_messages import Report
 from averaging.protocol.wire.state_messages import Testimony
-from averaging.replica.joint import name_of
-from averaging.replica.replica import Replica
+from averaging.replica import param_groups
+from averaging.replica.joint import members_of, name_of
+from averaging.replica.replica import PARAMETERS_PART, Replica
+from averaging.replica.script import Script
 from averaging.replica.source import steps_taken
 from averaging.roles.member import Owner, Session, SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.settings import description_of
 from averaging.strategies import Batch, Strategy
+from averaging.torch_glue.surroundings import Surroundings
 from averaging.training import display, resuming, saved_state
 from averaging.training.common import Common
 from averaging.training.donation import Donation
@@ -39,6 +42,7 @@ from averaging.training.host import AttachedHost
 from averaging.training.joining import Joining
 from averaging.training.late_work import LateWork
 from averaging.training.leaving import Leaving
+from averaging.training.own_data import OwnData
 from averaging.training.parts import Parts
 from averaging.training.rounds import Rounds
 from averaging.training.safepoints import Safepoints
@@ -48,6 +52,7 @@ from averaging.training.synchronous import SynchronousWorker
 from averaging.training.witness import Witness
 from averaging.training.worker import Worker
 from averaging.transfer.donor import StateSource
+from averaging.transfer.state import Tail
 from peers import Node, loop
 from peers.transport.hivemind_parts import HivemindDHT, PeerID
 
@@ -63,6 +68,7 @@ class _Entry(NamedTuple):
     weights: bytes
     optimizer_steps: int
     installs: int
+    groups: list[param_groups.Group]
 
 
 class Trainer:
@@ -79,6 +85,7 @@ class Trainer:
         on_round: Callable[[RoundResult], None],
         trained_steps: int | None,
     ) -> None:
+        self._own_data = OwnData(str(node.peer_id))
         self.replica = replica
         self.last_round: RoundResult | None = None
         self._run_name = run
@@ -96,15 +103,19 @@ class Trainer:
             has_organiser=session.invitation is not None,
             is_volunteer=bool(session.invitation and session.invitation.certificate.name),
             settings=tuple((name, value[:MAX_NAME]) for name, value in session.round_settings),
+            streams=self._own_data.marks,
         )
         self._may_declare = rules.declares_weights
         first = resuming.first_progress(replica, trained_steps, may_declare=self._may_declare)
         history = History(str(node.peer_id), rules, first, time.monotonic())
         self.historian = Historian(history, session, replica.check_ranks)
         replica.lock = session.lock
-        self.safepoints = Safepoints(session.lock, replica.own_tensors, replica.own_parameters)
+        self.safepoints = Safepoints(
+            session.lock, replica.own_tensors, replica.own_parameters, has_ranks=replica.has_ranks
+        )
         host = AttachedHost(replica, self.historian)
-        self._worker = (SynchronousWorker if strategy.is_synchronous else Worker)(replica, strategy, host)
+        script = Script(replica, insists=rules.has_organiser and not rules.is_volunteer)
+        self._worker = (SynchronousWorker if strategy.is_synchronous else Worker)(replica, strategy, host, script)
         parts = Parts(session, self.historian, self._worker, self.safepoints, Common(self._worker))
         self._common = parts.common
         self._late_work = LateWork(parts)
@@ -115,12 +126,13 @@ class Trainer:
             Witness(parts, donation) if session.audits and not topology.in_groups else None
         )  # groups share no position
         self._state_source = StateSource(donation.capture, donation.progress, witness.testify if witness else Testimony)
-        self._rounds = Rounds(parts, donation, witness, self._late_work)
+        self._rounds = Rounds(parts, donation, witness, self._late_work, self._own_data)
         self._joining = Joining(parts, donation.log, self._late_work, self.data, run)
         self._solitude = Solitude()
         self._on_round = on_round
         self._unreported: RoundResult | None = None
         self._has_checked_state = False
+        self._has_obeyed = False  # before this pass of the loop
         self._at_entry: _Entry | None = None  # until the first step
         self._step_ended = 0.0
         self._waited = 0.0  # seconds in rounds and downloads, since the last step began
@@ -136,31 +148,52 @@ class Trainer:
             self._line = loop.submit(display.keep_line(Path(line), self.session))
         self.data.announce()
         self._run(History.enter)
+        self._worker.script.enforce()
         self.session.wait_until_heard()  # until then the others take this peer to be loading, and step without it
         if was_in_round and self.historian.view.progress is resumed:
             self._restart_round()
+        view = self.historian.view
+        self._own_data.compare_seeds(view.statuses)
+        self._own_data.on_joined(
+            view.progress.steps if view.progress.position != resumed.position else 0, view.statuses
+        )
         weights = self.replica.fingerprint() if self._joining.installs else resumed.position.id
-        self._at_entry = _Entry(weights, steps_taken(self.replica.optimizer), self._joining.installs)
+        self._at_entry = _Entry(
+            weights,
+            steps_taken(self.replica.optimizer),
+            self._joining.installs,
+            param_groups.options_of(self.replica.optimizer),
+        )
         self._waited = 0.0
         self._step_ended = time.monotonic()
         self._leaving.on_entered()
 
     def close(self) -> None:
         try:
-            self._leaving.hand_over()
+            with self.safepoints.resting():
+                self._leaving.hand_over()
         finally:
             self.session.close()
             self._worker.close()
 
     # The user's calls
 
-    def before_step(self, batch: Batch, *, is_local: bool) -> bytes | None:
+    def before_step(self, batch: Batch, clips: bytes, *, is_local: bool) -> bytes | None:
         """Return None to skip the optimizer's step, or else its seed, which may be empty."""
+        self._own_data.check()
+        self._worker.take_over()
+        if self._at_entry:
+            self._find_late_schedulers()
+        if not is_local:
+            self._worker.rates.check()
         if self._notice_new_weights():
             batch = Batch()  # its gradients belong to weights that are gone
         self.safepoints.park()  # here the scheduler has caught up with the last step
-        if self.historian.view.is_halted and not is_local:
-            self._obey()
+        has_obeyed, self._has_obeyed = self._has_obeyed, False
+        if not (is_local or has_obeyed) and self._obey():
+            self.flush(None)
+            raise RunStoppedError(f"The organiser has stopped the run at step {self.steps}.")
+        self._own_data.compare_seeds(self.historian.view.statuses)
         self.session.telemetry.count_samples(batch.samples)
         if not is_local:
             self.replica.schedule.before_step()
@@ -169,13 +202,16 @@ class Trainer:
             self.session.telemetry.count_time(self._pace, seconds, self._waited)
             self._waited = 0.0
             self.historian.post(news.BatchTrained(self._pace * self.strategy.interval()))
-        self._worker.begin_step(batch, is_local=is_local)
+        self._worker.begin_step(batch, is_local=is_local, clips=clips)
+        if self.session.is_bounded:
+            self._common.begin()
         if self.strategy.is_synchronous and not is_local:
             try:
                 self._run(History.synchronous_step)
             except BaseException:
                 self._worker.cancel_step()
                 raise
+        self._worker.script.enforce()
         self.safepoints.before_step()
         if not is_local:
             self._worker.rates.apply(self.historian.view.progress.order.lr_scale)
@@ -190,15 +226,27 @@ class Trainer:
                 delays = self.strategy.delays()
                 self._run(lambda history: history.local_step(*delays))
                 self._follow_the_fastest()
+                self._worker.script.enforce()
             self._step_ended = time.monotonic()
+        self._worker.hand_back(has_stepped=True)
+
+    def may_go_on(self) -> bool:
+        """Wait while the organiser has paused the run, and return False if it is stopped."""
+        self._has_obeyed = True
+        return not self._obey()
+
+    def on_steps_read(self) -> None:
+        self._worker.rates.on_steps_read()
 
     def flush(self, timeout: float | None) -> None:
         deadline = NEVER if timeout is None else time.monotonic() + timeout
+        self._worker.take_over()
         self._notice_new_weights()
         self.safepoints.park()
         needed = self.strategy.final_rounds()
         self._run(lambda history: flush.flush(history, deadline, needed))
         self._follow_the_fastest()
+        self._worker.hand_back()
         self._step_ended = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
@@ -207,7 +255,9 @@ class Trainer:
         # So does one that other ranks would have to apply, because they may not be calling.
         must_wait = strategy.is_synchronous or strategy.delays()[0] or self.replica.has_ranks
         if self.historian.view.has_round and not (must_wait or self.session.failure):
+            self._worker.take_over()
             self._run(lambda history: history.settle(time.monotonic() + history.pace.straggler_wait))
+            self._worker.hand_back()
         unsent = Unsent(
             self._worker.unapplied,
             strategy.unsent_state(),
@@ -235,6 +285,10 @@ class Trainer:
     @property
     def steps(self) -> int:
         return self.historian.view.progress.steps
+
+    @property
+    def salt(self) -> bytes:
+        return self._own_data.salt
 
     @property
     def node(self) -> Node | HivemindDHT:
@@ -283,16 +337,30 @@ class Trainer:
 
     # Between the user's calls
 
-    def _obey(self) -> None:
+    def _obey(self) -> bool:
+        """Return whether the run is stopped."""
+        if not self.historian.view.is_halted:
+            return False
         waited = self._waited
         is_stopped = self._run(History.obey)
         self._step_ended += self._waited - waited  # a pause is neither training nor waiting for a round
         self._waited = waited
         if is_stopped:
-            self.flush(None)
-            text = f"The organiser has stopped the run at step {self.steps}."
-            logger.warning("%s", text)
-            raise RunStoppedError(text)
+            logger.warning("The organiser has stopped the run at step %d.", self.steps)
+        return is_stopped
+
+    def _find_late_schedulers(self) -> None:
+        """A script may make its scheduler after `attach`. What was loaded there is then loaded into that."""
+        replica, schedule = self.replica, self.replica.schedule
+        if schedule.schedulers or replica.has_ranks or "initial_lr" not in replica.optimizer.param_groups[0]:
+            return
+        with self.session.lock:
+            loaded, groups = schedule.unclaimed, self._at_entry.groups if self._at_entry else []
+            schedule.adopt(Surroundings(members_of(replica.optimizer)).schedulers(), self.session.lock)
+            if loaded and schedule.schedulers:
+                replica.install_tail(Tail(self.historian.view.progress, groups, dict(loaded), {}))
+            elif not self._joining.installs:
+                self._worker.script.note()
 
     def _load(self, saved: resuming.Resume) -> bool:
         """Return whether the state was saved in the middle of a round."""
@@ -317,7 +385,9 @@ class Trainer:
         """Weights that the user has loaded since `enter` start a history of their own. Return whether that lost."""
         self.historian.check_alive()
         entry, self._at_entry = self._at_entry, None
-        if entry is None or entry.installs != self._joining.installs or self.replica.fingerprint() == entry.weights:
+        if entry is None or entry.installs != self._joining.installs:
+            return False
+        if self.replica.fingerprint()[:PARAMETERS_PART] == entry.weights[:PARAMETERS_PART]:
             return False
         # An optimizer's state that came from a donor says nothing about these weights.
         is_restored = steps_taken(self.replica.optimizer) != entry.optimizer_steps
@@ -350,6 +420,8 @@ class Trainer:
                 skipped := self.historian.ask(lambda history: history.pace.follow_the_fastest())
             ) or self.strategy.steps_at_own_pace():
                 self.replica.schedule.skip(skipped)
+        if skipped:
+            self._worker.rates.on_skipped(skipped)
 
     def _report_round(self) -> None:
         result, self._unreported = self._unreported, None
@@ -362,7 +434,8 @@ class Trainer:
     def _run(self, procedure: Callable[[History], Procedure[T]]) -> T:
         began = time.monotonic()
         try:
-            return self.historian.run(procedure, self._perform)
+            with self.safepoints.resting():
+                return self.historian.run(procedure, self.safepoints.resting(False)(self._perform))
         except KeyboardInterrupt:
             self._perform(actions.CancelRound())
             raise
@@ -382,6 +455,7 @@ class Trainer:
                     "The invitation or key may be of another organiser's. Ask the run's organiser for a new one."
                 )
             case actions.StartRound():
+                self._worker.script.enforce()
                 self._rounds.start(action)
             case actions.ResizeRound(min_size) if self._worker.round:
                 self._worker.round.resize(min_size)

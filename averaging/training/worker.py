@@ -6,10 +6,13 @@ import torch
 from msgspec.structs import replace
 
 from averaging.protocol.run.positions import Claim, RoundRecord
-from averaging.replica.param_groups import ScaledRates
+from averaging.replica import param_groups
 from averaging.replica.replica import Replica
+from averaging.replica.script import Script
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
-from averaging.training.round_tensors import Means, RoundTensors
+from averaging.training.rates import Rates
+from averaging.training.rewrites import Rewrites, is_plain_float
+from averaging.training.round_tensors import Means, RoundTensors, Spares
 from averaging.training.running_round import RunningRound
 
 _HOOKS = {"uses", "is_due", "before_step", "after_step", "contribute", "apply"}
@@ -19,9 +22,11 @@ _USES = ("parameters", "gradients", "state")
 class Worker:
     """For a strategy whose rounds come after the optimizer's step. Every method runs on the training thread."""
 
-    def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost) -> None:
+    def __init__(self, replica: Replica, strategy: Strategy, host: StrategyHost, script: Script) -> None:
         self.replica = replica
-        self.rates = ScaledRates(replica.optimizer)
+        self.script = script
+        self.rates = Rates(replica)
+        self.rewrites = Rewrites(replica)
         self.round: RunningRound | None = None  # until it is applied or dropped
         self.unsent = Batch()
         self._sent = Batch()  # in the round that runs
@@ -51,7 +56,14 @@ class Worker:
 
     # A step
 
-    def begin_step(self, batch: Batch, *, is_local: bool) -> None:
+    def take_over(self) -> None:
+        """The script has made a call, and may have written to the weights since its last."""
+        self.rewrites.check()
+
+    def hand_back(self, *, has_stepped: bool = False) -> None:
+        self.rewrites.mark(has_stepped=has_stepped)
+
+    def begin_step(self, batch: Batch, *, is_local: bool, clips: bytes = b"") -> None:
         self.unsent += batch
         self._lend(in_round=False)
         self.strategy.before_step(batch)
@@ -90,20 +102,33 @@ class Worker:
 
     def contribute(self, groups: int) -> tuple[RoundTensors, Batch]:
         """`groups` of the optimizer's are averaged in place, or all if it is 0."""
+        self.replica.refresh()
         self.lend_for_round()
         payload = self.strategy.contribute()
         if not isinstance(payload, Payload):
             raise TypeError(f"{self.strategy.name}.contribute must return a Payload, not {type(payload).__name__}")
         self._sent = self.unsent
         self.unsent = Batch()
-        return RoundTensors(self.replica, payload, groups or None), payload.batch or self._sent
+        return RoundTensors(
+            self.replica, payload, groups or None, self._spares(payload, groups or None)
+        ), payload.batch or self._sent
 
     def completed(self, claim: Claim) -> Claim:
         """Add what the members of a round must know of each other's optimizers and work."""
-        return replace(claim, groups=len(self.replica.optimizer.param_groups), new_samples=self._sent.samples)
+        optimizer = self.replica.optimizer
+        rates = param_groups.pack(param_groups.rates_in(param_groups.numbers_of(optimizer)))
+        return replace(claim, groups=len(optimizer.param_groups), new_samples=self._sent.samples, options=rates)
 
     def agree_on_step(self, record: RoundRecord, me: str) -> None:
-        """Make the coming step the same as the other members'."""
+        """Make the coming steps like the other members'."""
+        self.rates.on_round(record, me, holds=True)
+
+    def on_means(self, means: Means) -> None:
+        """`means` are those of the replica's tensors, in a round that is about to be applied."""
+        named = self.replica.named_parameters() if self._can_rebase else {}
+        if found := {name: mean for name, mean in means.items() if name in named}:
+            complex_ = {name: torch.complex(*found[name].unbind(-1)) for name in found if named[name].is_complex()}
+            self.strategy.rebase(found | complex_)
 
     def apply(
         self,
@@ -112,19 +137,41 @@ class Worker:
         samples: float,
         seed: bytes,
         periods: float,
+        clips: bytes,
         is_excluded: bool = False,
     ) -> None:
         """Let the strategy finish a round, live or replayed, whose means are in the replica's tensors.
 
         :param seed: for the coming step, which other peers take too. It is empty if none will.
+        :param clips: for the mean gradient.
         """
         self._sent = Batch()
+        self.rewrites.on_applied()
         with torch.no_grad():
             self.strategy.apply(Outcome(tensors.as_given(changes), samples, is_excluded, periods))
 
     def abort(self) -> None:
         self.restart(self.unapplied)
         self.strategy.abort()
+
+    @property
+    def _can_rebase(self) -> bool:
+        return type(self.strategy).rebase is not Strategy.rebase
+
+    def _spares(self, payload: Payload, groups: int | None) -> Spares | None:
+        if not (payload.parameters or self._can_rebase):
+            return None
+        named = self.replica.named_parameters(groups)
+        later = self.replica.named_parameters().keys() - named.keys()
+        # Whether one of these is frozen, or in a group that is yet to count, may differ between the members.
+        held = set(named.values())
+        spares = named | {name: each for name, each in self.replica.view.parameters.items() if each not in held}
+        spares = {name: each for name, each in spares.items() if is_plain_float(each)}
+        changed = self.rewrites.for_round()
+        if changed is None:
+            return Spares(spares, ())
+        due = {name for name, each in named.items() if each.requires_grad} | (changed - later)
+        return Spares(spares, due, self._can_rebase)
 
     def _lend(self, *, in_round: bool) -> None:
         """What a parent class says that it uses may not hold for its subclass."""

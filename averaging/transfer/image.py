@@ -60,14 +60,12 @@ class Image:
     @finished_before_exit()
     @torch.no_grad()
     def of(metadata: object, tensors: Sequence[torch.Tensor]) -> "Image":
-        """Copy a state. Call `hash_pieces` next, which needs no lock."""
+        """Copy a state, on the caller's streams. Call `hash_pieces` next, which needs no lock."""
         everything = list(tensors)
         packed = trees.pack([metadata, len(everything)], everything)
         if len(packed) > MAX_METADATA_BYTES or len(everything) > MAX_STATE_TENSORS:
             raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
         kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
-        for device in {tensor.device for tensor in everything if tensor.is_cuda}:
-            torch.cuda.synchronize(device)  # the trainer may be on a stream of its own
         return Image(Manifest(packed, kinds, b"")).holding(everything)
 
     def holding(self, tensors: Sequence[torch.Tensor]) -> Self:

@@ -28,7 +28,8 @@ def state_digests(state: State) -> list[bytes]:
         return [b"", b""]
     names, tensors = state.optimizer.names, state.optimizer.tensors
     trained, frozen = ({names[i]: tensors[i] for i in part} for part in (state.sealed.trained, state.sealed.frozen))
-    alike = {"strategy": state.strategy, "state": state.optimizer.state}
+    named = dict(enumerate(names))  # peers may list their parameters in other orders
+    alike = {"strategy": state.strategy, "state": {named.get(k, k): each for k, each in state.optimizer.state.items()}}
     return [_digest([trained, {key: alike[key] for key in state.sealed.entries}]), _digest(frozen)]
 
 

@@ -15,6 +15,13 @@ from averaging.transfer.image import Contents
 Options = list[dict[Any, Any]]  # of each parameter group
 
 
+class LooseState(Struct):
+    """What a model holds besides the tensors of its `state_dict`, by name."""
+
+    tensors: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
+
+
 class OptimizerState(Struct):
     """The model's tensors, and what the optimizer knows of them. A tensor may stand as its hash or its shape."""
 
@@ -26,6 +33,7 @@ class OptimizerState(Struct):
     group_sizes: list[int]
     more: Any = {}  # what else its state_dict holds
     attributes: Any = {}
+    loose: LooseState | None = None  # None in the first two formats, and where no model is known
 
     @classmethod
     def read(cls, contents: Contents) -> Self:
@@ -33,7 +41,8 @@ class OptimizerState(Struct):
             return convert({**contents[0], "tensors": contents[1]}, cls)
 
     def entries(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "tensors"}
+        entries = {key: value for key, value in asdict(self).items() if key != "tensors"}
+        return entries | {"loose": self.loose and asdict(self.loose)}
 
 
 class StrategySettings(Struct):
@@ -61,6 +70,7 @@ class LoggedRound(Struct):
     groups: Options = []  # that a synchronous step was taken with
     averaged_groups: Count = 0
     periods: Amount = 1.0
+    clips: bytes = b""  # that its mean gradient got
 
 
 class Tail(Struct):
@@ -70,6 +80,7 @@ class Tail(Struct):
     groups: Options
     schedule: dict[str, Any]
     tensors: dict[str, Any]
+    extras: dict[str, Any] = {}
 
 
 class Replay(Struct):
@@ -105,6 +116,7 @@ class State(Struct):
     rounds: list[LoggedRound] = []  # that have committed since, and that the donor had yet to apply
     sealed: Sealed | None = None
     passes: dict[str, Any] = {}  # what the run has read of its datasets
+    script: dict[str, Any] | None = None  # the options and schedule as the run's script first set them
 
     @property
     def latest(self) -> Progress:
@@ -134,6 +146,7 @@ class State(Struct):
             "settings": asdict(self.settings),
             "strategy": self.strategy,
             "passes": self.passes,
+            "script": self.script,
             **self.schedule,
         }
         if self.sealed:

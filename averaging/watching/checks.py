@@ -16,7 +16,6 @@ from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
 from peers.roles import PROTOCOL_VERSION
-from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
 from peers.transport import grpc_link
 
 SLOW_ROUND_TRIP = 0.5
@@ -165,10 +164,8 @@ class Examination:
         finding = f"{skew:.1f} s {'ahead of' if self._skew > 0 else 'behind'} the initial peer's"
         if skew < 60:
             return Check("clock", Verdict.OK, finding)
-        verdict = Verdict.WARN if skew < RECORD_SECONDS - RECENT_SECONDS else Verdict.FAIL
-        return Check(
-            "clock", verdict, finding, "Set both clocks, for example with NTP. Peers an hour apart cannot meet."
-        )
+        remedy = "Nothing: this peer goes by the initial peer's. On a hivemind.DHT of your own, set it, as with NTP."
+        return Check("clock", Verdict.WARN, finding, remedy)
 
     def _version(self) -> Check:
         observer = self._observer

@@ -11,7 +11,7 @@ from averaging.roles.observer import Observer
 from averaging.timeouts import LAST_COPY_SECONDS, REFRESH_SECONDS
 from averaging.watching.summary import leading_position
 from peers import loop
-from peers.admission.invitations import Decree, Organiser, revocation_of
+from peers.admission.invitations import UNLESS_CITED, Decree, Organiser, revocation_of
 from peers.text import printable
 
 _DOINGS = {"running": "train", "paused": "pause", "stopped": "stop"}
@@ -31,7 +31,7 @@ class Steering:
         subject = revocation_of(name)
         places = [report.run for report in loop.run(self._reports()) if report.run]
         earlier = self._decrees[subject].serial if subject in self._decrees else 0
-        told = loop.run(self._proclaim(self._organiser.decree(self._run, subject, after=earlier)))
+        told = loop.run(self._proclaim(self._organiser.decree(self._run, subject, UNLESS_CITED, after=earlier)))
         if subject in {revocation_of(each) for place in places for each in [place.name, *place.credit]}:
             return f"Revoked the invitation of {name}. {told} peer(s) know, and they tell the rest."
         return f"Revoked any invitation of {name}, but nobody of that name has trained in this run. Check the spelling."

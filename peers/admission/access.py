@@ -77,6 +77,12 @@ class RunKey:
     def is_proof(self, shown: bytes, prover: str, verifier: str, prover_nonce: bytes, verifier_nonce: bytes) -> bool:
         return constant_time.bytes_eq(shown, self.proof(prover, verifier, prover_nonce, verifier_nonce))
 
+    def alias(self, name: str) -> str:
+        """Return what stands for `name` where outsiders can read it. It has only letters that a peer id may have."""
+        code = hmac.HMAC(self._for_proofs, hashes.SHA256())
+        code.update(msgspec.msgpack.encode(["alias", name]))
+        return code.finalize()[:12].hex().replace("0", "x")
+
     def encrypt(self, content: bytes, author: str) -> bytes:
         nonce = os.urandom(NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, content, author.encode())

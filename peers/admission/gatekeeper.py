@@ -9,6 +9,8 @@ from typing import Annotated
 
 import msgspec
 
+from peers import clock
+from peers.admission.barred import Barred
 from peers.admission.decrees import Decrees
 from peers.admission.invitations import (
     Certificate,
@@ -16,11 +18,12 @@ from peers.admission.invitations import (
     Invitation,
     Nanoseconds,
     Signature,
+    is_revoked,
     is_signed,
     revocation_of,
 )
 from peers.errors import LinkError
-from peers.limits import MAX_BARRED, MAX_LINKS
+from peers.limits import MAX_LINKS
 from peers.roles import Role
 from peers.text import printable
 from peers.timeouts import DUPLICATE_SECONDS, REJECTION_SECONDS
@@ -46,18 +49,20 @@ class Rejection(msgspec.Struct, frozen=True, array_like=True):
 class Gatekeeper:
     """Every method runs on the event loop."""
 
-    def __init__(self, me: str, role: Role, invitation: Invitation | None, folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, me: str, role: Role, invitation: Invitation | None, folders: Sequence[Path] = (), run: str = ""
+    ) -> None:
         self.invitation = invitation
         self.decrees = Decrees(invitation, folders) if invitation else None
         self.badge: Badge | None = None
         self._me = me
         self._badges: dict[str, Badge] = {}  # of the linked peers, and our own
         self._seated: set[str] = set()  # of those, all but observers
-        self._barred: dict[str | bytes, str] = {}  # why, by peer id or by invitation
+        self._barred = Barred(run)
         self._rejections: dict[str | bytes, tuple[float, str]] = {}
         self._outnumbered_since = math.inf
         if invitation:
-            since = time.time_ns()
+            since = int(clock.now() * 1e9)
             self.badge = Badge(invitation.certificate, since, invitation.sign(_statement(me, since)))
             self.on_linked(me, self.badge, role)
 
@@ -67,7 +72,7 @@ class Gatekeeper:
     # Others
 
     def judge(self, peer: str, badge: Badge | None, role: Role) -> Rejection | None:
-        if self.invitation and not (badge and self._is_genuine(self.invitation, peer, badge)):
+        if self.invitation and not (badge and is_genuine(self.invitation, peer, badge)):
             return Rejection("it has no invitation that the organiser has signed for this run")
         badge = badge if self.invitation else None
         holder = self._seats().get(badge.certificate.holder) if badge and role is not Role.OBSERVER else None
@@ -88,9 +93,7 @@ class Gatekeeper:
 
     def bar(self, peer: str, reason: str) -> None:
         """Its invitation is barred too, since a new peer id costs nothing."""
-        if len(self._barred) >= MAX_BARRED:
-            del self._barred[next(iter(self._barred))]
-        self._barred[self._voice_of(peer, self._badges.get(peer))] = reason
+        self._barred.add(self._voice_of(peer, self._badges.get(peer)), reason)
 
     def is_barred(self, peer: str) -> bool:
         return self._objection(peer, self._badges.get(peer)) is not None
@@ -126,21 +129,24 @@ class Gatekeeper:
 
     def exclusion(self, company: int) -> str:
         """Return why this peer is out of the run, or an empty string. Its own last life may still hold its seat."""
-        if objection := self._objection(self._me, self.badge):
+        if objection := self._objection_to(self.badge):
             return objection.reason
         if self.is_outnumbered(company) and time.monotonic() - self._outnumbered_since > DUPLICATE_SECONDS:
             return max(self._rejections.values())[1]
         return ""
 
     def _objection(self, peer: str, badge: Badge | None) -> Rejection | None:
-        if reason := self._barred.get(self._voice_of(peer, badge)):
+        if reason := self._barred.reason_for(self._voice_of(peer, badge)):
             return Rejection(reason)
+        return self._objection_to(badge)
+
+    def _objection_to(self, badge: Badge | None) -> Rejection | None:
         if not (badge and self.decrees):
             return None
         certificate = badge.certificate
         name = printable(certificate.name)
         revocation = self.decrees.latest.get(revocation_of(certificate.name))
-        if revocation and certificate.issued <= revocation.serial:
+        if revocation and is_revoked(certificate, revocation):
             return Rejection(f"the organiser has revoked the invitation of {name}", revocation)
         return Rejection(expiry) if (expiry := certificate.expiry()) else None
 
@@ -152,10 +158,10 @@ class Gatekeeper:
         claims = [(_claim(peer, self._badges[peer]), self._badges[peer].certificate.holder) for peer in self._seated]
         return {holder: claim for claim, holder in sorted(claims, reverse=True)}
 
-    @staticmethod
-    def _is_genuine(invitation: Invitation, peer: str, badge: Badge) -> bool:
-        is_held = is_signed(badge.certificate.holder, badge.signature, _statement(peer, badge.since))
-        return is_held and invitation.vouches_for(badge.certificate)
+
+def is_genuine(invitation: Invitation, peer: str, badge: Badge) -> bool:
+    is_held = is_signed(badge.certificate.holder, badge.signature, _statement(peer, badge.since))
+    return is_held and invitation.vouches_for(badge.certificate)
 
 
 def _claim(peer: str, badge: Badge) -> tuple[float, str]:

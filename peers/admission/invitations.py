@@ -17,12 +17,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from peers import clock
 from peers.limits import MAX_DECREE_CONTENT, MAX_PERSON_NAME
 from peers.text import printable
 
 ORGANISER_PREFIX = "pmo1_"  # the formats' versions
 INVITATION_PREFIX = "pmi1_"
 CHECK_BYTES = 4  # that end an invitation, to tell a damaged copy
+UNLESS_CITED = b"all"  # the content of a revocation
 
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Signature = Annotated[bytes, Meta(max_length=64)]
@@ -41,7 +43,7 @@ class Certificate(Struct, frozen=True, array_like=True, tag="peermean certificat
 
     def expiry(self) -> str:
         """Return when it expired, in words, or an empty string if it has not."""
-        if self.expires >= time.time():
+        if self.expires >= clock.now():
             return ""
         when = datetime.datetime.fromtimestamp(self.expires, datetime.UTC)
         return f"the invitation of {printable(self.name)} expired on {when:%Y-%m-%d at %H:%M} UTC"
@@ -98,10 +100,19 @@ class Organiser:
     def generate() -> str:
         return ORGANISER_PREFIX + secrets.token_hex(32)
 
-    def invite(self, run: str, name: str = "", addresses: Sequence[str] = (), seconds: float = math.inf) -> Invitation:
+    def invite(
+        self,
+        run: str,
+        name: str = "",
+        addresses: Sequence[str] = (),
+        seconds: float = math.inf,
+        revocation: Decree | None = None,
+    ) -> Invitation:
+        """`revocation` is the latest of that name, which the invitation must cite to be valid."""
         holder = Ed25519PrivateKey.from_private_bytes(secrets.token_bytes(32))
         public = holder.public_key().public_bytes_raw()
-        certificate = Certificate(_hash_of(run), name, public, time.time_ns(), time.time() + seconds)
+        issued = revocation.serial + 1 if revocation else time.time_ns()
+        certificate = Certificate(_hash_of(run), name, public, issued, time.time() + seconds)
         return Invitation(
             run,
             tuple(addresses),
@@ -125,6 +136,13 @@ class Organiser:
 def revocation_of(name: str) -> str:
     """Return the subject of the decree that ends every invitation which has been issued to this name before it."""
     return f"revoked/{name.casefold()}"
+
+
+def is_revoked(certificate: Certificate, revocation: Decree) -> bool:
+    """No clock can say which came first, so a later invitation cites the revocation. A bare one goes by the time."""
+    if revocation.content == UNLESS_CITED:
+        return certificate.issued != revocation.serial + 1
+    return certificate.issued <= revocation.serial
 
 
 def is_signed(public_key: bytes, signature: bytes, statement: bytes) -> bool:

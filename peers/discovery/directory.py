@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
+from peers import clock
 from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
 from peers.discovery.hints import AddressList, PeerName
 from peers.discovery.records import Record, Records
@@ -31,37 +31,52 @@ class Listing:
 
     @property
     def is_recent(self) -> bool:
-        return self.record.expiration - RECORD_SECONDS > time.time() - RECENT_SECONDS
+        return self.record.expiration - RECORD_SECONDS > clock.now() - RECENT_SECONDS
 
 
 class Directory:
-    """With a key, addresses are encrypted, so outsiders can neither read entries nor make ones that count."""
+    """With a key, the page has a secret name, so outsiders cannot list the run's peers.
 
-    def __init__(self, records: Records, me: str, run: str, key: RunKey | None) -> None:
+    The public page then has an entry for each under an alias, which tells a peer with the wrong key why it is alone.
+
+    :param is_founder: this peer has started the swarm, so everyone knows its id already.
+    """
+
+    def __init__(self, records: Records, me: str, run: str, key: RunKey | None, *, is_founder: bool = False) -> None:
         self._records = records
         self._me = me
         self._run = run
         self._key = key
-        self._page = f"peermean/{run}"
+        self._is_founder = is_founder
+        self._public_page = f"peermean/{run}"
+        self._page = f"peermean/{key.alias(self._public_page)}" if key else self._public_page
 
     async def publish(self, addresses: tuple[str, ...]) -> None:
-        packed = msgspec.msgpack.encode(addresses)
         with _tolerated("publish to"):
-            value = _ENCRYPTED + self._key.encrypt(packed, self._me) if self._key and addresses else _OPEN + packed
-            await self._records.publish(self._page, value)
+            await self._records.publish(self._page, self._entry(self._me, addresses, addresses))
+            if self._key and self._is_founder:
+                await self._records.publish(self._public_page, self._entry(self._me, addresses, addresses))
+            elif self._key:
+                alias = self._key.alias(self._me)
+                await self._records.mention(self._public_page, alias, self._entry(alias, (), addresses))
+
+    def _entry(self, name: str, shown: tuple[str, ...], addresses: tuple[str, ...]) -> bytes:
+        packed = msgspec.msgpack.encode(shown)
+        return _ENCRYPTED + self._key.encrypt(packed, name) if self._key and addresses else _OPEN + packed
 
     async def name_the_run(self) -> None:
         with _tolerated("publish to"):
             await self._records.mention(RUNS, self._run)
 
-    async def look_up(self) -> list[Listing]:
-        """Return the entries, those of our own run and the newest first."""
-        listings = []
-        with _tolerated("read"):
-            for peer, record in (await self._records.fetch(self._page)).items():
-                with contextlib.suppress(msgspec.DecodeError, ValueError):
-                    listings.append(self._read(msgspec.convert(peer, PeerName), record))
-        return sorted(listings, key=lambda each: (bool(each.obstacle), -each.record.expiration))[:MAX_HINTS]
+    async def look_up(self, *, with_strangers: bool = True) -> list[Listing]:
+        """Return the entries, those of our own run and the newest first. Strangers have another key, or none."""
+        found = {}
+        for page in dict.fromkeys([self._public_page, self._page] if with_strangers else [self._page]):
+            with _tolerated("read"):
+                for peer, record in (await self._records.fetch(page)).items():
+                    with contextlib.suppress(msgspec.DecodeError, ValueError):
+                        found[peer] = self._read(msgspec.convert(peer, PeerName), record)
+        return sorted(found.values(), key=lambda each: (bool(each.obstacle), -each.record.expiration))[:MAX_HINTS]
 
     def _read(self, peer: str, record: Record) -> Listing:
         kind = record.value[:1]

@@ -1,8 +1,8 @@
 """This peer's entries in the DHT, and those of the others."""
 
-import time
 from dataclasses import dataclass
 
+from peers import clock
 from peers.timeouts import RECORD_SECONDS
 from peers.transport.network import Network
 from peers.transport.signed_entries import SIGNED, signed, verified
@@ -30,9 +30,9 @@ class Records:
             subkey, value = SIGNED + subkey, signed(identity, key, value, expiration)
         await self._network.store(key, subkey, value, expiration)
 
-    async def mention(self, key: str, name: str) -> None:
+    async def mention(self, key: str, name: str, value: bytes = b"") -> None:
         """Add `name` to the names that `fetch` returns for `key`. It belongs to nobody."""
-        await self._network.store(key, name, b"", self._next_expiration())
+        await self._network.store(key, name, value, self._next_expiration())
 
     async def fetch(self, key: str) -> dict[str, Record]:
         """Return every peer's entry under `key`. A signed one hides an unsigned one in the same name."""
@@ -47,5 +47,5 @@ class Records:
 
     def _next_expiration(self) -> float:
         # The DHT keeps the later expiration, so ours must grow even when the clock jumps back.
-        self._latest_expiration = max(time.time() + RECORD_SECONDS, self._latest_expiration + 0.001)
+        self._latest_expiration = max(clock.now() + RECORD_SECONDS, self._latest_expiration + 0.001)
         return self._latest_expiration

@@ -54,6 +54,7 @@ class Terms:
     key: RunKey | None = None
     cap: Cap | None = None
     folders: tuple[Path, ...] = ()  # where the organiser's decrees are kept, besides the user's own
+    is_open: bool = False  # its owner wants no key, also where others can reach it
 
 
 class Owner(Protocol):
@@ -72,7 +73,7 @@ class Connector:
         run, profile = terms.run, terms.profile
         key = terms.key
         self.me = str(network.peer_id)
-        self.gatekeeper = Gatekeeper(self.me, profile.role, key.invitation if key else None, terms.folders)
+        self.gatekeeper = Gatekeeper(self.me, profile.role, key.invitation if key else None, terms.folders, run)
         self.exclusion = ""  # why this peer is out of the run
         self.hints = Hints()
         self.problems = Problems()
@@ -84,7 +85,7 @@ class Connector:
         self._profile = profile
         self._key = key
         self._cap = terms.cap
-        self._directory = Directory(records, self.me, run, key)
+        self._directory = Directory(records, self.me, run, key, is_founder=not network.settings.initial_peers)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
@@ -187,7 +188,7 @@ class Connector:
             self._tasks.spawn(self._directory.name_the_run())
 
     async def _look_up(self) -> None:
-        listings = await self._directory.look_up()
+        listings = await self._directory.look_up(with_strangers=not self._owner.links)
         now = time.monotonic()
         self._listed = len(listings)
         self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]

@@ -10,6 +10,7 @@ from typing import Annotated, Protocol
 import msgspec
 
 from peers import addresses
+from peers.admission.gatekeeper import Badge
 from peers.admission.invitations import Decree
 from peers.discovery.hints import AddressList, PeerName
 from peers.discovery.reach import Reach
@@ -174,6 +175,10 @@ class Roster:
     def decrees(self) -> Mapping[str, Decree]:
         """The organiser's latest word on each subject."""
         return self._gatekeeper.decrees.latest if self._gatekeeper.decrees else {}
+
+    @property
+    def badge(self) -> Badge | None:
+        return self._gatekeeper.badge
 
     def is_organisers(self, peer: str) -> bool:
         return self._gatekeeper.is_organisers(peer)

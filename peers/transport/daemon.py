@@ -26,7 +26,7 @@ MAX_SOCKET_FOLDER = 60  # the path of a Unix socket has about 100 bytes
 
 def _flags(settings: Settings) -> list[str]:
     flags = [
-        "-dhtClient=1" if settings.client_mode else "-dhtServer=1",
+        "-dhtClient=1" if settings.client_mode or not settings.is_listed else "-dhtServer=1",
         f"-hostAddrs={','.join(settings.host_maddrs)}",
         f"-natPortMap={int(settings.nat_port_map)}",
         f"-autonat={int(settings.auto_nat)}",

@@ -6,17 +6,40 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from peers import clock
 from peers.addresses import peer_id_in
 from peers.errors import LinkError, NodeError, duplicate_identity, no_answer
-from peers.timeouts import BOOTSTRAP_SECONDS
+from peers.timeouts import BOOTSTRAP_SECONDS, DHT_SECONDS
 from peers.transport import signed_entries
 from peers.transport.daemon import Daemon
-from peers.transport.hivemind_parts import DAEMON_PROGRAM, DHTID, DHTNode, HivemindDHT, Multiaddr
+from peers.transport.hivemind_parts import (
+    DAEMON_PROGRAM,
+    DHTID,
+    DHTNode,
+    HivemindDHT,
+    Multiaddr,
+    dht_pb2,
+    set_dht_clock,
+)
 from peers.transport.identity import Identity
 from peers.transport.libp2p import Libp2pNetwork
 from peers.transport.network import Settings
+
+
+class _Nameless:
+    """A DHT node enters a caller into its routing table only if the request names it."""
+
+    def __init__(self, stub: Any) -> None:
+        self._stub = stub
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(request: Any, **options: Any) -> Any:
+            request.ClearField("peer")
+            return getattr(self._stub, name)(request, **options)
+
+        return call
 
 
 class OwnNetwork(Libp2pNetwork):
@@ -41,6 +64,9 @@ class OwnNetwork(Libp2pNetwork):
             client_mode=self.settings.client_mode or not await is_reachable(),
         )
         signed_entries.guard(self._dht.protocol)
+        if not self.settings.is_listed:
+            get_stub = self._dht.protocol.get_stub
+            self._dht.protocol.get_stub = lambda peer: _Nameless(get_stub(peer))
         if self.settings.initial_peers:
             await self._bootstrap()
 
@@ -91,6 +117,10 @@ class OwnNetwork(Libp2pNetwork):
         # Validation would refuse a clock that is 3 s off.
         if await self._dht.protocol.call_ping(peer, validate=False) is None:
             raise LinkError("it accepts connections but does not serve the DHT: it is frozen, or in client mode")
+        with contextlib.suppress(Exception):  # it has just answered, and the next greeting asks again
+            answer = await self._dht.protocol.get_stub(peer).rpc_ping(dht_pb2.PingRequest(), timeout=DHT_SECONDS)
+            clock.follow(answer.dht_time)
+            set_dht_clock(clock.now)
         self._dht.blacklist.register_success(peer)
         await asyncio.sleep(0)  # the ping updates the routing table in a task of its own
 

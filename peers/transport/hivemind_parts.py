@@ -1,5 +1,7 @@
 """The parts of hivemind that we use. No other module imports it."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from peers.transport.guest import import_deferred, process_settings_kept
@@ -13,7 +15,7 @@ with process_settings_kept(), import_deferred("scipy.optimize"):
     from hivemind.dht.validation import RecordValidatorBase
     from hivemind.p2p import P2P, PeerID
     from hivemind.p2p.p2p_daemon_bindings.utils import read_pbmsg_safe, write_pbmsg
-    from hivemind.proto import crypto_pb2, p2pd_pb2
+    from hivemind.proto import crypto_pb2, dht_pb2, p2pd_pb2
     from hivemind.utils import MSGPackSerializer
     from hivemind.utils.multiaddr import Multiaddr
     from hivemind.utils.performance_ema import PerformanceEMA
@@ -33,7 +35,14 @@ __all__ = [
     "PerformanceEMA",
     "RecordValidatorBase",
     "crypto_pb2",
+    "dht_pb2",
     "p2pd_pb2",
     "read_pbmsg_safe",
     "write_pbmsg",
 ]
+
+
+def set_dht_clock(now: Callable[[], float]) -> None:
+    """Each of these modules has bound the name for itself."""
+    for name in ("dht.node", "dht.protocol", "dht.routing", "utils.timed_storage"):
+        vars(sys.modules[f"hivemind.{name}"])["get_dht_time"] = now

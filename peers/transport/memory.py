@@ -53,6 +53,8 @@ class Machine:
 
 
 class MemoryNetwork(Network):
+    is_exposed = False
+
     def __init__(self, settings: Settings, machine: Machine) -> None:
         super().__init__(settings)
         assert settings.identity is not None

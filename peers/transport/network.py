@@ -9,6 +9,7 @@ from typing import Annotated, Any, Protocol
 
 import msgspec
 
+from peers.addresses import is_loopback
 from peers.limits import MAX_PACKET
 from peers.transport.hivemind_parts import PeerID
 from peers.transport.identity import Identity
@@ -28,6 +29,7 @@ class Settings:
     auto_nat: bool = False
     direct: bool = True
     grpc_port: int = 0
+    is_listed: bool = True
 
 
 class Stream(Connection, Protocol):
@@ -70,6 +72,13 @@ class Network(abc.ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether other machines can reach this node, by dialing it or through the peers that it dials."""
+        settings = self.settings
+        listened = () if settings.client_mode else settings.host_maddrs
+        return not all(map(is_loopback, [*listened, *settings.announce_maddrs, *settings.initial_peers]))
 
     @abc.abstractmethod
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:

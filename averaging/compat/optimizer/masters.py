@@ -7,6 +7,7 @@ import torch
 
 from averaging.codecs.base import wide
 from averaging.tensors.devices import copy_all
+from averaging.torch_glue.surroundings import Surroundings
 
 Groups = list[dict[str, Any]]
 
@@ -28,6 +29,7 @@ class Masters:
         self, groups: Groups, extras: tuple[torch.Tensor, ...], *, are_offloaded: bool, are_apart: bool
     ) -> None:
         self.parameters: tuple[torch.Tensor, ...] = tuple(each for group in groups for each in group["params"])
+        self.model = Surroundings((), self.parameters).model()
         self._copies = {
             each: each.detach().to("cpu", wide(each.dtype), copy=True).requires_grad_(each.requires_grad)
             for each in self.parameters
@@ -35,8 +37,11 @@ class Masters:
         }
         self.groups = [{**group, "params": [self.of(each) for each in group["params"]]} for group in groups]
         self._versions = {each: (each._version, copy._version) for each, copy in self._copies.items()}
-        self.extras = tuple(each.detach().clone() for each in extras) if are_apart else extras
-        self._extras = list(zip(extras, self.extras, strict=True)) if are_apart else []
+        buffers = self.model.buffers() if self.model is not None else ()
+        apart = {each: each.detach().clone() for each in [*extras, *buffers]} if are_apart else {}
+        self.extras = tuple(apart.get(each, each) for each in extras)
+        self.copies = self._copies | apart
+        self._extras = list(apart.items())
         self._extra_versions = [copy._version for _, copy in self._extras]
 
     def of(self, parameter: torch.Tensor) -> torch.Tensor:

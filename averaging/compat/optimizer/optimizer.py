@@ -16,23 +16,23 @@ from averaging.compat.optimizer.accumulator import Accumulator
 from averaging.compat.optimizer.delayed import DelayedStep
 from averaging.compat.optimizer.epochs import AveragedGradients, Epochs, LocalUpdates
 from averaging.compat.optimizer.masters import Masters, groups_of
-from averaging.compat.optimizer.views import LocalProgress, StateAverager, Tracker, epochs_of
+from averaging.compat.optimizer.options import session_options
+from averaging.compat.optimizer.views import GradAverager, LocalProgress, StateAverager, Tracker, epochs_of
 from averaging.errors import AveragingError
 from averaging.protocol.run.progress import Rules
+from averaging.replica.param_groups import GroupView
 from averaging.replica.source import steps_taken
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.tensors.snapshot import first_non_finite
 from averaging.tensors.sources import as_tuple
-from averaging.training.attachment import Attachment, trainer_of
+from averaging.training.attachment import Attachment, trainer_of, undo_clipping
 from averaging.training.entering import Entry, Setup
 from averaging.training.trainer import Trainer
 from peers.node import Node, never_listens
 from peers.transport.hivemind_parts import HivemindDHT
 
 logger = logging.getLogger(__name__)
-
-_AVERAGER_OPTIONS = ("access_key", "aggregator", "bandwidth", "max_state_bytes")  # the others have no effect
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -59,7 +59,8 @@ class Optimizer(torch.optim.Optimizer):
     :param state_averaging_compression: the same, for local updates.
     :param average_opt_statistics: names in the optimizer's state that local updates average too.
     :param extra_tensors: other tensors to average and to give to joiners.
-    :param averager_opts: `access_key`, `aggregator`, `bandwidth` and `max_state_bytes`, as for `attach`.
+    :param averager_opts: `access_key`, `open`, `aggregator`, `bandwidth` and `max_state_bytes`, as for `attach`, and
+        `allow_state_sharing`.
     :param performance_ema_alpha: the weight of the newest batch in `tracker.performance_ema`.
     :param shutdown_timeout: the seconds that `shutdown` waits for a delayed step.
     :param verbose: log each epoch to the `averaging` logger, as a warning so that it shows.
@@ -123,11 +124,16 @@ class Optimizer(torch.optim.Optimizer):
         self.average_state_every = arguments.count(average_state_every, "average_state_every")
         self.client_mode = bool(dht.client_mode if client_mode is None else client_mode)
         self.auxiliary = auxiliary
+        self.allreduce_timeout = averaging_timeout if allreduce_timeout is None else allreduce_timeout
+        self.next_chunk_timeout = next_chunk_timeout
+        self.load_state_timeout = load_state_timeout
+        self.scheduled_grads = self.scheduled_state = None  # no round is arranged ahead of its time
         self._step_supports_amp_scaling = reuse_grad_buffers  # so that torch's scaler shows itself, and is refused
         self._check_choices(is_factory, params, scheduler, reuse_grad_buffers)
         if grad_averager_factory is not None:
-            logger.warning(
-                "grad_averager_factory is not called. The gradients are averaged whole, or by grad_compression."
+            raise ValueError(
+                "grad_averager_factory cannot be honoured, because its averagers speak hivemind's protocol. "
+                "Leave it out, and pass grad_compression to send fewer bytes."
             )
 
         groups = groups_of(params or ()) if is_factory else made.param_groups
@@ -145,24 +151,25 @@ class Optimizer(torch.optim.Optimizer):
             if use_local_updates
             else codec_for(grad_compression, "GRADIENT"),
             client_mode=self.client_mode or never_listens(dht),
-            **{key: value for key, value in (averager_opts or {}).items() if key in _AVERAGER_OPTIONS},
+            **session_options(averager_opts or {}),
         )
-        self._log_level = logging.WARNING if verbose else logging.DEBUG
+        self.status_loglevel = logging.WARNING if verbose else logging.DEBUG
         self._delayed = DelayedStep()
         self._epoch = 0
-        self.grad_averager = None if use_local_updates else Accumulator(self._masters.parameters, reuse_grad_buffers)
+        parameters = self._masters.parameters
+        self.grad_averager = None if use_local_updates else GradAverager(self._trainer, parameters, reuse_grad_buffers)
         self.tracker = Tracker(self._trainer, lambda: (self._epoch, self._samples()), performance_ema_alpha)
         self.state_averager = StateAverager(
+            self._trainer,
             self.opt,
             self._scheduler,
             self._masters.parameters,
             extras,
             self.load_state_from_peers,
             self._set_epoch,
-            self._trainer,
             self.tracker,
         )
-        self._attach(0)
+        self._attach(0, shares=(averager_opts or {}).get("allow_state_sharing") is not False)
 
     def step(
         self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, grad_scaler: Any = None
@@ -185,6 +192,7 @@ class Optimizer(torch.optim.Optimizer):
         self._collect(None if self.use_local_updates else 0)
         with torch.enable_grad():
             loss = closure() if closure else None
+        undo_clipping(self._attachment)
         if samples:
             self.tracker.performance_ema.update(samples)
         if self.grad_averager:
@@ -203,6 +211,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def local_epoch(self) -> int:
         """The epochs that led to the model's weights."""
+        self._trainer().on_steps_read()
         return self._epoch
 
     @property
@@ -211,12 +220,11 @@ class Optimizer(torch.optim.Optimizer):
         return self.tracker.local_progress
 
     @property
-    def param_groups(self) -> tuple[dict[str, Any], ...]:  # type: ignore[override]
-        """Copies of the inner optimizer's groups, with the model's parameters. To change a rate, use `opt`."""
+    def param_groups(self) -> tuple[GroupView, ...]:  # type: ignore[override]
+        """The inner optimizer's groups, with the model's parameters. A rate that is set here takes effect."""
         parameters = iter(self._masters.parameters)
-        return tuple(
-            {**group, "params": [next(parameters) for _ in group["params"]]} for group in self.opt.param_groups
-        )
+        held = [[next(parameters) for _ in group["params"]] for group in self.opt.param_groups]
+        return tuple(GroupView(self.opt, index, each) for index, each in enumerate(held))
 
     @property
     def state(self) -> dict[Any, Any]:  # type: ignore[override]
@@ -329,9 +337,10 @@ class Optimizer(torch.optim.Optimizer):
             straggler_wait=arguments.amount(self.matchmaking_time, "matchmaking_time"), declares_weights=False
         )
         steps = max(epoch, steps_taken(self.opt)) if self.use_local_updates else epoch
-        self._masters.read_model()
+        masters, work_on = self._masters, "host" if self.offload_optimizer else "device"
+        masters.read_model()
         self._attachment = Attachment(
-            Setup(self.opt, None, scheduler, self._masters.extras, "host" if self.offload_optimizer else "device"),
+            Setup(self.opt, masters.model, scheduler, masters.extras, work_on, copies=masters.copies),
             Entry(self.run_id, strategy, rules, self._options, node=self.dht, trained_steps=steps or None),
             self._log_round,
         )
@@ -420,7 +429,7 @@ class Optimizer(torch.optim.Optimizer):
     def _log_round(self, result: RoundResult) -> None:
         samples = sum(result.weights.values())
         logger.log(
-            self._log_level,
+            self.status_loglevel,
             "%s: an epoch has ended, with %g samples from %d peer(s)",
             self.run_id,
             samples,

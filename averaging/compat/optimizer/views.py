@@ -2,17 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from averaging.compat.optimizer.accumulator import Accumulator
 from averaging.compat.optimizer.epochs import Epochs
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire.messages import AveragingMode
 from averaging.training.trainer import Trainer
-from peers.transport.hivemind_parts import PeerID, PerformanceEMA
+from peers import Node
+from peers.transport.hivemind_parts import HivemindDHT, PeerID, PerformanceEMA
+
+_DRIVEN = """
+    accumulate_grads_ load_accumulators_into_averager_ notify_used_averaged_gradients pause_updates
+    report_local_progress schedule_step shutdown step update_epoch use_averaged_gradients
+""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -36,7 +43,61 @@ class LocalProgress:
     client_mode: bool
 
 
-class Tracker:
+class _Part:
+    """Each of these is a thread or a process in hivemind. Here they live and end with the optimizer."""
+
+    _trainer: Callable[[], Trainer]
+
+    @property
+    def dht(self) -> Node | HivemindDHT:
+        return self._trainer().node
+
+    @property
+    def peer_id(self) -> PeerID:
+        return self._trainer().peer_id
+
+    @property
+    def mode(self) -> AveragingMode:
+        return self._trainer().session.mode
+
+    @property
+    def client_mode(self) -> bool:
+        return self.mode is AveragingMode.CLIENT
+
+    @property
+    def bandwidth(self) -> float | None:
+        return self._trainer().session.bandwidth
+
+    @property
+    def allow_state_sharing(self) -> bool:
+        return bool(self._trainer().session.sharing.allowed)
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, allowed: bool) -> None:
+        self._trainer().session.sharing.allowed = bool(allowed)
+
+    def is_alive(self) -> bool:
+        return not self._trainer().session.failure
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """It is ready once the optimizer has been made."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _DRIVEN:
+            raise AttributeError(
+                f"{name} drives hivemind's rounds by hand, and here only Optimizer.step and shutdown do. "
+                "For rounds of your own, use TrainingAverager."
+            )
+        return object.__getattribute__(self, name)
+
+
+class GradAverager(Accumulator, _Part):
+    def __init__(self, trainer: Callable[[], Trainer], parameters: Sequence[torch.Tensor], reuse: bool) -> None:
+        super().__init__(parameters, reuse)
+        self._trainer = trainer
+
+
+class Tracker(_Part):
     """:param local: returns the epoch of the model's weights, and the samples that this peer has for the next."""
 
     def __init__(self, trainer: Callable[[], Trainer], local: Callable[[], tuple[int, float]], alpha: float) -> None:
@@ -90,14 +151,14 @@ class Tracker:
 
 
 @dataclass
-class StateAverager:
+class StateAverager(_Part):
+    _trainer: Callable[[], Trainer]
     optimizer: torch.optim.Optimizer
     scheduler: Any
     main_parameters: tuple[torch.Tensor, ...]
     extra_tensors: tuple[torch.Tensor, ...]
     load_state_from_peers: Callable[..., bool]
     _set_epoch: Callable[[int], None]
-    _trainer: Callable[[], Trainer]
     _tracker: Tracker
 
     @property
@@ -113,23 +174,8 @@ class StateAverager:
         return tuple(range(len(self.main_parameters)))
 
     @property
-    def peer_id(self) -> PeerID:
-        return self._trainer().peer_id
-
-    @property
     def averaging_in_progress(self) -> bool:
         return self._trainer().historian.view.has_round
-
-    @property
-    def allow_state_sharing(self) -> bool:
-        return bool(self._trainer().session.sharing.allowed)
-
-    @allow_state_sharing.setter
-    def allow_state_sharing(self, allowed: bool) -> None:
-        self._trainer().session.sharing.allowed = bool(allowed)
-
-    def is_alive(self) -> bool:
-        return not self._trainer().session.failure
 
 
 def epochs_of(trainer: Trainer) -> Epochs:

@@ -145,6 +145,7 @@ class History:
             is_chasing=self.catch_up.is_chasing,
             is_leaving=self._is_leaving,
             was_seated=self._seniority > 0 or self.known.rules.is_synchronous,
+            streams=self.known.rules.streams,
         )
 
     @property

@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from averaging.limits import MAX_BREAKS, MAX_LAG, MAX_OPTIONS_BYTES
+from averaging.limits import MAX_BADGE_BYTES, MAX_BREAKS, MAX_CLIPS_BYTES, MAX_LAG, MAX_OPTIONS_BYTES
 from averaging.protocol.run.electorate import NOBODY_YET, Electorate
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.wire.fields import Amount, Count, Digest, Name, PeerName
@@ -132,6 +132,7 @@ class Status(Struct, frozen=True, array_like=True):
     is_chasing: bool = False  # it has a snapshot, or had one, and the run has moved on since
     is_leaving: bool = False
     was_seated: bool = False  # in the round that led to its position, so it has that round's common state
+    streams: Annotated[tuple[Digest, ...], Meta(max_length=4)] = ()  # marks of its process, and then of its seeds
 
 
 def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int, int]:
@@ -152,7 +153,9 @@ class Claim(Struct, frozen=True, array_like=True):
     was_repaired: bool = False  # after drift, since its last round
     fingerprint: Digest = b""  # of weights that should be the same everywhere, when it is time to check
     remainder: Digest = b""  # in a flush, a fingerprint of the tensors that rounds do not average
-    options: Annotated[bytes, Meta(max_length=MAX_OPTIONS_BYTES)] = b""  # rates and the like, if all take one step
+    options: Annotated[bytes, Meta(max_length=MAX_OPTIONS_BYTES)] = (
+        b""  # its rates, or all its numbers if all take one step
+    )
     arithmetic: Name = ""  # of that step. Where it differs, so do the last bits.
     groups: Count = 0  # of parameters, in its optimizer
     name: PeerName = ""
@@ -160,6 +163,14 @@ class Claim(Struct, frozen=True, array_like=True):
     has_bad_loss: bool = False  # which its metrics leave out
     order: Order | None = None  # that it has heard of, and that no round has carried yet
     periods: Amount = 1.0  # of training since its last round, which an outage stretches
+    rate: Amount = 0.0  # the highest of its learning rates
+    clips: Annotated[bytes, Meta(max_length=MAX_CLIPS_BYTES)] = b""  # that its loop wants for the mean gradient
+    batches: Amount = 0.0  # behind its samples
+    unrecorded: Amount = 0.0  # of those, the ones whose size is not known, and which count as one sample each
+    size: Amount = 0.0  # the norm of its gradient or change, where contributions are bounded
+    usual_size: Amount = 0.0  # the largest of its last ones
+    gradient: Digest = b""  # a hash of a few values of its last one
+    badge: Annotated[bytes, Meta(max_length=MAX_BADGE_BYTES)] = b""  # which shows that it is the organiser's
 
 
 @dataclass(frozen=True)
@@ -174,6 +185,7 @@ class RoundRecord:
     order: Order = NO_ORDER  # the latest that a member has shown, and that the organiser has signed
     electorate: Electorate = NOBODY_YET  # for the next position
     outranks: int = 0  # the rounds that it has given up, if it makes a break
+    guide: str = ""  # the member whose rates and other settings all take
 
     @property
     def arithmetics(self) -> set[str]:

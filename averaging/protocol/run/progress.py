@@ -31,6 +31,7 @@ class Rules:
     is_synchronous: bool = False  # the weights should be the same everywhere after every round
     steps_at_own_pace: bool = False  # so each peer counts the steps of the fastest
     settings: tuple[tuple[str, str], ...] = ()  # by name. Peers with other ones share no round.
+    streams: tuple[bytes, ...] = ()  # marks of this process, and then of its seeds
 
 
 class Progress(Struct, frozen=True):

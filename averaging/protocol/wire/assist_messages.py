@@ -14,6 +14,7 @@ class TensorSpec(Struct, frozen=True, array_like=True):
     count: Count | None  # of its elements, or None for a scalar
     kind: Name
     floor: Name
+    is_spare: bool = False
 
 
 class AskSpec(Message, frozen=True, tag="ask-spec"):

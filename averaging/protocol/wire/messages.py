@@ -107,6 +107,7 @@ class Taken(Message, frozen=True, tag="taken"):
     dataset: Name
     number: Annotated[int, Meta(ge=0, le=MAX_PASSES)]
     blocks: Annotated[bytes, Meta(max_length=MAX_BLOCKS // 8)]
+    family: Name = ""  # the same for peers that have given this data other seeds
 
 
 class Hubs(Message, frozen=True, tag="hubs"):

@@ -81,7 +81,7 @@ def test_a_peer_that_flushes_early_steps_with_all_the_scheduled_options(run, cap
     for step in range(10):
         reference.step(torch.cat([batch(rank, step) for rank in ([0, 1] if step < 3 else [1])]))
     assert_one_model(trainees, reference)
-    assert trainees[0].scheduler.last_epoch == (10 if is_given else 3) and "drifted" not in caplog.text
+    assert trainees[0].scheduler.last_epoch == 10 and "drifted" not in caplog.text
 
 
 def test_accelerate_s_wrappers_follow_swarm_steps(run):
@@ -122,15 +122,17 @@ def test_a_loop_that_says_where_the_schedule_is_keeps_it(run):
     assert scheduler.T_cur == 1.25
 
 
-def test_a_schedule_that_cannot_follow_swarm_steps_is_named(run, caplog):
-    by_epoch, left_out = Trainee(), Trainee(scheduler=decaying)
-    scheduler = decaying(by_epoch.optimizer)
-    with run.attach(by_epoch.optimizer, SyncGradients(target_batch_size=2), scheduler=scheduler):
-        by_epoch.train(range(4))
-        scheduler.step()
-    assert "only now and then" in caplog.text
+def test_a_schedule_by_epoch_is_refused_if_it_is_passed_to_follow_swarm_steps_and_works_if_it_is_not(run):
+    passed, left_out = Trainee(), Trainee()
+    schedulers = [decaying(each.optimizer) for each in (passed, left_out)]
+    with run.attach(passed.optimizer, SyncGradients(target_batch_size=2), scheduler=schedulers[0]):
+        passed.train(range(5))
+        with pytest.raises(ValueError, match=r"only now and then.*Leave out scheduler="):
+            schedulers[0].step()
     run.attach(left_out.optimizer, SyncGradients(target_batch_size=2))
-    assert "pass it as scheduler=" in caplog.text
+    for _ in range(3):
+        left_out.train(range(5)), schedulers[1].step()
+    assert rates(left_out) == pytest.approx([0.02 * 0.9**3])
 
 
 def test_the_scheduler_and_the_optimizer_stay_ordinary_objects(run):

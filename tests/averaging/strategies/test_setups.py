@@ -118,8 +118,9 @@ def test_sparse_gradients_are_refused_where_they_would_be_averaged(run):
     optimizer = torch.optim.SGD(table.parameters(), 0.1)
     with pytest.raises(TypeError, match=r"0\.weight has sparse gradients.*LocalSGD"):
         run.attach(optimizer, SyncGradients(), model=table)
+    optimizer = torch.optim.SGD([bare := torch.zeros(8, 4, requires_grad=True)], 0.1)
     run.attach(optimizer, SyncGradients(target_batch_size=2))
-    table(torch.tensor([1])).sum().backward()
+    nn.functional.embedding(torch.tensor([1]), bare, sparse=True).sum().backward()
     with pytest.raises(TypeError, match=r"parameter 0\.grad is sparse"):
         optimizer.step()
 
