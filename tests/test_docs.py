@@ -3,6 +3,8 @@ import inspect
 import os
 import re
 import shlex
+import threading
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -21,6 +23,7 @@ from tests.helpers import output_of, small_model, start_script, together
 ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = ROOT / "docs/examples/language_model.py"
 SEVERAL_GPUS = ROOT / "docs/examples/several_gpus.py"
+NANO_GPT = ROOT / "docs/examples/nano_gpt.py"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -50,7 +53,9 @@ def on_two_threads(example):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    "example", sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS}), ids=lambda path: path.stem
+    "example",
+    sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS, NANO_GPT}),
+    ids=lambda path: path.stem,
 )
 def test_each_example_learns_and_ends_on_one_model(swarm, example, monkeypatch):
     monkeypatch.setenv("PEERMEAN_INITIAL_PEERS", swarm.initial_peers[0])
@@ -60,6 +65,33 @@ def test_each_example_learns_and_ends_on_one_model(swarm, example, monkeypatch):
         printed = on_two_threads(example)
     before, after = re.fullmatch(r"loss (\S+) -> (\S+), weights \S+", printed).groups()
     assert float(after) < 0.8 * float(before)
+
+
+@pytest.mark.simulated
+def test_the_nano_gpt_script_needs_two_lines_and_keeps_a_late_joiner_on_the_schedule(swarm, monkeypatch):
+    monkeypatch.setenv("PEERMEAN_INITIAL_PEERS", swarm.initial_peers[0])
+    source = NANO_GPT.read_text().replace(", min_peers=2", "")
+    alone = re.sub(r"averager = .*\n", "", source).replace("averager.range", "range")
+    timed = source.replace("    optimizer.step()", "    optimizer.step(), on_step(step, optimizer)")
+    rates, is_late = {}, threading.Event()
+
+    def run(script, on_step=None):
+        exec(script, names := {"print": (lines := []).append, "on_step": on_step})
+        if "averager" in names:
+            names["averager"].shutdown()
+        return lines[-1], names["rate_at"]
+
+    def first():
+        return run(timed, lambda step, _: (time.sleep(1), step == 20 and is_late.set()))
+
+    def late():
+        is_late.wait()
+        return run(timed, lambda step, optimizer: rates.update({step: optimizer.param_groups[0]["lr"]}))
+
+    assert run(alone)[0] == run(source)[0]
+    (printed, rate_at), (same, _) = together(lambda each: each(), [first, late])
+    assert printed == same and 20 < min(rates) < 40 and rates == {step: rate_at(step) for step in range(min(rates), 60)}
+    assert float(printed.split()[3][:-1]) < 0.6 * float(printed.split()[1])
 
 
 @pytest.mark.thorough
@@ -116,7 +148,7 @@ def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
             names["averager"] = stack.enter_context(
                 averaging.attach(names["optimizer"], run="p", strategy=averaging.LocalSGD(1))
             )
-        exec(block.replace("< 100_000", "< 100"), names)  # tests/public_runs has the organiser stop that run
+        exec(block.replace("(100_000)", "(100)"), names)  # tests/public_runs has the organiser stop that run
         for name in ("node", "averager"):
             if name in names:
                 stack.callback(names[name].shutdown)
@@ -127,7 +159,7 @@ def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
 @pytest.mark.parametrize("block", list(blocks("sh")))
 def test_each_shell_block_names_real_commands_and_options(block):
     for line in block.splitlines():
-        program, *words = shlex.split(line, comments=True)
+        program, *words = shlex.split(re.sub(r"^PEERMEAN_\w+=\S+ ", "", line), comments=True)
         if program == "peermean":
             assert main.commands[words[0]].make_context(words[0], words[1:]).params
         else:

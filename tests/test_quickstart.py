@@ -69,7 +69,8 @@ def test_a_newcomer_installs_it_and_follows_both_pages(shell, tmp_path):
     (printed,) = {line[4:] for line in output_of(shell(launch)).splitlines()}
     assert printed.startswith("2 peers") and float(printed.split()[-1]) < 0.01
 
-    node, doctor, trainer = commands("docs/quickstart.md")
+    *_, node, doctor, trainer = commands("docs/quickstart.md")  # tests/open_swarms has its start, on two hosts
+    doctor, trainer = (line.removeprefix("PEERMEAN_ACCESS_KEY=KEY ") for line in (doctor, trainer))
     port = free_port()
     node = shell(node.replace("0.0.0.0", "127.0.0.1").replace("31337", "0").replace("8080", port))
     address = node.stdout.readline().strip()

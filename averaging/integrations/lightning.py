@@ -33,6 +33,8 @@ class PeermeanCallback(AttachingCallback, Callback):
         self._group: dict[str, Any] = {}
         self._uncounted = 0  # samples since the last step, in batches that had no backward pass of Lightning's
         self._planned_steps = float("inf")
+        self._steps = 0  # the run's, after the last batch
+        self._is_late = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -55,7 +57,7 @@ class PeermeanCallback(AttachingCallback, Callback):
         if self._saved:
             options |= {"resume": self._saved, "trained_steps": None}
         elif trainer.global_step and "resume" not in options:  # from a checkpoint that was saved without us
-            options.setdefault("trained_steps", trainer.global_step)
+            options.setdefault("trained_steps", trainer.global_step // len(trainer.optimizers))
         token = companions.set(_weight_averages(trainer))
         try:
             self.averager = self._cleanup.enter_context(attach(trainer.optimizers, strategy=strategy, **options))
@@ -66,6 +68,9 @@ class PeermeanCallback(AttachingCallback, Callback):
         self._cleanup.callback(override(trainer.strategy, "on_train_end", functools.partial(self._end, trainer)))
         self._saved = None
         self._needs_flush = True
+        self._steps = self.averager.steps
+        self._is_late = False
+        self._skip(trainer, max(0, self._steps - trainer.global_step // len(trainer.optimizers)))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._order.warn_if_shared()
@@ -96,7 +101,10 @@ class PeermeanCallback(AttachingCallback, Callback):
         steps = self.averager.steps
         if self._strategy.accumulates():
             _set_global_step(trainer, steps)
-        if steps > trainer.global_step and steps >= self._planned_steps > 0:
+        elif steps - self._steps not in (0, 1):
+            self._skip(trainer, steps - self._steps - 1)
+        self._steps = steps
+        if self._is_late and steps >= self._planned_steps > 0:
             trainer.should_stop = True  # a late peer ends with the others, and not past its schedule
         if _is_ending(trainer):
             self._flush()
@@ -119,6 +127,11 @@ class PeermeanCallback(AttachingCallback, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
+
+    def _skip(self, trainer: Trainer, steps: int) -> None:
+        """So that what the module computes from `global_step`, such as a warm-up, follows the run."""
+        self._is_late |= steps > 0
+        _set_global_step(trainer, max(0, trainer.global_step + steps * len(trainer.optimizers)))
 
     def _save(self, trainer: Trainer, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if _is_ending(trainer):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import convert
 from msgspec.structs import replace
 
 from averaging.protocol.run.positions import Position
@@ -21,7 +22,7 @@ from averaging.training import saved_state
 from averaging.training.saved_state import Unsent
 from averaging.training.worker import Worker
 from averaging.transfer import shelf, stored
-from averaging.transfer.state import State, as_value_error
+from averaging.transfer.state import LooseState, State, as_value_error
 from averaging.transfer.weights import Weights
 
 _LACKS_BULK = "lacks_bulk"
@@ -141,5 +142,7 @@ def _with_own_optimizer(weights: Weights, worker: Worker) -> State:
     state = saved_state.export(worker, Progress(position, steps=weights.step, order=weights.order), weights.run)
     groups = weights.schedule.get("groups", state.optimizer.groups)
     optimizer = replace(state.optimizer, tensors=[tensors[name] for name in own], state={}, groups=groups)
+    if "loose" in weights.schedule:
+        optimizer = replace(optimizer, loose=convert(weights.schedule["loose"], LooseState))
     schedule = state.schedule | {key: weights.schedule[key] for key in ("scheduler", "pace") if key in weights.schedule}
     return replace(state, optimizer=optimizer, schedule=schedule, script=weights.schedule.get("script"))

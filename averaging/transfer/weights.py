@@ -1,8 +1,10 @@
 """A run's weights and their place in it, as a safetensors file."""
 
+import base64
 import contextlib
 import dataclasses
 import json
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ class Weights:
     step: int
     position: Position
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    schedule: dict[str, Any] = field(default_factory=dict)  # the optimizer's groups, and the scheduler's state
+    schedule: dict[str, Any] = field(default_factory=dict)  # the optimizer's groups, the scheduler, and the loose state
     order: Order = NO_ORDER  # in force, which proves a rollback
 
     @classmethod
@@ -40,9 +42,9 @@ class Weights:
                 raise ValueError(f"it has format version {printable(metadata['peermean_version'])}. Upgrade peermean")
             step = int(metadata["step"])
             place = progress_in(json.loads(metadata["place"])) if "place" in metadata else Progress(unplaced(step))
-            schedule = trees.unpack(bytes.fromhex(metadata["schedule"])) if "schedule" in metadata else {}
+            schedule = _schedule_in(metadata)
             return cls(metadata["run"], step, place.position, schedule=schedule, order=place.order)
-        except (OSError, safetensors.SafetensorError) as error:
+        except (OSError, zlib.error, safetensors.SafetensorError) as error:
             raise ValueError(f"it cannot be read ({printable(error)})") from error
         except KeyError:
             raise ValueError(
@@ -72,8 +74,7 @@ class Weights:
     def save(self, path: Path) -> None:
         metadata = {"format": "pt", "peermean_version": FORMAT_VERSION, "run": self.run, "step": str(self.step)}
         metadata["place"] = json.dumps(progress_entries(Progress(self.position, order=self.order)))
-        with contextlib.suppress(TypeError):  # a schedule that holds tensors is left out
-            metadata["schedule"] = trees.pack(self.schedule).hex()
+        metadata |= _entries_for(self.schedule)
         metadata["checksum"] = self.checksum(metadata)
         try:
             with files.replacing(path.resolve()) as draft:
@@ -83,6 +84,23 @@ class Weights:
                     draft.chmod(mode)
         except safetensors.SafetensorError as error:
             raise OSError(printable(error)) from error
+
+
+def _entries_for(schedule: dict[str, Any]) -> dict[str, str]:
+    """Its tensors go into the header, so that the file's own are those of the model's `state_dict`."""
+    tensors: list[torch.Tensor] = []
+    entries = {"schedule": trees.pack(schedule, tensors).hex()}
+    if tensors:
+        raw = safetensors.torch.save({str(place): each.contiguous().clone() for place, each in enumerate(tensors)})
+        entries["schedule_tensors"] = base64.b64encode(zlib.compress(raw)).decode()
+    return entries
+
+
+def _schedule_in(metadata: dict[str, str]) -> dict[str, Any]:
+    packed = metadata.get("schedule_tensors")
+    named = safetensors.torch.load(zlib.decompress(base64.b64decode(packed))) if packed else {}
+    tensors = [named[key] for key in sorted(named, key=int)]
+    return dict(trees.unpack(bytes.fromhex(metadata["schedule"]), tensors)) if "schedule" in metadata else {}
 
 
 def _metadata_of(path: Path) -> dict[str, str]:

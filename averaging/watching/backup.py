@@ -8,7 +8,9 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
 
 from averaging.limits import KEPT_CHECKPOINTS
@@ -19,9 +21,12 @@ from averaging.transfer import shelf
 from averaging.transfer.archive import label_of
 from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
 from averaging.transfer.image import Contents
+from averaging.transfer.state import LooseState
 from averaging.transfer.stored import StoredImage
 from averaging.transfer.weights import Weights, unplaced
 from peers import files
+
+LOOSE_BYTES = 48 << 20  # in base 64 they fit the header of a safetensors file, which has at most 100 MB
 
 
 async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes: int) -> Weights:
@@ -56,8 +61,19 @@ def _weights_in(state: Contents, run: str, reported_step: int) -> Weights:
     place = Progress(unplaced(step))
     with contextlib.suppress(ValueError):  # hivemind's classes keep no history
         place = progress_in(metadata)
-    schedule = {key: metadata[key] for key in ("groups", "scheduler", "pace") if key in metadata}
+    schedule = {key: metadata[key] for key in ("groups", "scheduler", "pace", "script") if key in metadata}
+    with contextlib.suppress(msgspec.ValidationError):
+        schedule["loose"] = _smallest_of(msgspec.convert(metadata.get("loose"), LooseState))
     return Weights(run, step, place.position, _named(state), schedule, place.order)
+
+
+def _smallest_of(loose: LooseState) -> dict[str, Any]:
+    """Large buffers that are not persistent are masks and caches, which every peer makes alike."""
+    tensors = [pair for pair in loose.tensors.items() if isinstance(pair[1], torch.Tensor) and not pair[1].is_meta]
+    tensors.sort(key=lambda pair: pair[1].nbytes)
+    totals = itertools.accumulate(each.nbytes for _, each in tensors)
+    kept = dict(pair for pair, total in zip(tensors, totals, strict=True) if total <= LOOSE_BYTES)
+    return {"tensors": kept, "extras": loose.extras}
 
 
 def kept_in(path: Path) -> Weights | None:

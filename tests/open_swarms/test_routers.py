@@ -14,13 +14,14 @@ pytestmark = [
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
+    monkeypatch.setenv("PEERMEAN_OPEN", "1")
     with network.Internet() as world:
         yield world
 
 
 def start_node(hosts, host, *arguments):
-    command = host.command(str(COMMAND), "node", "--host", host.address, *arguments)
+    command = host.command(str(COMMAND), "node", "--host", host.address, "--open", *arguments)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     hosts.callback(process.wait), hosts.callback(process.kill)
     return process, process.stdout.readline().strip()

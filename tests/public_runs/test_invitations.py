@@ -1,6 +1,8 @@
 import json
 import stat
 import textwrap
+import time
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -61,7 +63,16 @@ def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited
             AveragingError, match="cannot join the run: the organiser has revoked the invitation of EVE"
         ):
             public.join("", SyncGradients(), access_key=away)
-        assert roster_of(public.join("Eve", SyncGradients()).handle).keepers()
+        (again := tmp_path / "eve.invite").write_text(public.command("invite", "--name", "Eve").stdout)
+        assert roster_of(public.join("", SyncGradients(), access_key=again).handle).keepers()
+
+
+def test_a_revocation_ends_an_invitation_from_a_clock_that_runs_ahead(public):
+    with mock.patch.object(time, "time_ns", lambda: 1 << 62):
+        early = public.invite("Eve")
+    eve = public.join("", SyncGradients(), access_key=early)
+    public.command("revoke", "Eve")
+    assert "revoked the invitation of Eve" in failure_of(eve)
 
 
 def test_a_peer_is_out_once_its_invitation_expires(public, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
+from averaging import AveragingError, DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.protocol.round import audit
 from averaging.protocol.run.news import StateInstalled
 from averaging.rounds.audit.auditor import Auditor
@@ -20,6 +20,7 @@ from tests.helpers import (
     random,
     roster_of,
     together,
+    wait_for_company,
     wait_for_links,
 )
 
@@ -76,6 +77,20 @@ def test_a_false_mean_is_never_applied_and_its_reducer_is_named_and_left_out(pub
     for step in range(2):
         reference.step(torch.cat([batch(each.rank, step) for each in honest]))
     assert_one_model(honest, None if options else reference)
+
+
+def test_a_liar_stays_out_under_a_new_peer_id_after_everyone_has_restarted(public, tmp_path, monkeypatch):
+    options = {"min_matchmaking_time": 10, "min_peers": 2}
+    keys = [public.invite(name) for name in NAMES[:3]]
+    team = [public.join("", SyncGradients(), 0, Trainee(**WIDE), access_key=key, **options) for key in keys]
+    wait_for_company([each.handle for each in team])
+    public.swarm.corrupt(team[2].handle.node)
+    train_beside(team[2:], team[:2], [0])
+    [each.handle.shutdown() for each in team], public.serve(assists=False)
+    assert public.join("", SyncGradients(), 0, Trainee(**WIDE), access_key=keys[0]).handle.steps == 0
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "the liar's machine"))
+    with pytest.raises(AveragingError, match="has sent a false mean"):
+        public.join("", SyncGradients(), 0, Trainee(**WIDE), access_key=keys[2])
 
 
 @pytest.mark.parametrize(("factor", "spot_checks"), [(1.001, 1 << 60), (1 + 1e-9, 1)], ids=["sketch", "spot check"])

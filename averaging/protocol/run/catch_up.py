@@ -195,12 +195,18 @@ class CatchUp:
         return self._known.progress.position
 
     def _pass_over_unlike_peers(self) -> Procedure[None]:
-        """They began at the same moment or out of sight, so neither side was refused."""
-        for peer, difference in self._others.unlike(self._known.rules.settings).items():
+        """They began at the same moment or out of sight, so neither side was refused. The one behind is, now."""
+        rules, latest = self._known.rules, self._others.latest
+        unlike = self._others.unlike(rules.settings)
+        rivals = [latest[peer].position for peer in unlike if not latest[peer].is_loading]
+        is_outweighed = len(unlike) == len(latest) and any(each.steps > self._own.steps for each in rivals)
+        if is_outweighed and (rules.is_volunteer or not rules.has_organiser):
+            raise SchemaMismatchError(f"This peer cannot stay in the run: {next(iter(unlike.values()))}.")
+        for peer, difference in unlike.items():
             status = self._others.latest.get(peer)
             if status and not status.is_loading and peer not in self._others.unfit:
                 self._others.unfit.add(peer)
-                yield actions.Warn(f"This peer trains apart from another: {difference}. Give both the same.")
+                yield actions.Warn(f"This peer goes on without another: {difference}. Give both the same.")
 
     def _time_limit(self) -> float:
         timeout = self._known.rules.timeout

@@ -277,3 +277,49 @@ def test_the_choice_to_share_the_state_outlasts_loading_one(run, allowed):
     assert script.opt.state_averager.allow_state_sharing is allowed
     script.opt.state_averager.local_epoch = 5
     assert script.opt.state_averager.allow_state_sharing is allowed
+
+
+@pytest.mark.parametrize("options", [{}, {"offload_optimizer": False}, {"use_local_updates": True}], ids=str)
+def test_a_rate_that_is_set_on_param_groups_takes_effect(run, options):
+    script = Script(run, scheduler=None, optimizer=lambda weights: torch.optim.SGD(weights, 0.01), **options)
+    script.opt.param_groups[0]["lr"] = 0.3
+    script.train(range(2))
+    reference = Trainee(optimizer=lambda weights: torch.optim.SGD(weights, 0.3))
+    reference.train(range(2)) if "use_local_updates" in options else reference.step(
+        torch.cat([batch(0, 0), batch(0, 1)])
+    )
+    torch.testing.assert_close(script.weights, reference.weights)
+
+
+def test_clipping_in_the_loop_applies_to_the_epoch_s_mean(run):
+    script, reference = Script(run, optimizer=momentum_sgd), Trainee(optimizer=momentum_sgd)
+    for step in range(2):
+        script.loss(batch(0, step)).backward()
+        torch.nn.utils.clip_grad_norm_(script.weights, 0.1)
+        script.opt.step(), script.opt.zero_grad()
+    reference.loss(torch.cat([batch(0, 0), batch(0, 1)])).backward()
+    torch.nn.utils.clip_grad_norm_(reference.weights, 0.1), reference.optimizer.step()
+    torch.testing.assert_close(script.weights, reference.weights)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"grad_averager_factory": dict}, "grad_averager_factory cannot be honoured"),
+        ({"averager_opts": {"averaging_alpha": 0.5}}, "would not hold one model"),
+        ({"averager_opts": {"acces_key": "typo"}}, "has 'acces_key'"),
+    ],
+)
+def test_an_argument_that_would_change_the_result_and_cannot_is_refused(run, options, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        Script(run, **options)
+
+
+def test_its_parts_live_as_long_as_it_does_and_say_what_they_lack(run):
+    opt = Script(run, averager_opts={"request_timeout": 1}).opt
+    parts = [opt, opt.tracker, opt.state_averager, opt.grad_averager]
+    assert [each.is_alive() for each in parts] == [True] * 4
+    with pytest.raises(AttributeError, match="drives hivemind's rounds by hand"):
+        opt.grad_averager.schedule_step()
+    opt.shutdown()
+    assert [each.is_alive() for each in parts] == [False] * 4

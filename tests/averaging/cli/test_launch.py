@@ -91,6 +91,16 @@ def test_a_killed_launcher_takes_its_trainers_and_what_they_started_with_it(scri
     eventually(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.parametrize(("visible", "seen"), [("-1", "-1"), ("", ""), ("3,-1,4", "3")])
+def test_only_what_cuda_takes_for_a_gpu_is_dealt_out(script, shared_swarm, visible, seen):
+    path = script("""
+        print(repr(os.environ["CUDA_VISIBLE_DEVICES"]))
+    """)
+    many = "--peers" if seen == "3" else "--ranks"
+    result = invoke("launch", many, 2, "--join", shared_swarm.initial_peers[0], path, CUDA_VISIBLE_DEVICES=visible)
+    assert [line.split()[1] for line in result.stdout.splitlines()] == [repr(seen)] * 2
+
+
 def test_the_ranks_of_a_peer_share_its_gpus_and_restart_together(script, shared_swarm):
     path = script("""
         names = "PEERMEAN_RESTARTS", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"

@@ -3,11 +3,12 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins.precision import MixedPrecision
 
 from averaging import DiLoCo, SyncGradients
 from averaging.integrations.lightning import PeermeanCallback
+from averaging.roles.helper import Helper
 from tests.helpers import all_same, random, small_model, together
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -18,11 +19,13 @@ ROWS = random(64, 6, seed=0)
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.norms, self.seen = small_model(0), [], []
+        self.net, self.norms, self.seen, self.losses = small_model(0), [], [], []
 
     def loss(self, rows):
         self.seen += rows[:, 0].tolist()
-        return (self.net(rows) - 1).square().mean()
+        loss = (self.net(rows) - 1).square().mean()
+        self.losses.append(loss.item()), self.log("seen", float(len(self.seen)))
+        return loss
 
     def training_step(self, rows):
         return self.loss(rows)
@@ -70,7 +73,8 @@ def test_hooks_and_clipping_see_unscaled_gradients(callback, clipping):
     def half():
         return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))]}
 
-    module, reference = fit(callback(SyncGradients()), **half(), **clipping), fit(**half(), **clipping)
+    module, reference = fit(ours := callback(SyncGradients()), **half(), **clipping), fit(**half(), **clipping)
+    assert ours.averager.last_round.metrics["loss"] == pytest.approx(reference.losses[-1])
     assert module.norms == pytest.approx(reference.norms)
     assert_alike(module, reference)
 
@@ -89,6 +93,56 @@ def test_the_last_checkpoint_holds_the_final_model(callback, tmp_path, end):
     saver = ModelCheckpoint(tmp_path)
     module = fit(callback(DiLoCo(3)), saver, enable_checkpointing=True, **end)
     assert all_same([torch.load(saver.best_model_path, weights_only=False)["state_dict"].values(), module.parameters()])
+
+
+def test_after_early_stopping_the_last_checkpoint_holds_the_final_model(callback, tmp_path):
+    savers = [EarlyStopping("seen", patience=1), ModelCheckpoint(tmp_path, save_last=True)]
+    module = fit(callback(DiLoCo(5)), *savers, enable_checkpointing=True, max_steps=100)
+    assert len(module.losses) == 32
+    assert all_same(
+        [torch.load(tmp_path / "last.ckpt", weights_only=False)["state_dict"].values(), module.parameters()]
+    )
+
+
+class TwoOptimizers(ByHand):
+    def training_step(self, rows):
+        self.zero_grad(), self.manual_backward(self.loss(rows))
+        [each.step() for each in [*self.optimizers(), *self.lr_schedulers()]]
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(self.net[0].parameters(), 0.1), torch.optim.Adam(self.net[2].parameters(), 0.1)]
+        return optimizers, [
+            torch.optim.lr_scheduler.ExponentialLR(*each) for each in zip(optimizers, (0.9, 0.5), strict=True)
+        ]
+
+
+class WarmingUp(Module):
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] = 0.001 * (1 + self.global_step)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("kind", "optimizers"), [(TwoOptimizers, 2), (WarmingUp, 1)])
+def test_a_late_peer_goes_on_at_the_run_s_global_step_and_rates(
+    callback, shared_swarm, run, tmp_path, kind, optimizers
+):
+    with Helper(shared_swarm.nodes[-1], run.prefix, None, assists=False, keep_dir=tmp_path):
+        fit(callback(SyncGradients()), kind=kind, max_steps=16 * optimizers)
+        late = fit(callback(SyncGradients()), kind=kind, max_steps=20 * optimizers)
+    assert len(late.losses) == 4
+    assert_alike(late, fit(kind=kind, max_steps=20 * optimizers))
+
+
+def test_peers_end_on_one_weight_average(callback):
+    def train(rank):
+        averaging = StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=1, device="cpu")
+        loader = torch.utils.data.DataLoader(ROWS[32 * rank :][:32], 8)
+        return fit(callbacks[rank], averaging, kind=WarmingUp, loader=loader, max_epochs=3, max_steps=-1).parameters()
+
+    callbacks = [callback(DiLoCo(3), min_peers=2, target_group_size=2) for _ in range(2)]
+    assert all_same(together(train, [0, 1]))
 
 
 def shuffling(workers=0):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import uuid
 
@@ -19,7 +18,7 @@ from averaging import DiLoCo, LocalSGD, NoGroupError, SparseLoCo, SyncGradients,
 from averaging.strategies import Payload, Strategy
 from peers import Node
 from tests.averaging.ranks.machine import Rank, context, machine
-from tests.averaging.strategies.trainee import Trainee, batch, decaying, through_a_file
+from tests.averaging.strategies.trainee import Trainee, batch, decaying, momentum_sgd, through_a_file
 from tests.conftest import Run
 from tests.helpers import PATIENCE, all_same, eventually, history_of, small_model, together, train_step
 
@@ -292,14 +291,42 @@ def refusals(where):
         for _ in range(2):
             with pytest.raises(NoGroupError, match="needs 2 members"):
                 train_step(wrapped, optimizer, seed=dist.get_rank())
-    warnings = []
-    logging.getLogger("averaging").addHandler(handler := logging.Handler())
-    handler.emit = lambda record: warnings.append(record.getMessage())
-    if dist.get_rank() == 0:
-        attach(optimizer, strategy=SyncGradients(), **where).shutdown()
-    return warnings
+    with pytest.raises(ValueError, match=r"Call attach on every rank, with process_group="):
+        attach(optimizer, strategy=SyncGradients(), **where)
+    from torchao.optim import AdamW8bit
+
+    with pytest.raises(TypeError, match="AdamW8bit quantises each shard"):
+        Rank("fsdp", 0, optimizer=AdamW8bit).attach(where, SyncGradients())
+    return True
 
 
-def test_what_would_train_wrongly_is_refused_or_warned_of_on_every_rank(where):
+def test_what_would_train_wrongly_is_refused_on_every_rank(where):
     with machine(2, refusals, where) as results:
-        assert "process_group=" in " ".join(results()[0])
+        assert results() == [True, True]
+
+
+def clip_in_the_loop(trainee, steps, part):
+    for step in steps:
+        trainee.optimizer.param_groups[0]["lr"] = 0.05 / (1 + step)
+        trainee.optimizer.zero_grad()
+        trainee.loss(part(step)).backward()
+        nn.utils.clip_grad_norm_(trainee.model.parameters(), 0.1)
+        trainee.optimizer.step()
+    return trainee.weights
+
+
+def ordinary_script(layout, where):
+    rank = Rank(layout, 1, optimizer=momentum_sgd).attach(where, SyncGradients(), model=None, min_peers=2)
+    return clip_in_the_loop(rank, rank.handle.range(4), lambda step: batch(1, step).chunk(2)[dist.get_rank()])
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_ranks_that_clip_and_set_their_rate_in_a_range_equal_one_process(run, where, layout):
+    run.prefix = where["run"]
+    with machine(2, ordinary_script, layout, where) as results:
+        plain = Trainee(optimizer=momentum_sgd).attach(run, SyncGradients(), min_peers=2)
+        ends = [clip_in_the_loop(plain, plain.handle.range(4), lambda step: batch(0, step)), *results()]
+    pooled = Trainee(optimizer=momentum_sgd)
+    clip_in_the_loop(pooled, range(4), lambda step: torch.cat([batch(0, step), batch(1, step)]))
+    assert all_same(ends)
+    torch.testing.assert_close(ends[0], pooled.weights, rtol=0, atol=1e-9)

@@ -23,7 +23,7 @@ from tests.averaging.strategies.trainee import (
     through_a_file,
 )
 from tests.conftest import Run
-from tests.helpers import all_same, eventually, history_of, random, small_model, together, wait_for_links
+from tests.helpers import all_same, eventually, history_of, random, small_model, together
 
 pytestmark = pytest.mark.simulated
 
@@ -97,19 +97,22 @@ def test_a_newcomer_with_another_setting_is_refused(run, name, value):
         Trainee().attach(run, SyncGradients(), **{name: value})
 
 
-def test_peers_with_other_settings_that_meet_later_are_told_and_keep_their_models(swarm, caplog):
+def test_of_two_peers_with_other_settings_that_meet_later_the_one_behind_is_refused(swarm, caplog):
     nodes = [swarm.add_node(), swarm.add_node()]
     swarm.partition([nodes[1]])
     with Run(nodes) as run:
         options = {"min_matchmaking_time": 0.1}
         trainees = [Trainee(0).attach(run, SyncGradients(), **options)]
         trainees.append(Trainee(1).attach(run, SyncGradients(), aggregator="clip", **options))
+        trainees[0].train(range(3)), trainees[1].train(range(1))
         swarm.heal()
-        wait_for_links([each.handle for each in trainees])
-        together(lambda each: each.train(range(3)), trainees)
-    assert caplog.text.count("trains apart from another: its aggregator is") == 2
-    for each in trainees:
-        (alone := Trainee(each.rank)).train(range(3))
+        eventually(lambda: all(each.handle._trainer.historian.view.statuses for each in trainees))
+        trainees[0].train([3])
+        with pytest.raises(SchemaMismatchError, match="cannot stay in the run: its aggregator is clip"):
+            trainees[1].train([1])
+    assert "goes on without another: its aggregator is mean" in caplog.text
+    for each, steps in zip(trainees, (4, 1), strict=True):
+        (alone := Trainee(each.rank)).train(range(steps))
         assert_one_model([each], alone)
 
 

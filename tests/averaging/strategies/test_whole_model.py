@@ -2,11 +2,13 @@
 
 import pytest
 import pytorch_optimizer
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
+from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee, adam, assert_one_model, batch, finish, through_a_file
 from tests.helpers import all_same, copies, random, small_model, together, wait_for_links
 
@@ -73,6 +75,20 @@ def test_a_joiner_and_a_resumed_peer_compute_the_donor_s_function(run, strategy,
         donor.handle.shutdown()
     other = joined(run, trainee(1), strategy, resume=saved)
     assert all_same(map(outputs, [donor, other])) and len(other.model.cache) == 2
+
+
+def test_a_file_of_the_checkpoint_command_brings_the_function_back_and_takes_an_edited_rate(
+    run, shared_swarm, tmp_path
+):
+    donor = joined(run, trainee(0), SyncGradients())
+    donor.model.gain = 0.5
+    donor.train(range(2))
+    path = tmp_path / "model.safetensors"
+    assert not invoke("checkpoint", "--join", *shared_swarm.initial_peers, "--run", run.prefix, "-o", path).exit_code
+    donor.handle.shutdown()
+    assert safetensors.torch.load_file(path).keys() == donor.model.state_dict().keys() - {"_extra_state"}
+    other = joined(run, trainee(1, optimizer=lambda each: torch.optim.Adam(each, 0.5)), SyncGradients(), resume=path)
+    assert all_same(map(outputs, [donor, other])) and other.optimizer.param_groups[0]["lr"] == 0.5
 
 
 @each_kind
