@@ -15,6 +15,7 @@ import torch
 import averaging
 import peers
 from averaging.cli import main
+from averaging.roles.helper import Helper
 from averaging.testing import LocalSwarm
 from peers.admission import access
 from tests.averaging.cli.tools import invoke, start
@@ -89,7 +90,8 @@ def test_the_nano_gpt_script_needs_two_lines_and_keeps_a_late_joiner_on_the_sche
         return run(timed, lambda step, optimizer: rates.update({step: optimizer.param_groups[0]["lr"]}))
 
     assert run(alone)[0] == run(source)[0]
-    (printed, rate_at), (same, _) = together(lambda each: each(), [first, late])
+    with Helper(swarm.bootstrap, "nano", None):
+        (printed, rate_at), (same, _) = together(lambda each: each(), [first, late])
     assert printed == same and 20 < min(rates) < 40 and rates == {step: rate_at(step) for step in range(min(rates), 60)}
     assert float(printed.split()[3][:-1]) < 0.6 * float(printed.split()[1])
 

@@ -12,6 +12,7 @@ from averaging.limits import MAX_OPTIONS_BYTES
 from averaging.replica import portable
 
 LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")  # they suit one machine, not the run
+_ALWAYS_NUMBERS = ("lr", "weight_decay", "momentum", "dampening")
 
 Group = dict[str, Any]
 Numbers = list[dict[str, float | tuple[float, ...]]]  # by group
@@ -46,9 +47,9 @@ def set_options(optimizer: torch.optim.Optimizer, options: list[Group]) -> None:
 
 
 def set_option(group: Group, key: str, value: Any) -> None:
-    own = group.get(key)
-    if isinstance(own, torch.Tensor) and isinstance(value, float | int | torch.Tensor):
-        own.copy_(torch.as_tensor(value, dtype=own.dtype))  # a captured graph reads this very tensor
+    own: Any = group.get(key)
+    if _is_scalar(own) and (isinstance(value, float | int) or _is_scalar(value)):
+        own.fill_(float(value))  # a captured graph reads this very tensor
     elif isinstance(own, tuple) and isinstance(value, tuple) and len(own) == len(value):
         parts = dict(enumerate(own))
         for index, part in enumerate(value):
@@ -152,11 +153,11 @@ def _fits(own: float | tuple[float, ...], theirs: float | tuple[float, ...]) -> 
 
 
 def _number(key: object, value: object) -> float | tuple[float, ...] | None:
-    """Whole numbers are counters and sizes, except for a rate."""
+    """Whole numbers are counters and sizes, except for a rate or a decay that a script gives as 0 or 1."""
     if not isinstance(key, str) or key in LOCAL_OPTIONS:
         return None
     parts: Any = value if isinstance(value, tuple | list) else [value]
-    if not any(isinstance(each, float | torch.Tensor) for each in parts) and key != "lr":
+    if not any(isinstance(each, float | torch.Tensor) for each in parts) and key not in _ALWAYS_NUMBERS:
         return None
     if not all(isinstance(each, float | int) or _is_scalar(each) for each in parts):
         return None

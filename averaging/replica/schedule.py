@@ -160,6 +160,7 @@ class Schedule:
     def before_step(self) -> None:
         if self._awaits_call:
             self._vote(-1)
+        self.skip(0)
         self._was_loaded = False
         self._drops_call = False
 

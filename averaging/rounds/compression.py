@@ -39,6 +39,10 @@ class Compression:
             self.references = {}
             self.mirrors = {}
         earlier = set(self._homes.values())
+        if any(
+            slots[index].is_spare for index in layout.offsets
+        ):  # what is owed was measured from weights that are gone
+            self.residuals, self.debts, self._homes = {}, {}, {}
         for index, offset in layout.offsets.items():
             slot = slots[index]
             if index in layout.remembered:

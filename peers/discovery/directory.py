@@ -39,22 +39,22 @@ class Directory:
 
     The public page then has an entry for each under an alias, which tells a peer with the wrong key why it is alone.
 
-    :param is_founder: this peer has started the swarm, so everyone knows its id already.
+    :param is_known: this peer has started the swarm or is a server in it, so everyone knows its id already.
     """
 
-    def __init__(self, records: Records, me: str, run: str, key: RunKey | None, *, is_founder: bool = False) -> None:
+    def __init__(self, records: Records, me: str, run: str, key: RunKey | None, *, is_known: bool = False) -> None:
         self._records = records
         self._me = me
         self._run = run
         self._key = key
-        self._is_founder = is_founder
+        self._is_known = is_known
         self._public_page = f"peermean/{run}"
         self._page = f"peermean/{key.alias(self._public_page)}" if key else self._public_page
 
     async def publish(self, addresses: tuple[str, ...]) -> None:
         with _tolerated("publish to"):
             await self._records.publish(self._page, self._entry(self._me, addresses, addresses))
-            if self._key and self._is_founder:
+            if self._key and self._is_known:
                 await self._records.publish(self._public_page, self._entry(self._me, addresses, addresses))
             elif self._key:
                 alias = self._key.alias(self._me)

@@ -85,7 +85,8 @@ class Connector:
         self._profile = profile
         self._key = key
         self._cap = terms.cap
-        self._directory = Directory(records, self.me, run, key, is_founder=not network.settings.initial_peers)
+        is_known = profile.role in (Role.ASSISTANT, Role.KEEPER) or not network.settings.initial_peers
+        self._directory = Directory(records, self.me, run, key, is_known=is_known)
         self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()

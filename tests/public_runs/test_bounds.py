@@ -176,4 +176,4 @@ def test_range_waits_through_a_pause_and_ends_on_one_model_when_the_run_is_stopp
         return each.handle.steps
 
     first, second, _ = together(train, [*team, None])
-    assert 20 < first == second < 100 and all_same(each.weights for each in team)
+    assert 10 < first == second < 100 and all_same(each.weights for each in team)

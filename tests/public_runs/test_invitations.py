@@ -68,7 +68,7 @@ def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited
 
 
 def test_a_revocation_ends_an_invitation_from_a_clock_that_runs_ahead(public):
-    with mock.patch.object(time, "time_ns", lambda: 1 << 62):
+    with mock.patch.object(time, "time_ns", return_value=time.time_ns() + 7200 * 10**9):
         early = public.invite("Eve")
     eve = public.join("", SyncGradients(), access_key=early)
     public.command("revoke", "Eve")

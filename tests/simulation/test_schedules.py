@@ -2,6 +2,10 @@ import itertools
 
 import pytest
 
+from averaging.protocol.run import news
+from averaging.protocol.run.contact import Contact
+from averaging.protocol.run.positions import Position, Status
+from averaging.protocol.run.progress import Rules
 from tests.simulation.run import RUN_FAULTS, Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import AUX, CLIENT, FAULTS, NODE, World
@@ -25,7 +29,14 @@ def test_runs_never_seat_peers_that_differ_never_go_back_and_end_level():
 
 
 def test_peers_with_the_keeper_s_copy_wait_for_a_silent_member_that_may_be_ahead():
-    assert "no link to 1 of the last round's 1 voter(s)" in Run(696).run().transcript()
+    contact, kept = Contact("me", Rules()), Position(8.0, 2, b"kept", b"origin")
+    for peer, position in [("joiner", kept), ("ahead", Position(12.0, 3, b"later", b"origin"))]:
+        contact.on_news(news.Linked(peer, False, True, False, True))
+        contact.on_news(news.StatusHeard(peer, Status(position)))
+    contact.on_news(news.Unlinked("ahead"))
+    assert "no link to 1 of the last round's 1 voter(s), such as ahead" in contact.problem(contact.founders(kept))
+    contact.on_news(news.Gone("ahead"))
+    assert not contact.problem(contact.founders(kept))
 
 
 @pytest.mark.parametrize("kind", [World, Run])

@@ -141,7 +141,7 @@ def test_the_doctor_fails_a_dead_bootstrap():
     assert result.exit_code == 1 and verdicts(result) == {"daemon": "ok", "bootstrap": "FAIL"}
 
 
-def test_the_doctor_fails_a_wrong_clock_and_another_version(swarm):
+def test_the_doctor_warns_of_a_wrong_clock_and_fails_another_version(swarm):
     def be_odd(peer):
         handshake.PROTOCOL_VERSION = reach.PROTOCOL_VERSION = handshake.PROTOCOL_VERSION + 1
         reach.time = type("Clock", (), {"time": lambda: time.time() + 7200, "monotonic": time.monotonic})
@@ -149,10 +149,8 @@ def test_the_doctor_fails_a_wrong_clock_and_another_version(swarm):
         peer.receive()
 
     result = invoke("doctor", "--join", swarm.add_peer(be_odd).next_report())
-    assert result.exit_code == 1 and [name for name, verdict in verdicts(result).items() if verdict == "FAIL"] == [
-        "clock",
-        "version",
-    ]
+    found = verdicts(result)
+    assert (result.exit_code, found["clock"].lower(), found["version"]) == (1, "warn", "FAIL")
 
 
 def test_a_checkpoint_loads_into_the_model_and_a_failed_one_changes_nothing(swarm, tmp_path):

@@ -317,7 +317,7 @@ def clip_in_the_loop(trainee, steps, part):
 
 def ordinary_script(layout, where):
     rank = Rank(layout, 1, optimizer=momentum_sgd).attach(where, SyncGradients(), model=None, min_peers=2)
-    return clip_in_the_loop(rank, rank.handle.range(4), lambda step: batch(1, step).chunk(2)[dist.get_rank()])
+    return clip_in_the_loop(rank, rank.handle.range(4), lambda step: batch(1 + dist.get_rank(), step))
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
@@ -327,6 +327,6 @@ def test_ranks_that_clip_and_set_their_rate_in_a_range_equal_one_process(run, wh
         plain = Trainee(optimizer=momentum_sgd).attach(run, SyncGradients(), min_peers=2)
         ends = [clip_in_the_loop(plain, plain.handle.range(4), lambda step: batch(0, step)), *results()]
     pooled = Trainee(optimizer=momentum_sgd)
-    clip_in_the_loop(pooled, range(4), lambda step: torch.cat([batch(0, step), batch(1, step)]))
+    clip_in_the_loop(pooled, range(4), lambda step: torch.cat([batch(rank, step) for rank in range(3)]))
     assert all_same(ends)
     torch.testing.assert_close(ends[0], pooled.weights, rtol=0, atol=1e-9)

@@ -132,7 +132,7 @@ def test_a_schedule_by_epoch_is_refused_if_it_is_passed_to_follow_swarm_steps_an
     run.attach(left_out.optimizer, SyncGradients(target_batch_size=2))
     for _ in range(3):
         left_out.train(range(5)), schedulers[1].step()
-    assert rates(left_out) == pytest.approx([0.02 * 0.9**3])
+    assert rates(left_out)["lr"] == pytest.approx(0.02 * 0.9**3)
 
 
 def test_the_scheduler_and_the_optimizer_stay_ordinary_objects(run):

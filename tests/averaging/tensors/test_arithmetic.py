@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from averaging.protocol.wire.messages import Plan
 from averaging.rounds.aggregators import Aggregator
 from averaging.rounds.layout import Layout, Terms
 from averaging.tensors import trees
@@ -39,7 +40,7 @@ def test_chunks_cover_every_tensor_with_its_weighted_mean(kinds, weights, shares
     ]
     snapshots = [Snapshot(own, BufferPool()) for own in slots]
     layout = Layout(slots[0], Terms(weights, [pack_flags([each.active for each in own]) for own in slots], shares))
-    result, reducer = Buffer(layout.nbytes), Aggregator(layout)
+    result, reducer = Buffer(layout.nbytes), Aggregator(layout, Plan(bytes(16), ()))
     for chunk in layout.chunks:
         assert shares[chunk.reducer] and chunk.nbytes <= layout.chunk_bytes
         contributions = {rank: snapshots[rank].read(chunk.pieces) for rank in chunk.scales}
