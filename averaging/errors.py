@@ -23,6 +23,10 @@ class RoundInDoubtError(AveragingError):
     """This peer applied nothing, and could not learn whether the others applied the round."""
 
 
+class MissedRoundError(RoundInDoubtError):
+    """The round has committed, and this peer lacks its result. Its values may be in it."""
+
+
 class OriginError(AveragingError):
     """This peer has weights that the run did not come from, and neither may replace the other."""
 

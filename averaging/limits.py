@@ -2,7 +2,7 @@
 
 # Groups
 MAX_GROUP = 64  # where every member talks to every other, because messages grow with the square
-MAX_MEMBERS = 1024  # of a round through hubs. Its leader sends each of them a plan that lists them all.
+MAX_MEMBERS = 10_000  # of a round through hubs, which is the most that the simulator has run
 LEAST_HUBS = 8  # so that a round survives the loss of several
 MAX_HUBS = 32  # each is a link of every other peer
 BYTES_A_HUB = 64 << 10  # of the model. More hubs share the traffic, and a small model has none to share.
@@ -10,7 +10,7 @@ MAX_ASSISTANTS = 4  # in one group, besides its members: a few cover for each ot
 MAX_SEATS = MAX_MEMBERS + MAX_ASSISTANTS
 MAX_VOTERS = MAX_GROUP + MAX_ASSISTANTS
 MAX_BREAKS = 16  # that a position remembers. Each makes it beat the rounds that were given up there.
-MAX_LINKED_PEERS = 1088  # as many as a node has links
+MAX_LINKED_PEERS = 10_240  # as many as a node has links
 MAX_SHUNNED = 32  # the latest bans, which travel in every announcement
 
 # What one member says. A plan repeats it for every seat, and must still fit one message.
@@ -30,6 +30,9 @@ MAX_BALLOT = 1 << 32  # so that a peer cannot use up the numbers
 MAX_EARLY_BYTES = 128 << 20  # of chunks that come before their plan: several members' windows
 WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer, which keeps a fast link busy
 MAX_ASSISTED_BYTES = 16 << 30  # of tensors that an assistant lays out on a member's word
+MAX_PLAN_BYTES = 24 << 20  # of a large plan, packed or not
+THIN_WINDOW_BYTES = 512 << 10  # of a slow member's contributions that wait at one reducer, ahead of the others'
+RETAINED_BYTES = 256 << 20  # of contributions that a reducer keeps, so that it can take out a leaver's by itself
 MAX_TUPLE_DEPTH = 16  # each level is unpacked by a call of its own
 
 # A history
@@ -42,9 +45,9 @@ MAX_DOWNLOADS = 3  # in a row, before a peer that is still behind sits out
 MAX_FRUITLESS_FETCHES = 30  # in a row that gain nothing on the run, before a joiner sits out whatever its link
 MAX_CHECK_INTERVAL = 128  # rounds between two checks for drift, once it keeps coming back
 UNLIKE_CHECK_INTERVAL = 1024  # the same, where peers are known to round differently and each check costs a download
-STATUSES_A_SECOND = 32  # that a peer sends with no news in them, so a large swarm hears from each less often
+STATUSES_A_SECOND = 256  # with no news in them, between a peer and all its neighbours. A relay may carry them all.
 MAX_PEER_NAME = 64  # characters, of what a run calls a peer
-MAX_CREDITED = 2048  # names. The samples of any more are counted together.
+MAX_CREDITED = 32_768  # names. The samples of any more are counted together.
 MAX_LR_SCALE = 1000.0  # more is a typing mistake
 
 # Checks on members
@@ -67,7 +70,7 @@ MAX_STATE_CHUNKS = 1 << 19  # 128 GiB, whose hashes fit one message
 MAX_PIECES_AT_ONCE = 1024  # small tensors in one message
 LEAST_LOG_BYTES = 1 << 20  # of rounds that are kept for joiners, however small the model
 REPLAY_BYTES = 16 << 20  # of rounds in one answer, which the donor copies. One round always fits.
-REPLAY_PARTS = 20_000  # tensors that one answer names, which must fit its metadata
+REPLAY_PARTS = 50_000  # tensors and credited names that one answer names, which must fit its metadata
 MAX_TAIL_BYTES = 1 << 20  # of changed tensors that no round carries, because the others wait while they travel
 STATE_ALLOWANCE = 16  # by default, a download may be this many times our own tensors: any optimizer fits
 LEAST_STATE_LIMIT = 1 << 30  # for a peer whose own tensors say little about the state

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from averaging.objects import instances_of
 from averaging.replica.joint import members_of
 from averaging.replica.optimizer_state import holder_of_state
-from averaging.torch_glue.surroundings import instances_of
 
 _SUPPORTED = "Only DDP and FSDP2 (fully_shard) are supported."
 

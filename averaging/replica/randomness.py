@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from averaging.objects import instances_of
 from averaging.replica import portable
-from averaging.torch_glue.surroundings import instances_of
 
 MARK_BYTES = 4
 

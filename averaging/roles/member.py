@@ -29,6 +29,7 @@ from averaging.roles.gossip import Gossip
 from averaging.roles.reporter import Reporter
 from averaging.rounds.aggregators import aggregator_named
 from averaging.rounds.apply_queue import ApplyQueue, CommittedRound
+from averaging.rounds.arrears import Arrears
 from averaging.rounds.attempt import RoundSettings
 from averaging.rounds.compression import Compression
 from averaging.rounds.driver import Driver
@@ -266,6 +267,10 @@ class Session:
     @property
     def compression(self) -> Compression | None:
         return self._settings.compression
+
+    @property
+    def arrears(self) -> Arrears:
+        return self._settings.arrears
 
     @contextlib.contextmanager
     def replacing_state(self, compression: Compression | None = None) -> Iterator[None]:

@@ -4,22 +4,26 @@ import asyncio
 import functools
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from averaging.background import compute
 from averaging.limits import MAX_ASSISTED_BYTES
 from averaging.protocol.round import events
 from averaging.protocol.round.audit import audited_reducers
 from averaging.protocol.round.bans import Blame
+from averaging.protocol.round.division import AttemptError, Division
+from averaging.protocol.round.manifest import Tally
 from averaging.protocol.round.rates import lead_seconds, limiting_rate
+from averaging.protocol.round.roll import Roll
 from averaging.protocol.round.topology import ANY_SIZE, Topology
 from averaging.protocol.wire.audit_messages import AuditMessage, Held
 from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.rounds.aggregators import Aggregator
+from averaging.rounds.arrears import Arrears
 from averaging.rounds.audit.auditor import Auditor
 from averaging.rounds.audit.transcript import Transcript
 from averaging.rounds.coder import Coder
-from averaging.rounds.collective import AttemptError, Collective, Send
+from averaging.rounds.collective import Collective, Links, Mail, Workshop
 from averaging.rounds.compression import Compression
 from averaging.rounds.layout import Layout, Terms
 from averaging.tensors.average import Average
@@ -44,51 +48,71 @@ class RoundSettings:
     alpha: float = 1.0
     allreduce_timeout: float | None = None
     next_chunk_timeout: float | None = None
+    arrears: Arrears = field(default_factory=Arrears)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work:
     """What one round works on, in all its attempts."""
 
     snapshot: Snapshot
     pool: BufferPool
     records: bool = False  # keep the means as they travelled, for joiners
+    last_attempt: tuple[bytes, Layout] | None = None  # its id and layout, once values of it may have left
 
 
 class Attempt:
     """Every method runs on the event loop, but for `_prepare`."""
 
-    def __init__(self, me: str, plan: Plan, work: Work, settings: RoundSettings, send: Send) -> None:
+    def __init__(
+        self,
+        me: str,
+        plan: Plan,
+        work: Work,
+        settings: RoundSettings,
+        links: Links,
+        tell: Callable[[events.Event], None],
+    ) -> None:
+        """:param tell: lets the protocol know how it goes."""
         self.plan = plan
         self.weights = settings.aggregator.weights(plan)
         self._me = me
-        self._members = set(plan.peers)
-        self._seat_id = plan.peers.index(me)
+        self._seat_id = plan.seat_ids[me]
         self._work = work
         self._settings = settings
-        self._send = send
+        self._links = links
+        self._tell = tell
+        self._roll = Roll()
         self._collective: Collective | None = None
         self._auditor: Auditor | None = None
-        self._early: list[tuple[str, Contribution | Mean, memoryview]] = []  # until the collective exists
-        self._early_held: dict[str, Held] = {}  # all of the audit that can come before we hold our own means
+        self._is_being_audited = False
+        self._early: list[Mail] = []  # until the collective exists
+        self._held: dict[str, Held] = {}  # each member's latest, which is all of an audit that can come before ours
+        self._is_reopened = asyncio.Event()
 
     def on_message(self, peer: str, message: Data, payload: memoryview) -> None:
-        if peer not in self._members:
+        if (seat_id := self.plan.seat_ids.get(peer)) is None:
             return
         if isinstance(message, Contribution | Mean):
-            if self._collective:
-                self._collective.on_message(peer, message, payload)
-            else:
-                self._early.append((peer, message, payload))
-        elif self._auditor:
+            return self._post((seat_id, message, payload))
+        if isinstance(message, Held):
+            self._held[peer] = message
+        if self._auditor and peer in self._held and self._held[peer].dropped == self._auditor.dropped:
             self._auditor.on_message(peer, message, payload)
-        elif isinstance(message, Held):
-            self._early_held.setdefault(peer, message)
 
-    async def run(self, trusted: Collection[str], round_trip: float, tell: Callable[[events.Event], None]) -> None:
-        """Tell the protocol how it goes. With an audit it ends only by being cancelled, as other voters may still ask.
+    def on_roll(self, roll: Roll) -> None:
+        self._roll = roll
+        if self._collective and roll.is_confirmed and roll.dropped != self._collective.roll.dropped:
+            self._is_reopened.set()
+            if self._auditor:
+                self._auditor.stop()
+        self._post(roll)
+        asyncio.get_running_loop().call_soon(self._drop_those_who_cannot_be_audited)
 
-        :param trusted: the reducers whose shards need no audit.
+    async def run(self, is_trusted: Callable[[str], bool], round_trip: float) -> None:
+        """It ends only by a failure or by being cancelled, because until the decision the others may need more of it.
+
+        :param is_trusted: says whether a reducer's shard needs no audit.
         """
         round_id = self.plan.round_id
         stall_seconds = self._settings.next_chunk_timeout or ROUND_STALL_SECONDS
@@ -97,29 +121,75 @@ class Attempt:
             slot.nbytes for slot in slots if slot.kind is Kind.VALUE and not (slot.active or slot.is_spare)
         )
         try:
-            async with asyncio.timeout(self._settings.allreduce_timeout):
-                prepare = functools.partial(self._prepare, trusted)
-                transcript, aggregator = await compute(prepare, len(slots) * BYTES_PER_SLOT + frozen_bytes)
-                self._collective = Collective(self._me, self.plan, self._coder, aggregator, transcript, self._send)
-                while self._early:
-                    self._collective.on_message(*self._early.pop(0))
-                lead = lead_seconds(self.plan, round_trip)
-                digest = await self._collective.run(
-                    stall_seconds, lead, lambda who: tell(events.Stalled(round_id, who))
-                )
-            if not transcript.reducers:
-                return tell(events.Reduced(round_id, digest))
-            self._auditor = Auditor(self._me, self.plan, transcript, aggregator, self._send)
-            for peer, held in self._early_held.items():
-                self._auditor.on_message(peer, held, memoryview(b""))
-            await self._auditor.run(stall_seconds, lambda: tell(events.Reduced(round_id, digest)))
+            async with asyncio.timeout(self._settings.allreduce_timeout) as limit:
+                prepare = functools.partial(self._prepare, audited_reducers(self.plan, is_trusted))
+                workshop = self._workshop = await compute(prepare, len(slots) * BYTES_PER_SLOT + frozen_bytes)
+            self._work.last_attempt = round_id, workshop.coder.layout
+            lead = lead_seconds(self.plan, round_trip)
+            collective = self._collective = Collective(self._me, workshop, lead, self._links, self._tell)
+            for mail in self._early:
+                collective.on_mail(mail)
+            self._early = []
+            while True:
+                self._is_being_audited = workshop.transcript.is_audited
+                self._drop_those_who_cannot_be_audited()
+                async with asyncio.timeout_at(limit.when()):
+                    digest = await collective.settle(stall_seconds)
+                self._is_reopened.clear()
+                await self._vouch_for(digest, collective, is_trusted, stall_seconds)
+                await self._is_reopened.wait()
         except AttemptError as error:
-            tell(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
+            self._tell(events.ReduceFailed(round_id, str(error), error.excluded, error.blame))
         except TimeoutError:
-            tell(events.ReduceFailed(round_id, f"the allreduce_timeout of {self._me} ran out", blame=Blame(self._me)))
+            reason = f"the allreduce_timeout of {self._me} ran out"
+            self._tell(events.ReduceFailed(round_id, reason, blame=Blame(self._me)))
+
+    async def _vouch_for(
+        self, digest: bytes, collective: Collective, is_trusted: Callable[[str], bool], stall_seconds: float
+    ) -> None:
+        dropped, listings = collective.roll.dropped, collective.sender.listings.values()
+        reducers = set(audited_reducers(self.plan, is_trusted, dropped)) & {each.reducer for each in listings}
+        excused = frozenset[int]().union(*(each.missing for each in listings if not reducers))
+
+        def report() -> None:
+            self._is_being_audited = False
+            self._tell(events.Reduced(self.plan.round_id, digest, dropped, excused))
+
+        if not reducers:
+            self._auditor = None
+            return report()
+        self._auditor = Auditor(self._me, self._workshop, collective, reducers, self._links)
+        for peer, held in list(self._held.items()):
+            self.on_message(peer, held, memoryview(b""))
+        return await self._auditor.run(stall_seconds, report)
+
+    def _post(self, mail: Mail) -> None:
+        if self._collective:
+            self._collective.on_mail(mail)
+        else:
+            self._early.append(mail)
+
+    def _drop_those_who_cannot_be_audited(self) -> None:
+        if self._is_being_audited and (absent := self._roll.out - self._roll.dropped):
+            self._tell(events.Lacking(self.plan.round_id, absent))
+
+    # Once it has committed
+
+    def tally(self) -> Tally:
+        assert self._collective is not None
+        sizes = [chunk.shape[0] for chunk in self._workshop.coder.layout.chunks]
+        return Tally.of(self._workshop.division, self._collective.roll.dropped, self._collective.sender.listings, sizes)
+
+    @property
+    def was_held_back(self) -> bool:
+        """Whether this peer's own uplink was full for most of it."""
+        return self._collective is not None and self._collective.sender.was_held_back
 
     def clipped(self) -> list[str]:
-        return self._settings.aggregator.cut_down(self.plan) + (self._collective.clipped() if self._collective else [])
+        listings = self._collective.sender.listings.values() if self._collective else ()
+        seat_ids = set[int]().union(*(each.clipped for each in listings))
+        by_chunk = [peer for seat_id, peer in enumerate(self.plan.peers) if seat_id in seat_ids]
+        return self._settings.aggregator.cut_down(self.plan) + by_chunk
 
     def uncredited(self) -> list[str]:
         """Clipping also cuts down honest work, and a bound does not."""
@@ -131,7 +201,7 @@ class Attempt:
 
     def average(self, digest: bytes) -> Average | None:
         """Return the result of an attempt that has committed. An auxiliary peer has none."""
-        coder = self._coder
+        coder = self._workshop.coder
         if coder.result is None:
             return None
         return Average(
@@ -146,18 +216,36 @@ class Attempt:
             coder.delivered,
         )
 
-    def _prepare(self, trusted: Collection[str]) -> tuple[Transcript, Aggregator]:
-        snapshot, pool, records = self._work.snapshot, self._work.pool, self._work.records
+    def _prepare(self, audited: Collection[int]) -> Workshop:
+        snapshot, settings = self._work.snapshot, self._settings
         layout = Layout(snapshot.slots, self._terms())
-        audited = audited_reducers(self.plan, {chunk.reducer for chunk in layout.chunks}, trusted.__contains__)
-        compression, is_audited = self._settings.compression, self._seat_id in audited
-        self._coder = Coder(layout, self._seat_id, snapshot, pool, compression, records=records, is_audited=is_audited)
+        division = Division(
+            self.plan,
+            [chunk.reducer for chunk in layout.chunks],
+            [chunk.scales for chunk in layout.chunks],
+            [seat_id for seat_id, weight in enumerate(self.weights) if weight],
+            max((chunk.wire_bytes for chunk in layout.chunks), default=1),
+            is_audited=bool(audited),
+            is_clipped=not settings.aggregator.is_linear,
+        )
+        coder = Coder(
+            layout,
+            self._seat_id,
+            snapshot,
+            self._work.pool,
+            settings.compression,
+            settings.arrears,
+            records=self._work.records,
+            is_audited=self._seat_id in audited,
+        )
         frozen = [each for each in layout.offsets if snapshot.slots[each].kind is Kind.VALUE and each not in snapshot]
         if frozen and snapshot.has_values:
             snapshot.add_frozen(frozen)
             if (name := snapshot.first_non_finite(frozen)) and not self.plan.seats[self._seat_id].offer.excluded:
                 raise AttemptError(f"{self._me} holds non-finite values", excluded=f"{name} holds NaN or infinity")
-        return Transcript(self._coder, audited), self._settings.aggregator(layout, self.plan)
+        return Workshop(
+            division, coder, settings.aggregator(layout, self.plan), Transcript(coder, is_audited=bool(audited))
+        )
 
     def _terms(self) -> Terms:
         offers = [seat.offer for seat in self.plan.seats]

@@ -1,6 +1,6 @@
 """The weight that a peer takes from one small group to the next, so that mixing keeps the swarm's weighted mean."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import blake3
@@ -23,11 +23,14 @@ class Carry:
     digest: bytes
 
     @classmethod
-    def out_of(cls, plan: Plan, weights: Iterable[float], given: float, average: Average) -> "Carry":
-        trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat in plan.seats)
+    def out_of(
+        cls, plan: Plan, weights: Iterable[float], void: Collection[str], given: float, average: Average
+    ) -> "Carry":
+        members = [pair for pair in zip(plan.seats, weights, strict=True) if pair[0].peer not in void]
+        trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat, _ in members)
         slots = average.snapshot.slots
         parts = (average.buffer.bytes[at : at + slots[index].nbytes] for index, at in average.offsets.items())
-        real = [weight for seat, weight in zip(plan.seats, weights, strict=True) if not seat.offer.is_idle]
+        real = [weight for seat, weight in members if not seat.offer.is_idle]
         return cls(given, sum(weight / trainers for weight in real), list(average.offsets), _digest(parts))
 
     def weight_for(self, given: float, snapshot: Snapshot) -> float:

@@ -1,6 +1,6 @@
 """One attempt's values as bytes: what this peer contributes, and where the means land."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import blake3
@@ -9,6 +9,7 @@ import torch
 from averaging.codecs.base import Codec, decoded, encoded, wide
 from averaging.codecs.feedback import encoded_with_feedback
 from averaging.rounds import recording
+from averaging.rounds.arrears import Arrears
 from averaging.rounds.compression import Compression, fitting
 from averaging.rounds.layout import Chunk, Layout, joined
 from averaging.tensors import devices
@@ -20,7 +21,7 @@ Fill = Callable[[torch.Tensor], None]
 
 
 class Coder:
-    """Nothing here changes `compression` before `commit`, so a retry starts from the same residuals.
+    """Nothing here changes `compression` or `arrears` before `commit`, so a retry starts from the same residuals.
 
     A contribution is made where the snapshot is. Reducing is always the host's work, because the bytes arrive there.
 
@@ -35,6 +36,7 @@ class Coder:
         snapshot: Snapshot,
         pool: BufferPool,
         compression: Compression | None,
+        arrears: Arrears,
         *,
         records: bool,
         is_audited: bool,
@@ -46,9 +48,12 @@ class Coder:
         self._seat_id = seat_id
         self._snapshot = snapshot
         self._compression = compression
+        self._arrears = arrears
+        self._gains: dict[int, float] = {}  # of our scale in each mean that we hold, which is 0 where we are missing
         self._device = snapshot.device
         self._is_on_host = snapshot.device == devices.HOST
         self._prepared: dict[int, memoryview] = {}  # contributions that have left the device
+        self._encoded: set[int] = set()  # or stored, so that coding them unasked would reset their residuals
         self._debts: dict[int, torch.Tensor] = {}
         self._travelled: dict[int, torch.Tensor] = {}  # the coded means, for the device
         self._sent: dict[int, torch.Tensor] = {}  # our sparse contributions, of which a mean may drop some
@@ -64,6 +69,8 @@ class Coder:
         self._owed = dict(compression.residuals) if compression else {}
 
     def commit(self, digest: bytes) -> None:
+        if self.result:
+            self._carry_what_came_too_late(self.result)
         if self._compression and self.result:
             slots = self._snapshot.slots
             self._snapshot.stream.join()
@@ -72,13 +79,25 @@ class Coder:
             for index, debts in self._debts.items():
                 self._compression.note_debts(slots, self.layout.chunks[index], debts)
 
+    def _carry_what_came_too_late(self, result: Buffer) -> None:
+        slots = self._snapshot.slots
+        ours = {index: chunk for index, chunk in enumerate(self.layout.chunks) if self._seat_id in chunk.scales}
+        for index, chunk in ours.items():
+            if not self._gains[index]:
+                with self._snapshot.stream.entered():
+                    own = next(devices.moved([self._own_values(chunk)], devices.HOST))
+                self._arrears.note(slots, chunk, own - result.tensor(chunk.start, chunk.dtype, chunk.shape))
+        self._arrears.settle(slots, (chunk for index, chunk in ours.items() if self._gains[index]))
+        if self.layout.rebases:
+            self._arrears.tensors = {}
+
     def _take_back_what_was_dropped(self) -> None:
         for index, data in self._sent.items():
             chunk = self.layout.chunks[index]
             assert chunk.codec is not None
             sent = decoded(chunk.codec, data, *chunk.shape, wide(chunk.dtype))
             is_dropped = self.delivered().tensor(chunk.start, chunk.dtype, chunk.shape) == 0
-            self._residual_of(chunk).add_(sent * is_dropped, alpha=chunk.scales[self._seat_id])
+            self._residual_of(chunk).add_(sent * is_dropped, alpha=chunk.scales[self._seat_id] * self._gains[index])
 
     def delivered(self) -> Buffer:
         """Return the result on the device if it can get there in a codec's bytes, and otherwise on the host."""
@@ -106,7 +125,8 @@ class Coder:
 
     def needs_work(self, index: int) -> bool:
         """Return whether `contribution` is too slow for the event loop."""
-        return self.layout.chunks[index].codec is not None or not self._is_on_host
+        chunk = self.layout.chunks[index]
+        return chunk.codec is not None or not self._is_on_host or self._arrears.touches(self._snapshot.slots, chunk)
 
     def contribution_again(self, index: int) -> Sequence[memoryview]:
         """Return the same bytes for a chunk that has no codec."""
@@ -118,7 +138,11 @@ class Coder:
     def contribution(self, index: int) -> Sequence[memoryview]:
         chunk = self.layout.chunks[index]
         if self._is_on_host:
-            return [bytes_to_read(self._as_it_travels(index))] if chunk.codec else self._snapshot.read(chunk.pieces)
+            return (
+                [bytes_to_read(self._as_it_travels(index))]
+                if self.needs_work(index)
+                else self._snapshot.read(chunk.pieces)
+            )
         if index not in self._prepared:
             self._prepare_bucket(index)
         return [self._prepared.pop(index)]
@@ -130,17 +154,27 @@ class Coder:
         ours = [
             each
             for each in ahead
-            if chunks[each].reducer == chunks[first].reducer and self._seat_id in chunks[each].scales
+            if chunks[each].reducer == chunks[first].reducer
+            and self._seat_id in chunks[each].scales
+            and (each == first or each not in self._encoded)
         ]
         with self._snapshot.stream.entered():
             parts = (self._as_it_travels(each).view(torch.uint8) for each in ours)
             self._prepared.update(zip(ours, map(bytes_to_read, devices.moved(parts, devices.HOST)), strict=True))
 
+    def _own_values(self, chunk: Chunk) -> torch.Tensor:
+        values = self._snapshot.values(chunk.pieces)
+        if not self._arrears.touches(self._snapshot.slots, chunk):
+            return values
+        return (values + next(devices.moved([self._gather(self._arrears.tensors, chunk)], self._device))).nan_to_num_()
+
     def _as_it_travels(self, index: int) -> torch.Tensor:
         chunk = self.layout.chunks[index]
-        values = self._snapshot.values(chunk.pieces)
+        values = self._own_values(chunk)
+        self._encoded.add(index)
         if chunk.codec is None:
             return values
+        self._gains.pop(index, None)
         values = values.to(wide(chunk.dtype))
         if chunk.is_change:
             values = values - self._gather(self._bases, chunk, self._device)
@@ -152,18 +186,19 @@ class Coder:
             self._sent[index] = data
         return data
 
-    def mean(self, index: int, fill: Fill) -> memoryview:
+    def mean(self, index: int, fill: Fill, missing: Collection[int]) -> memoryview:
         """Have `fill` write a chunk's mean, and return it as it travels. Our own copy is decoded from those bytes."""
         chunk = self.layout.chunks[index]
         if chunk.codec:
-            return self._coded_mean(index, chunk.codec, fill)
+            return self._coded_mean(index, chunk.codec, fill, missing)
+        self._count(index, missing)
         buffer, start = (self.result, chunk.start) if self.result else (Buffer(chunk.nbytes), 0)
         fill(buffer.tensor(start, chunk.dtype, chunk.shape))
         mean = buffer.bytes[start : start + chunk.nbytes]
         self.hashes[index] = blake3.blake3(mean).digest()
         return mean
 
-    def store(self, index: int, mean: memoryview) -> bool:
+    def store(self, index: int, mean: memoryview, missing: Collection[int]) -> bool:
         """Return whether the mean is finite."""
         chunk = self.layout.chunks[index]
         assert self.result is not None
@@ -180,11 +215,24 @@ class Coder:
                 self._coded[index] = joined([mean])
             if not self._is_on_host:
                 self._travelled[index] = joined([mean])
-            if chunk.has_feedback and self._seat_id not in chunk.scales:
-                with self._snapshot.stream.entered():
-                    self._residual_of(chunk).copy_(self._gather(self._owed, chunk, self._device))
+        self._count(index, missing)
         self.hashes[index] = blake3.blake3(place).digest()
         return chunk.codec is not None or is_finite(out)
+
+    def _count(self, index: int, missing: Collection[int]) -> None:
+        """Make the residual fit what this peer's values have really counted with."""
+        chunk = self.layout.chunks[index]
+        gain = chunk.gain_without(missing) if self._seat_id in chunk.scales and self._seat_id not in missing else 0.0
+        self._encoded.add(index)
+        self._prepared.pop(index, None)
+        if chunk.has_feedback and (gain != 1 or index in self._gains):
+            self._debts.pop(index, None)
+            with self._snapshot.stream.entered():
+                owed = self._gather(self._owed, chunk, self._device)
+                if gain and index in self._gains:  # an earlier mean of this chunk has become void
+                    self._as_it_travels(index)
+                self._residual_of(chunk).copy_(torch.lerp(owed, self._residual_of(chunk), gain) if gain else owed)
+        self._gains[index] = gain
 
     def _finish(self, chunk: Chunk, mean: torch.Tensor, references: Kept, out: torch.Tensor) -> None:
         """Only exactly rounded operations, so that every device gets the same bits."""
@@ -192,7 +240,7 @@ class Coder:
             mean += self._gather(references, chunk, out.device)
         recording.rounded(mean, out)
 
-    def _coded_mean(self, index: int, codec: Codec, fill: Fill) -> memoryview:
+    def _coded_mean(self, index: int, codec: Codec, fill: Fill, missing: Collection[int]) -> memoryview:
         chunk = self.layout.chunks[index]
         fill(total := torch.empty(chunk.shape, dtype=wide(chunk.dtype), device="cpu"))
         # Shards move between rounds, so a reducer's error joins its own as a sender. On a device it waits here instead.
@@ -203,7 +251,7 @@ class Coder:
             total += self._gather(self._compression.debts, chunk)
         mean = encoded(codec, total.nan_to_num_()).numpy().data
         if self.result:
-            self.store(index, mean)
+            self.store(index, mean, missing)
         if self.result and chunk.has_feedback:
             result = self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype)
             total -= (result - self._gather(self._references, chunk)) if chunk.is_change else result

@@ -3,128 +3,131 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
 from averaging.background import compute
-from averaging.limits import WINDOW_BYTES
+from averaging.protocol.round import events, manifest
 from averaging.protocol.round.bans import Blame
-from averaging.protocol.round.manifest import Entry, RoundManifest
-from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, Message, Plan
-from averaging.rounds.aggregators import Aggregator, Contributions, NonFiniteContributionError
+from averaging.protocol.round.division import AttemptError, Division
+from averaging.protocol.round.gathering import Closed, Reducer
+from averaging.protocol.round.roll import Roll, as_bits, in_bits
+from averaging.protocol.round.sending import Listing, Sender
+from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, Message
+from averaging.rounds.aggregators import Aggregator, NonFiniteContributionError
 from averaging.rounds.audit.transcript import Transcript
 from averaging.rounds.coder import Coder
-from averaging.timeouts import SUSPICION_SECONDS
+from averaging.timeouts import LOOK_SECONDS, SUSPICION_SECONDS
 
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
-LEAST_LEAD = 2  # chunks
+BUSY_BYTES = 32 << 10  # that wait to leave on a link which has enough to do
 
-Send = Callable[[str, Message, Sequence[memoryview]], None]
-OnSuspect = Callable[[Blame | None], None]
-
-
-class AttemptError(Exception):
-    def __init__(self, reason: str, blame: Blame | None = None, excluded: str = "") -> None:
-        super().__init__(reason)
-        self.blame = blame
-        self.excluded = excluded
+Parts = Sequence[memoryview]
+Mail = tuple[int, Contribution | Mean, memoryview] | Roll
 
 
-def _caught(peer: str, deed: str) -> AttemptError:
-    return AttemptError(f"{peer} {deed}", Blame(peer))
+class Links(Protocol):
+    def send(self, peer: str, message: Message, data: Parts = ()) -> None: ...
+
+    def backlog(self, peer: str) -> int:
+        """Return the bytes of tensors that wait to leave for it."""
+
+    def withdraw(self, peer: str, round_id: bytes) -> None:
+        """Drop the contributions that wait to leave for it."""
 
 
-class _Shard:
-    """A reducer's chunks, which are consecutive, and how far each stage has come through them."""
+class Workshop(NamedTuple):
+    """What turns an attempt's tensors into bytes, and its bytes into means."""
 
-    def __init__(self, first: int) -> None:
-        self.first = self.end = self.sent = self.arrived = self.stored = first
-
-    @property
-    def progress(self) -> float:
-        return (self.stored - self.first) / (self.end - self.first) if self.end > self.first else 1.0
-
-    def index_at(self, progress: float) -> int:
-        return self.first + int(min(1.0, progress) * (self.end - self.first))
+    division: Division
+    coder: Coder
+    aggregator: Aggregator
+    transcript: Transcript
 
 
 class Collective:
-    """A member sends a reducer at most a window of chunks beyond the means it holds, which bounds everyone's memory."""
+    """It carries out what a `Sender` and a `Reducer` decide."""
 
     def __init__(
-        self, me: str, plan: Plan, coder: Coder, aggregator: Aggregator, transcript: Transcript, send: Send
+        self, me: str, workshop: Workshop, lead_seconds: float, links: Links, tell: Callable[[events.Event], None]
     ) -> None:
-        self.plan = plan
-        self.layout = layout = coder.layout
-        self._coder = coder
-        self._aggregator = aggregator
-        self._transcript = transcript
-        self._send = send
-        self._peers = plan.peers
-        self._seat_ids = {peer: seat_id for seat_id, peer in enumerate(self._peers)}
-        self._me = me
-        self._seat_id = self._seat_ids[me]
-        self._trainers = [seat.peer for seat in plan.seats if seat.offer.mode is not AveragingMode.AUX]
-        self._is_trainer = me in self._trainers
-        self._shards: dict[int, _Shard] = {}
-        for index, chunk in enumerate(layout.chunks):
-            self._shards.setdefault(chunk.reducer, _Shard(index)).end = index + 1
-        largest = max((chunk.wire_bytes for chunk in layout.chunks), default=1)
-        self._window = max(2, WINDOW_BYTES // (len(plan.seats) * max(1, largest)))
-        self._batch = max(1, BATCH_BYTES // layout.chunk_bytes)
-        self._contributions: dict[int, dict[int, Sequence[memoryview]]] = {}
-        self._clipped: dict[int, tuple[int, ...]] = {}  # seats, by chunk
-        self._inbox: list[tuple[str, Contribution | Mean, memoryview]] = []
+        self.roll = Roll()  # as far as the mail has been read
+        self._division, self._coder, self._aggregator, self._transcript = workshop
+        self._plan = plan = self._division.plan
+        self._chunks = self._coder.layout.chunks
+        self._links = links
+        self._tell = tell
+        self._seat_id = plan.seat_ids[me]
+        self._is_trainer = plan.seats[self._seat_id].offer.mode is not AveragingMode.AUX
+        least_seconds = self._coder.layout.least_seconds
+        lead = lead_seconds / least_seconds if least_seconds else 1.0
+        self.sender = Sender(self._seat_id, self._division, lead, lambda each: links.backlog(plan.peers[each]) > BUSY_BYTES)
+        self._reducer: Reducer[Parts] = Reducer(self._seat_id, self._division, time.monotonic())
+        self._batch = max(1, BATCH_BYTES // self._coder.layout.chunk_bytes)
+        self._cut_off_by: set[int] = set()
+        self._looked = 0.0, False  # when, and whether the others' links were idle
+        self._is_settled = False  # and no amendment has come since
+        self._inbox: list[Mail] = []
         self._has_mail = asyncio.Event()
 
-    def on_message(self, peer: str, message: Contribution | Mean, payload: memoryview) -> None:
-        self._inbox.append((peer, message, payload))
-        self._has_mail.set()
+    def on_mail(self, mail: Mail) -> None:
+        self._is_settled &= not (isinstance(mail, Roll) and mail.dropped != self.roll.dropped)
+        if isinstance(mail, Roll) or not self._is_settled:
+            self._inbox.append(mail)
+            self._has_mail.set()
 
-    async def run(self, stall_seconds: float, lead_seconds: float, on_suspect: OnSuspect) -> bytes:
-        """Return the digest of the result, which is empty on an auxiliary peer."""
-        self._lead = lead_seconds / self.layout.least_seconds if self.layout.least_seconds else 1.0
-        own = self._shards.setdefault(self._seat_id, _Shard(0))
-        awaited = list(self._shards.values()) if self._is_trainer else [own]
-        clock = asyncio.get_running_loop()
-        last_progress = clock.time()
-        while any(shard.stored < shard.end for shard in awaited):
+    async def settle(self, stall_seconds: float) -> bytes:
+        """Return the digest of the result, which is empty on an auxiliary peer. Call it again if seats are dropped."""
+        last_progress = time.monotonic()
+        while self._inbox or not self.sender.is_done:
             has_sent = await self._contribute()
-            means = self._sort_mail(own)
-            complete = self._complete_chunks(own)
-            if has_sent or means or complete:
-                await self._process(means, complete)
-                last_progress = clock.time()
-                continue
-            await self._wait_for_mail(own, last_progress, stall_seconds, on_suspect)
-        return self._manifest().digest() if self._is_trainer else b""
+            means = self._sort_mail()
+            closed = self._reducer.close(self._batch)
+            if has_sent or means or closed:
+                await self._process(means, closed)
+                last_progress = time.monotonic()
+            elif not (self.sender.is_done or await self._contribute()):
+                await self._wait_for_mail(last_progress, stall_seconds)
+        self._is_settled = True
+        listings, hashes = self.sender.listings, self._coder.hashes
+        return manifest.digest_of(self._division, self.roll.dropped, listings, hashes) if self._is_trainer else b""
 
-    def clipped(self) -> list[str]:
-        """Return the members whose values any reducer has clipped."""
-        seat_ids = set().union(*self._clipped.values())
-        return [peer for seat_id, peer in enumerate(self._peers) if seat_id in seat_ids]
-
-    def _manifest(self) -> RoundManifest:
-        places: dict[tuple[int, ...], int] = {}
-        entries = [
-            Entry(
-                self._coder.hashes[index],
-                places.setdefault(tuple(chunk.scales), len(places)),
-                self._clipped.get(index, ()),
+    async def _wait_for_mail(self, since: float, stall_seconds: float) -> None:
+        suspect = None
+        while True:
+            began = time.monotonic()
+            is_looking = self._reducer.could_cut_off
+            is_held_up = is_looking and self._are_the_others_idle(began)
+            alarm = since + (
+                stall_seconds if began >= since + SUSPICION_SECONDS else min(SUSPICION_SECONDS, stall_seconds)
             )
-            for index, chunk in enumerate(self.layout.chunks)
-        ]
-        return RoundManifest(self.plan, list(places), entries)
+            has_mail = await self._has_mail_by(
+                min(alarm, began + LOOK_SECONDS) if is_looking or self.sender.has_thin_lane else alarm
+            )
+            now = time.monotonic()
+            if is_held_up:  # a longer pause was this process's own
+                self._reducer.on_held_up(min(now - began, 2 * LOOK_SECONDS))
+            if now >= since + stall_seconds and not has_mail:
+                reason = f"{self._plan.peers[self._seat_id]} could finish no chunk for {stall_seconds:.3g} s"
+                raise AttemptError(reason, self._awaited())
+            if has_mail or self.sender.has_thin_lane or (is_looking and not self._reducer.lacking):
+                break
+            if now >= since + SUSPICION_SECONDS and not suspect and (suspect := self._awaited()) and suspect.is_certain:
+                self._tell(events.Stalled(self._plan.round_id, suspect))
+        if suspect:
+            self._tell(events.Stalled(self._plan.round_id, None))
 
-    async def _wait_for_mail(self, own: _Shard, since: float, stall_seconds: float, on_suspect: OnSuspect) -> None:
-        if await self._has_mail_by(since + min(SUSPICION_SECONDS, stall_seconds)):
-            return
-        suspect = self._awaited_by(own)
-        on_suspect(suspect if suspect and suspect.is_certain else None)
-        if not await self._has_mail_by(since + stall_seconds):
-            raise AttemptError(f"{self._me} could finish no chunk for {stall_seconds:.3g} s", suspect)
-        on_suspect(None)
+    def _are_the_others_idle(self, now: float) -> bool:
+        """Otherwise it is this peer's own uplink that sets the pace."""
+        if now >= self._looked[0] + LOOK_SECONDS:
+            self._looked = (
+                now,
+                2 * sum(not self._links.backlog(peer) for peer in self._plan.peers) > len(self._plan.peers),
+            )
+        return self._looked[1]
 
     async def _has_mail_by(self, deadline: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -132,105 +135,92 @@ class Collective:
                 await self._has_mail.wait()
         return self._has_mail.is_set()
 
-    def _awaited_by(self, own: _Shard) -> Blame | None:
+    def _awaited(self) -> Blame | None:
         """A sender may itself be waiting for another reducer, so only a lone absentee is suspect."""
-        if own.stored == own.end:
-            behind = [seat_id for seat_id, shard in self._shards.items() if shard.stored < shard.end]
-        else:
-            behind = list(self.layout.chunks[own.stored].scales.keys() - self._contributions.get(own.stored, {}))
-        return Blame(self._peers[behind[0]], own.stored < own.end) if len(behind) == 1 else None
+        behind = list(self._reducer.lacking or self.sender.awaited())
+        return Blame(self._plan.peers[behind[0]], bool(self._reducer.lacking)) if len(behind) == 1 else None
 
     async def _contribute(self) -> bool:
         """Send the next few chunks that the windows allow, and return whether there were any."""
-        chunks = self.layout.chunks
-        due: list[int] = []
-        # Shards move abreast. Otherwise some links finish early, and the rest cannot use the bandwidth that they free.
-        front = min(shard.progress for shard in self._shards.values()) + self._lead
-        for shard in self._shards.values():
-            limit = min(
-                shard.end,
-                shard.index_at(front) + LEAST_LEAD,
-                shard.stored + self._window,
-                shard.sent + max(1, self._batch // len(self._shards)),
-            )
-            due += range(shard.sent, limit)
-            shard.sent = max(shard.sent, limit)
-        ours = [index for index in due if self._seat_id in chunks[index].scales]
-        to_encode = sum(chunks[index].nbytes for index in ours if self._coder.needs_work(index))
-        parts = await compute(lambda: [self._coder.contribution(index) for index in ours], to_encode)
-        for index, values in zip(ours, parts, strict=True):
+        if not (due := self.sender.due(self._batch)):
+            return False
+        to_encode = sum(self._chunks[index].nbytes for index, _ in due if self._coder.needs_work(index))
+        parts = await compute(lambda: [self._coder.contribution(index) for index, _ in due], to_encode)
+        for (index, reducer), values in zip(due, parts, strict=True):
             self._transcript.on_contributed(index, values)
-            if (reducer := chunks[index].reducer) == self._seat_id:
-                self._contributions.setdefault(index, {})[reducer] = values
+            if reducer == self._seat_id:
+                self._reducer.on_contribution(reducer, index, values, time.monotonic())
             else:
-                self._send(self._peers[reducer], Contribution(self.plan.round_id, index), values)
-        return bool(due)
+                self._links.send(self._plan.peers[reducer], Contribution(self._plan.round_id, index), values)
+        return True
 
-    def _sort_mail(self, own: _Shard) -> dict[int, memoryview]:
-        """File the contributions that have arrived, and return the means. Repeats are dropped."""
+    def _sort_mail(self) -> dict[int, tuple[Listing, memoryview]]:
+        """File the contributions that have arrived, and return the means."""
         inbox, self._inbox = self._inbox, []
-        means = {}
         self._has_mail.clear()
-        for peer, message, payload in inbox:
+        means = {}
+        for mail in inbox:
+            if isinstance(mail, Roll):
+                self._on_roll(mail)
+                continue
+            seat_id, message, payload = mail
             index = message.chunk
-            seat_id = self._seat_ids[peer]
-            if index >= len(self.layout.chunks) or len(payload) != self.layout.chunks[index].wire_bytes:
-                raise _caught(peer, "sent a chunk that does not fit the plan")
-            chunk = self.layout.chunks[index]
+            is_bare = isinstance(message, Mean) and not self._is_trainer
+            if index >= len(self._chunks) or len(payload) != (0 if is_bare else self._chunks[index].wire_bytes):
+                raise self._division.caught(seat_id, "sent a chunk that does not fit the plan")
             if isinstance(message, Contribution):
-                if chunk.reducer != self._seat_id or seat_id not in chunk.scales or index >= own.stored + self._window:
-                    raise _caught(peer, "sent a contribution that was not due")
-                if index >= own.stored:
-                    self._contributions.setdefault(index, {}).setdefault(seat_id, [payload])
-            elif not self._may_be_ready(index, seat_id):
-                raise _caught(peer, "sent a mean that was not due")
-            elif index == self._shards[seat_id].arrived:
-                self._shards[seat_id].arrived += 1
-                means[index] = payload
-                self._clipped[index] = message.clipped
+                self._reducer.on_contribution(seat_id, index, [payload], time.monotonic())
+                continue
+            listing = Listing(seat_id, in_bits(message.missing), message.clipped)
+            if self.sender.on_mean(index, listing):
+                means[index] = listing, payload
+            if self._seat_id in listing.missing:
+                self._on_cut_off(seat_id)
         return means
 
-    def _may_be_ready(self, index: int, reducer: int) -> bool:
-        chunk = self.layout.chunks[index]
-        if chunk.reducer != reducer or not self._is_trainer or index > self._shards[reducer].arrived:
-            return False
-        return self._seat_id not in chunk.scales or index < self._shards[reducer].sent
+    def _on_roll(self, roll: Roll) -> None:
+        self.roll = roll
+        self.sender.on_roll(roll)
+        if lacking := self._reducer.on_roll(roll):
+            self._tell(events.Lacking(self._plan.round_id, lacking))
 
-    def _complete_chunks(self, own: _Shard) -> dict[int, Contributions]:
-        complete: dict[int, Contributions] = {}
-        for index in range(own.stored, min(own.end, own.stored + self._batch)):
-            if len(self._contributions.get(index, ())) < len(self.layout.chunks[index].scales):
-                break
-            complete[index] = self._contributions.pop(index, {})
-        return complete
+    def _on_cut_off(self, reducer: int) -> None:
+        """What waits in the link would come too late."""
+        if reducer not in self._cut_off_by and self._seat_id not in self._division.thin:
+            self._cut_off_by.add(reducer)
+            self._links.withdraw(self._plan.peers[reducer], self._plan.round_id)
 
-    async def _process(self, means: dict[int, memoryview], complete: dict[int, Contributions]) -> None:
-        chunks = self.layout.chunks
-        work = functools.partial(self._store_and_reduce, means, complete)
-        reduced = await compute(work, sum(chunks[index].nbytes for index in [*means, *complete]))
-        for index in [*means, *complete]:
-            self._shards[chunks[index].reducer].stored += 1
-        for index, mean in reduced.items():
-            for peer in self._trainers:
-                if peer != self._me:
-                    self._send(peer, Mean(self.plan.round_id, index, self._clipped.get(index, ())), [mean])
+    async def _process(self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]) -> None:
+        work = functools.partial(self._store_and_reduce, means if self._is_trainer else {}, closed)
+        nbytes = sum(self._chunks[index].nbytes for index in [*means, *(each.chunk for each in closed)])
+        for index, (listing, mean) in (await compute(work, nbytes)).items():
+            self.sender.on_mean(index, listing)
+            message = Mean(self._plan.round_id, index, listing.clipped, as_bits(listing.missing))
+            for seat_id, seat in enumerate(self._plan.seats):
+                if seat_id != self._seat_id and seat_id not in self.roll.out:
+                    self._links.send(seat.peer, message, () if seat.offer.mode is AveragingMode.AUX else [mean])
 
     def _store_and_reduce(
-        self, means: dict[int, memoryview], complete: dict[int, Contributions]
-    ) -> dict[int, memoryview]:
-        for index, mean in means.items():
-            if not self._coder.store(index, mean):
-                raise _caught(self._peers[self.layout.chunks[index].reducer], "sent a mean that is not finite")
+        self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]
+    ) -> dict[int, tuple[Listing, memoryview]]:
+        for index, (listing, mean) in means.items():
+            if not self._coder.store(index, mean, listing.missing):
+                raise self._division.caught(listing.reducer, "sent a mean that is not finite")
             self._transcript.on_mean(index, mean, {})
-        return {index: self._reduce(index, contributions) for index, contributions in complete.items()}
+        return {each.chunk: self._reduce(each) for each in closed}
 
-    def _reduce(self, index: int, contributions: Contributions) -> memoryview:
+    def _reduce(self, closed: Closed[Parts]) -> tuple[Listing, memoryview]:
+        index, contributions, missing = closed
+        clipped: list[int] = []
+
         def fill(out: torch.Tensor) -> None:
-            self._clipped[index] = self._aggregator.aggregate(self.layout.chunks[index], contributions, out)
+            clipped.extend(self._aggregator.aggregate(self._chunks[index].without(missing), contributions, out))
 
         try:
-            mean = self._coder.mean(index, fill)
+            mean = self._coder.mean(index, fill, missing)
         except NonFiniteContributionError as error:
-            raise _caught(self._peers[error.seat_id], "sent values that are not finite") from None
+            raise self._division.caught(error.seat_id, "sent values that are not finite") from None
         self._transcript.on_mean(index, mean, contributions)
-        return mean
+        # The round may be applied here, which changes the buffer, while this still waits for a slow member.
+        may_be_late = self._division.allows_gaps and self._is_trainer and self._plan.trainers > 2
+        return Listing(self._seat_id, missing, tuple(clipped)), memoryview(bytes(mean)) if may_be_late else mean

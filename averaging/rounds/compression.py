@@ -39,9 +39,7 @@ class Compression:
             self.references = {}
             self.mirrors = {}
         earlier = set(self._homes.values())
-        if any(
-            slots[index].is_spare for index in layout.offsets
-        ):  # what is owed was measured from weights that are gone
+        if layout.rebases:  # what is owed was measured from weights that are gone
             self.residuals, self.debts, self._homes = {}, {}, {}
         for index, offset in layout.offsets.items():
             slot = slots[index]
@@ -93,9 +91,9 @@ class Compression:
         other = type(self)(self.codec)
         if state is not None:
             other.round = bytes.fromhex(state["round"])[:32]
-            other.references = _copies(state["references"])
-            other.residuals = _copies(state["residuals"])
-            other.debts = _copies(state.get("debts", {}))
+            other.references = checked_copies(state["references"])
+            other.residuals = checked_copies(state["residuals"])
+            other.debts = checked_copies(state.get("debts", {}))
         return other
 
 
@@ -115,9 +113,9 @@ def _keep(kept: dict[str, torch.Tensor], slot: Slot, value: torch.Tensor) -> Non
 
 
 @torch.inference_mode(False)
-def _copies(saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def checked_copies(saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in saved.items():
         if not (isinstance(tensor, torch.Tensor) and tensor.dtype in FLOATS and is_finite(tensor)):
-            raise ValueError(f"what compression kept of {name} is not a finite tensor")
+            raise ValueError(f"what rounds have kept of {name} is not a finite tensor")
     layout = torch.contiguous_format
     return {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in saved.items()}

@@ -7,7 +7,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,25 +15,24 @@ import msgspec
 from averaging.errors import AveragingError, DismissedError, NoGroupError, StrandedError
 from averaging.protocol.round import events
 from averaging.protocol.round.participant import Participant
-from averaging.protocol.wire import encoding
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
-from averaging.protocol.wire.audit_messages import Evidence
 from averaging.protocol.wire.messages import (
     AskVote,
     AveragingMode,
     CommitMessage,
-    Contribution,
     Hubs,
+    Join,
     MatchMessage,
-    Mean,
-    Message,
     Offer,
+    PackedPlan,
     Plan,
 )
 from averaging.rounds.attempt import Attempt, Data, RoundSettings, Work
 from averaging.rounds.early import EarlyChunks
+from averaging.rounds.frost import FrostWatch
 from averaging.rounds.meter import Meter
 from averaging.rounds.neighbours import Neighbours
+from averaging.rounds.post import Post
 from averaging.rounds.result import RoundResult
 from averaging.rounds.specs import specs_of
 from averaging.rounds.telemetry import Telemetry
@@ -46,12 +45,14 @@ from peers.mesh.roster import Roster
 from peers.roles import Role
 from peers.text import printable
 from peers.transport.link import Link
-from peers.transport.packets import Buffer
 
 logger = logging.getLogger(__name__)
 
 MAX_ERROR_TEXT = 4000
 MAX_LISTED_PROBLEMS = 4
+THIN_SHARE = 0.5  # a member that can deliver more is waited for
+
+Heard = MatchMessage | PackedPlan | CommitMessage | Data | Hubs | AskSpec
 
 
 @dataclass
@@ -61,13 +62,13 @@ class _Step:
     outcome: asyncio.Future[events.Committed] = field(default_factory=asyncio.Future)
     attempt: Attempt | None = None
     task: asyncio.Task[None] | None = None
-    bytes_sent: int = 0
+    attempt_began: float = 0.0
 
 
 class Driver(Service):
     """One step runs at a time. Rounds go only over links, so it ignores relayed peers."""
 
-    hears = MatchMessage | CommitMessage | Data | Hubs | AskSpec
+    hears = Heard
 
     def __init__(self, roster: Roster, settings: RoundSettings, telemetry: Telemetry, votes: VoteKeeping) -> None:
         super().__init__(roster)
@@ -81,12 +82,17 @@ class Driver(Service):
         self._early = EarlyChunks()
         self._meter = Meter(roster)
         self._timer: asyncio.TimerHandle | None = None
-        self._last_sent: tuple[Message | None, bytes] = None, b""
+        self._post = Post(roster)
+        self._frost = FrostWatch(roster, self.linked)
+        self._is_thin = False
         self._tasks = Tasks()
 
     async def run(self, request: events.Begin, work: Work, started: float) -> tuple[Attempt, RoundResult]:
         """Return the attempt that has committed."""
         step = self._step = _Step(work, request)
+        sent_before = self._post.bytes_sent
+        if request.offer.mode is not AveragingMode.CLIENT and self.neighbours.is_hub:
+            self._frost.start()
         try:
             self.handle(dataclasses.replace(request, offer=self._completed(request.offer, work.snapshot)))
             committed = await step.outcome
@@ -94,20 +100,25 @@ class Driver(Service):
         except (DismissedError, StrandedError):
             raise  # which is no failure: this peer catches up, or trains on
         except AveragingError as error:
-            self._telemetry.note_failure(step.attempt.plan.round_id if step.attempt and step.task else None, str(error))
+            self._telemetry.note_failure(
+                step.attempt.plan.round_id if step.attempt and step.attempt_began else None, str(error)
+            )
             raise
         finally:
             self._meter.stop()
+            self._frost.stop()
             self.handle(events.Cancel())
             self._stop_attempt(step)
             self._step = None
         plan, attempt = committed.plan, step.attempt
         assert attempt is not None
         self.neighbours.on_committed(plan)
-        seconds = time.monotonic() - started
-        result = RoundResult(
-            plan, committed.digest, committed.attempts, seconds, step.bytes_sent, attempt.weights, attempt.clipped()
-        )
+        self._post.on_committed(plan)
+        self._frost.usual_seconds = time.monotonic() - step.attempt_began
+        tally = attempt.tally()
+        self._is_thin = tally.delivered.get(self.roster.me, 1.0) < THIN_SHARE and attempt.was_held_back
+        costs = committed.attempts, time.monotonic() - started, self._post.bytes_sent - sent_before
+        result = RoundResult(plan, committed.digest, *costs, attempt.weights, attempt.clipped(), tally)
         result.uncredited = frozenset(attempt.uncredited())
         self._telemetry.note_round(plan, result)
         self._telemetry.link_rate = self._meter.rate
@@ -130,6 +141,7 @@ class Driver(Service):
         if link.peer in self.linked:
             self.linked.remove(link.peer)
             self._early.forget(link.peer)
+            self._post.forget(link.peer)
             self._telemetry.note_departure(link.peer, reason)
             self.handle(events.PeerDown(link.peer, reason))
 
@@ -155,19 +167,22 @@ class Driver(Service):
             offer,
             measured_rate=min(filter(None, [self._meter.trusted_rate, max_rate]), default=None),
             max_rate=max_rate,
+            is_thin=self._is_thin and offer.allows_gaps,
             measured_lag=self._meter.lag,
             last_round=last_round,
             references=references,
             hubs=topology.hubs if offer.mode is AveragingMode.NODE and not topology.in_groups else 0,
         )
 
-    def on_message(
-        self, peer: str, message: MatchMessage | CommitMessage | Data | Hubs | AskSpec, data: memoryview
-    ) -> None:
+    def on_message(self, peer: str, message: Heard, data: memoryview) -> None:
         step = self._step
         if peer not in self.linked or (isinstance(message, AskVote) and not self._votes.may_lend(message.position)):
             return
-        if isinstance(message, MatchMessage | CommitMessage):
+        if isinstance(message, Join):
+            self._post.on_join(peer, message.offer.last_group)
+        if isinstance(message, PackedPlan):
+            self.handle(events.Received(peer, self._post.unpacked(message)))
+        elif isinstance(message, MatchMessage | CommitMessage):
             self.handle(events.Received(peer, message))
         elif isinstance(message, Hubs):
             self.neighbours.on_hubs(message)
@@ -182,7 +197,7 @@ class Driver(Service):
     def handle(self, event: events.Event) -> None:
         for effect in self.participant.handle(event, time.monotonic()):
             if isinstance(effect, events.Send):
-                self._send_counted(effect.peer, effect.message)
+                self._post.send(effect.peer, effect.message)
             elif self._step and not self._step.outcome.done():
                 self._carry_out(effect, self._step)
         if not self.participant.awaits_plan:
@@ -193,9 +208,17 @@ class Driver(Service):
         match effect:
             case events.StartReduce(plan):
                 self._start_attempt(step, plan)
+            case events.Amended(round_id, roll) if (
+                step.task and step.attempt and step.attempt.plan.round_id == round_id
+            ):
+                if step.attempt.plan.seat_ids[self.roster.me] in roll.out:
+                    self._stop_attempt(step)
+                else:
+                    step.attempt.on_roll(roll)
             case events.Retrying(reason, round_id):
                 logger.warning("The round was aborted, and will be tried again: %s", printable(reason))
                 self._telemetry.note_failure(round_id, reason)
+                step.attempt_began = 0.0
                 self._stop_attempt(step)
             case events.LeftOut(peer, seconds):
                 logger.warning("%s keeps spoiling rounds, so it is left out for %.0f s", peer, seconds)
@@ -210,6 +233,7 @@ class Driver(Service):
                 level = logging.INFO if is_usual and not self.roster.problems.sentences(1) else logging.WARNING
                 logger.log(level, "Waiting for a group. %s", self._with_link_problems(reason))
             case events.Committed():
+                self._stop_attempt(step, has_committed=True)
                 step.outcome.set_result(effect)
             case events.Failed(error):
                 text = self._with_link_problems if isinstance(error, NoGroupError) else _safe
@@ -222,7 +246,8 @@ class Driver(Service):
 
     def _start_attempt(self, step: _Step, plan: Plan) -> None:
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
-        attempt = step.attempt = Attempt(self.roster.me, plan, step.work, self.settings, self._send_counted)
+        attempt = step.attempt = Attempt(self.roster.me, plan, step.work, self.settings, self._post, self.handle)
+        step.attempt_began = time.monotonic()
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():
@@ -237,32 +262,23 @@ class Driver(Service):
         trusted = {peer for peer in plan.voters if not self.settings.audits or roster.is_organisers(peer)}
         try:
             await self._votes.store(self.participant.voter.cast)
-            await attempt.run(trusted, roster.round_trip(plan.peers), self.handle)
+            await attempt.run(trusted.__contains__, roster.round_trip(plan.contacts(roster.me)))
         except Exception as error:  # such as running out of memory, which a retry would not mend
             if not step.outcome.done():
                 failure = AveragingError(
-                    f"This peer could not reduce its part, and nobody applied the round: {error!r}"
+                    f"This peer could not do its part of the round, and has applied nothing: {error!r}"
                 )
                 failure.__cause__ = error
                 step.outcome.set_exception(failure)
 
-    def _stop_attempt(self, step: _Step) -> None:
+    def _stop_attempt(self, step: _Step, *, has_committed: bool = False) -> None:
         if step.task and step.attempt:
             step.task.cancel()
-            self.roster.discard(step.attempt.plan.round_id)
+            self._post.end_attempt(step.attempt.plan.round_id, has_committed=has_committed)
             for liar in step.attempt.liars():
                 logger.warning("%s has sent a false mean, so it is left out for good", liar)
                 self.roster.expel(liar, f"{liar} has sent a false mean")
         step.task = None  # a cancelled task refers back to the step, and the cycle would keep its buffers
-
-    def _send_counted(self, peer: str, message: Message, data: Sequence[Buffer] = ()) -> None:
-        if message is not self._last_sent[0]:  # a large plan goes to many
-            self._last_sent = message, encoding.encode(message)
-        header = self._last_sent[1]
-        bulk_tag = message.round_id if isinstance(message, Contribution | Mean | Evidence) else None
-        self.roster.send(peer, [header, *data], bulk_tag)
-        if self._step:
-            self._step.bytes_sent += len(header) + sum(map(len, data))
 
     def _set_timer(self, deadline: float) -> None:
         if self._timer and self._timer.when() <= deadline < math.inf:

@@ -3,8 +3,8 @@
 import bisect
 import enum
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from averaging.codecs.base import Codec, decoded, wide
 from averaging.limits import MAX_GROUP
+from averaging.protocol.round.division import AttemptError
 from averaging.tensors.buffers import aligned
 from averaging.tensors.slots import FLOATS, Floor, Kind, Slot, unpack_flags
 from averaging.timeouts import CHUNK_SECONDS, CODED_CHUNK_SECONDS, PAIR_CHUNK_SECONDS
@@ -21,6 +22,7 @@ MAX_CHUNK = 1 << 20
 MAX_CLIPPED_CHUNK = 128 << 10  # clipping holds every member's chunk several times over
 CHUNKS_PER_SHARD = 8  # where the limits allow, so that upload, reduction and download overlap
 SHARD_UNIT = 16 << 10  # a smaller payload has one reducer, which saves messages
+LEAST_LISTED_WEIGHT = 1e-4  # of a chunk's. With less left, it may be that of members which were bounded.
 
 
 class Content(enum.Enum):
@@ -63,6 +65,23 @@ class Chunk:
     @property
     def wire_bytes(self) -> int:
         return self.codec.nbytes(*self.shape, wide(self.dtype)) if self.codec else self.nbytes
+
+    def without(self, missing: Collection[int]) -> "Chunk":
+        """Return it as the weighted mean of the other members."""
+        if not missing:
+            return self
+        scales = {seat_id: scale for seat_id, scale in self.scales.items() if seat_id not in missing}
+        absent = {seat_id: scale for seat_id, scale in self.absent.items() if seat_id not in missing}
+        if (total := sum(scales.values()) + sum(absent.values())) < LEAST_LISTED_WEIGHT:
+            raise AttemptError("the members that had nearly all the weight have left")
+        scales, absent = ({seat_id: scale / total for seat_id, scale in each.items()} for each in (scales, absent))
+        return replace(self, scales=scales, absent=absent)
+
+    def gain_without(self, missing: Collection[int]) -> float:
+        """Return by how much the other members' scales grow."""
+        return 1 / max(
+            LEAST_LISTED_WEIGHT, 1 - sum(self.scales.get(each, self.absent.get(each, 0.0)) for each in missing)
+        )
 
     def values_in(self, parts: Sequence[memoryview]) -> torch.Tensor:
         """Return what travelled as these bytes. Those that a codec cannot read give NaN, so their sender is blamed."""
@@ -133,6 +152,7 @@ class Layout:
             count = (self.nbytes - start) // section.dtype.itemsize
             codec = section.coding.codec
             wire_bytes += codec.nbytes(count, wide(section.dtype)) if codec else self.nbytes - start
+        self.rebases = any(slots[index].is_spare for index in self.offsets)  # after a script has rewritten weights
         if self.nbytes > terms.most_bytes:
             raise ValueError(f"the round's tensors take {self.nbytes} bytes, and the limit is {terms.most_bytes}")
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)

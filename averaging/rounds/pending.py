@@ -43,6 +43,7 @@ class PendingRound(LoopFuture[CommittedRound]):
     def __init__(self, request: RoundRequest) -> None:
         super().__init__()
         self.request = request
+        self.contents: Work | None = None  # of an attached peer, which must know what a missed round may have taken
         self.least = request.begin.topology.least  # members. A flush lowers it as peers leave.
         self.deadline = None if request.begin.timeout is None else time.monotonic() + request.begin.timeout
 
@@ -105,13 +106,14 @@ class RoundStarter:
         topology = dataclasses.replace(request.topology, least=pending.least)
         request = dataclasses.replace(request, offer=offer, topology=topology, timeout=timeout)
         work = Work(snapshot, self._queue.pool, pending.request.records)
+        pending.contents = work if offer.claim else None
         attempt, result = await self._driver.run(request, work, started)
         if snapshot.has_values and offer.claim is None:  # an attached peer counts every step instead
             self._telemetry.count_samples(given)
         average = attempt.average(bytes.fromhex(result.digest))
         self._carry = None
         if average and attempt.plan.is_partial:
-            carry = functools.partial(Carry.out_of, attempt.plan, attempt.weights, given, average)
+            carry = functools.partial(Carry.out_of, attempt.plan, attempt.weights, result.tally.void, given, average)
             self._carry = await compute(carry, average.buffer.nbytes)
         return CommittedRound(attempt.plan, result, pending.request.source, average)
 
@@ -124,5 +126,5 @@ class RoundStarter:
             except Exception as error:  # the future is ours now, so it must not be left waiting
                 committed.average = None
                 committed.error = AveragingError(f"The round committed, but this peer lost it: {error!r}")
-        pending.work = None
+        pending.work = pending.contents = None
         pending.set_result(committed)

@@ -24,12 +24,17 @@ def record_of(plan: Plan, result: RoundResult, authority: Authority | None = Non
     claims = {seat.peer: seat.offer.claim for seat in plan.seats if seat.offer.claim}
     samples = min(sum(result.weights.values()), MOST_SAMPLES)
     counted = {seat.peer for seat in plan.seats if seat.offer.counted_weight} - result.uncredited
-    earned = tuple((each.name, each.new_samples) for peer, each in claims.items() if peer in counted)
+    delivered = result.tally.delivered
+    earned = tuple(
+        (each.name, each.new_samples * delivered.get(peer, 1.0)) for peer, each in claims.items() if peer in counted
+    )
     shown = {each.order for each in claims.values() if each.order}
     order = latest_of(each for each in shown if authority and authority.is_genuine(each))
-    voters = plan.all_voters or tuple(plan.voters[:MAX_VOTERS])
-    clients = tuple(peer for peer in plan.peers if peer not in voters)[:2]
-    electorate = Electorate(voters, clients, any(seat.offer.is_assistant for seat in plan.seats))
+    voters = plan.all_voters or tuple(peer for peer in plan.voters if peer not in result.tally.dropped)[:MAX_VOTERS]
+    clients = tuple(peer for peer in plan.peers if peer not in voters and peer not in result.tally.dropped)[:2]
+    electorate = Electorate(
+        voters, clients, any(seat.offer.is_assistant and seat.peer in voters for seat in plan.seats)
+    )
     guide = guide_of(claims, authority.organisers_among(claims) if authority else None)
     return RoundRecord(
         claims, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order, electorate, plan.outranks, guide

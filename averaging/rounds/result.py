@@ -1,10 +1,14 @@
 """What a step returns."""
 
+import functools
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from averaging.limits import MAX_SEATS
+from averaging.protocol.round.manifest import Tally
+from averaging.protocol.round.pooling import weighted_mean
 from averaging.protocol.round.weights import stated_weights
 from averaging.protocol.wire.messages import Plan, Seat
 from averaging.tensors import trees
@@ -13,11 +17,14 @@ from peers.transport.hivemind_parts import PeerID
 
 logger = logging.getLogger(__name__)
 
+WHOLE = Tally()
+
 
 class RoundResult(dict[PeerID, Any]):
     """Maps each member's peer id to the `gather` value that it passed to `step`.
 
     :ivar weights: the weight that each member counted with. It is 0 for excluded and auxiliary members.
+    :ivar delivered: the part of each member's values that the round took, from 0 to 1. Its weight is scaled by that.
     :ivar metrics: the weighted mean of each metric, over the members that gave a finite value for it.
     :ivar excluded: why a member's values were left out. It still received the average.
     :ivar clipped: the members whose values or weight were cut down, and which, by bounding or clipping.
@@ -37,27 +44,39 @@ class RoundResult(dict[PeerID, Any]):
         bytes_sent: int = 0,
         weights: Sequence[float] | None = None,
         clipped: Collection[str] = (),
+        tally: Tally = WHOLE,
     ) -> None:
         stated = dict(zip(plan.peers, stated_weights(plan), strict=True))
         counted = dict(zip(plan.peers, weights, strict=True)) if weights else stated
-        seats = {PeerID.from_base58(seat.peer): seat for seat in plan.seats if not seat.offer.is_assistant}
+        members = (seat for seat in plan.seats if not (seat.offer.is_assistant or seat.peer in tally.void))
+        seats = {_peer_id(seat.peer): seat for seat in members}
+        clipped = set(clipped)
         super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
         self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
         reasons = {
             peer: _clipping(stated[seat.peer], counted[seat.peer], seat.peer in clipped) for peer, seat in seats.items()
         }
         self.clipped = {peer: reason for peer, reason in reasons.items() if reason}
+        self.delivered = {peer: tally.delivered.get(seat.peer, 1.0) for peer, seat in seats.items()}
         self.weights = {
-            peer: _weight(seat, stated[seat.peer], counted[seat.peer], peer in self.clipped)
+            peer: _weight(seat, stated[seat.peer], counted[seat.peer], peer in self.clipped) * self.delivered[peer]
             for peer, seat in seats.items()
         }
-        self.metrics = _pooled_metrics(plan.seats, counted)
+        self.metrics = _pooled_metrics(
+            plan.seats, {peer: each * tally.delivered.get(peer, 1.0) for peer, each in counted.items()}
+        )
         self.is_partial = plan.is_partial
         self.digest = digest.hex()
         self.attempts = attempts
         self.seconds = seconds
         self.bytes_sent = bytes_sent
         self.uncredited: frozenset[str] = frozenset()
+        self.tally = tally
+
+
+@functools.lru_cache(maxsize=MAX_SEATS)
+def _peer_id(peer: str) -> PeerID:
+    return PeerID.from_base58(peer)  # which is slow
 
 
 def _weight(seat: Seat, stated: float, counted: float, was_clipped: bool) -> float:
@@ -90,12 +109,4 @@ def _pooled_metrics(seats: Sequence[Seat], weights: Mapping[str, float]) -> dict
             usable = reports.setdefault(name, [])
             if weights[seat.peer] and math.isfinite(value):
                 usable.append((weights[seat.peer], value))
-    return {name: _weighted_mean(pairs) for name, pairs in reports.items()}
-
-
-def _weighted_mean(pairs: list[tuple[float, float]]) -> float:
-    if not pairs:
-        return math.nan
-    heaviest = max(weight for weight, _ in pairs)
-    total = sum(weight / heaviest for weight, _ in pairs)
-    return sum(weight / heaviest / total * value for weight, value in pairs)
+    return {name: weighted_mean(pairs) for name, pairs in reports.items()}

@@ -104,12 +104,15 @@ class Strategy(Named, abc.ABC):
     :cvar is_synchronous: rounds come before the optimizer's step, which is skipped unless one has brought samples.
         The weights must then stay the same on all peers, and that is checked. Otherwise rounds come after the step.
     :cvar needs_one_group: with False, a swarm that is too large for one round averages in groups.
+    :cvar allows_gaps: a round need not wait for a slow member. Each value is then the mean of those who delivered it,
+        and a member adds what it still owes, its own value less that mean, to the same tensor in its next round.
     :cvar work_on: the default for `attach(work_on=)`.
     :ivar host: the peer, from `setup` on.
     """
 
     is_synchronous: ClassVar[bool] = False
     needs_one_group: ClassVar[bool] = True
+    allows_gaps: ClassVar[bool] = False
     work_on: ClassVar[str] = "device"
     host: StrategyHost
 

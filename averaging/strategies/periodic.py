@@ -10,6 +10,8 @@ Period = int | timedelta
 
 
 class Periodic(Strategy):
+    allows_gaps = True
+
     every: Period | None
     target_batch_size: float | None
 

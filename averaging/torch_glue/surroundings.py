@@ -1,32 +1,15 @@
 """Finds what belongs to an optimizer and was not passed to `attach`. Nothing on a parameter leads to its model."""
 
 import gc
-import itertools
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from averaging.objects import instances_of
 from averaging.torch_glue.hooks import stepping_part
-
-T = TypeVar("T")
-
-
-def instances_of(*bases: type[T]) -> list[T]:
-    """It looks through all objects, in one call into C. Holding another thread's unfinished tuple would break that."""
-    kinds = set(bases)
-    unseen = list(bases)
-    while unseen:
-        new = set(type.__subclasses__(unseen.pop())) - kinds
-        kinds |= new
-        unseen += new
-    objects: list[Any] = []
-    gathering = map(objects.extend, map(gc.get_objects, [None]))
-    choosing = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
-    found: list[Any] = list(itertools.chain(gathering, choosing, map(list.clear, [objects])))
-    return found[1:-1]  # the two ends are None
 
 
 class Surroundings:

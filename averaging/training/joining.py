@@ -102,8 +102,9 @@ class Joining:
         number, download = self._download
         before = self._historian.view.progress
         try:
-            with self._late_work.carried():
-                if isinstance(found := download.result(), Replay):
+            found = download.result()
+            with self._late_work.carried(found.rounds[0] if isinstance(found, Replay) and found.rounds else None):
+                if isinstance(found, Replay):
                     self._replay(found)
                     self._worker.script.on_replayed()
                 else:

@@ -47,6 +47,7 @@ class RoundTensors:
         }
         if spares and spares.voids_changes:
             self._slots = {name: replace(each, tensor=None, active=False) for name, each in self._slots.items()}
+        self._names = {slot.name: name for name, slot in self._slots.items()}
         self._complex = {name for name, each in payload.tensors.items() if each.is_complex()}
         self._devices = {
             name: replica.device if each.is_meta else payload.origins.get(name, each).device
@@ -89,6 +90,14 @@ class RoundTensors:
     def in_place(self) -> Means:
         """Return the replica's part of those means."""
         return {slot.name: slot.tensor for slot in self._replicas_slots() if slot.active and slot.tensor is not None}
+
+    def name_of(self, slot: Slot) -> str:
+        """Return what the strategy or the replica calls it."""
+        return self._names.get(slot.name, slot.name)
+
+    @property
+    def is_rewritten(self) -> bool:
+        return bool(self._spares.due)
 
     def as_given(self, changes: Means) -> Means:
         """Turn means by slot into what the strategy expects: by its own names, and on its own devices."""

@@ -47,6 +47,8 @@ class Rounds:
             claim = self._completed(action, batch)
             self._common.on_round_started()
             offer = Offer(weight=batch.samples, gather=_NO_GATHER, metrics=tuple(batch.metrics.items()), claim=claim)
+            if worker.strategy.allows_gaps and not (worker.strategy.is_synchronous or tensors.is_rewritten):
+                offer = replace(offer, allows_gaps=True)
             wait = 0.0 if action.is_alone else action.straggler_wait
             begin = Begin(
                 offer,
@@ -97,10 +99,10 @@ class Rounds:
         return result
 
     def drop(self, *, is_in_doubt: bool = False) -> None:
-        self._worker.round = None
+        running, self._worker.round = self._worker.round, None
+        if is_in_doubt and running:
+            self._late_work.on_doubt(running)
         self._worker.abort()
-        if is_in_doubt:
-            self._late_work.on_doubt()
         if self._historian.view.status.is_flushing:
             self._worker.cancel_step()
 

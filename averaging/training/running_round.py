@@ -11,6 +11,7 @@ from averaging.protocol.wire.messages import Plan, Seat
 from averaging.roles.member import Session
 from averaging.rounds import recording
 from averaging.rounds.apply_queue import CommittedRound
+from averaging.rounds.attempt import Work
 from averaging.rounds.pending import RoundRequest
 from averaging.rounds.records import record_of
 from averaging.rounds.result import RoundResult
@@ -62,6 +63,7 @@ class RunningRound:
             means, templates = average.record(), list(dict.fromkeys(average.templates))[:MAX_TEMPLATES]
         else:
             raise self._pending.result().error or AveragingError("The round has already been applied.")
+        plan, result = (self._plan, self._result) if self._pending is None else self._committed()
         logged = LoggedRound(
             before.after(record),
             record.samples,
@@ -71,9 +73,22 @@ class RunningRound:
             before.groups,
             record.periods,
             record.claims[record.guide].clips,
+            plan.round_id,
+            dict(result.tally.gaps),
+            sorted(result.tally.void),
         )
-        nbytes = recording.recorded_bytes(means) + sum(map(len, before.credit))
-        return Entry(before.position, logged, nbytes, len(before.credit) + sum(len(part[0]) for part in means))
+        nbytes = recording.recorded_bytes(means) + sum(map(len, [*before.credit, *logged.gaps.values()]))
+        names = len(before.credit) + len(logged.gaps)
+        return Entry(before.position, logged, nbytes, names + sum(len(part[0]) for part in means))
+
+    def _committed(self) -> tuple[Plan, RoundResult]:
+        assert self._pending is not None
+        return self._pending.result().plan, self._pending.result().result
+
+    @property
+    def work(self) -> Work | None:
+        """What it has offered, unless it has committed."""
+        return self._pending.contents if self._pending else None
 
     def means(self) -> Means:
         """Return those of the replica's own tensors, by slot. That must come before `accept` too."""

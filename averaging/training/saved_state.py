@@ -15,6 +15,7 @@ import torch
 from averaging.data.sampler import SavedPlaces
 from averaging.protocol.run.progress import Progress
 from averaging.replica import optimizer_state
+from averaging.rounds.arrears import Arrears
 from averaging.rounds.compression import Compression
 from averaging.settings import settings_of
 from averaging.strategies import Batch, Strategy
@@ -39,6 +40,7 @@ class Unsent:
     is_in_round: bool = False
     compression: Compression | None = None
     data: Any = None  # where its samplers are
+    arrears: Arrears = dataclasses.field(default_factory=Arrears)
 
 
 def export(worker: Worker, progress: Progress, run: str) -> State:
@@ -115,6 +117,7 @@ def to_checkpoint(state: State, unsent: Unsent) -> dict[str, Any]:
         "is_in_round": unsent.is_in_round,
         "compression": unsent.compression and unsent.compression.state_dict(),
         "data": unsent.data,
+        "arrears": dict(unsent.arrears.tensors),
     }
     metadata, tensors = state.with_progress(for_storing).contents()
     return {"version": FORMAT_VERSION, "metadata": _without_numpy(metadata), "tensors": tensors, "unsent": own}
@@ -157,6 +160,7 @@ def from_checkpoint(saved: Mapping[str, Any], compression: Compression | None) -
             bool(own["is_in_round"]),
             compression and compression.restored(own["compression"]),
             msgspec.convert(own.get("data", {}), SavedPlaces),
+            Arrears(own.get("arrears", {})),
         )
         return State.read((metadata, list(saved["tensors"]))), unsent
 

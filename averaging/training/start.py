@@ -82,6 +82,7 @@ class Start:
         except ValueError as error:
             raise ValueError(f"This state cannot be loaded, and nothing changed: {error}") from error
         self._late_work.begin(is_known=False)
+        self._session.arrears.tensors = unsent.arrears.tensors
         if unsent.data is not None:
             self._data.load(unsent.data)
         return unsent.is_in_round

@@ -233,6 +233,7 @@ class Trainer:
             self.historian.view.has_round,
             self.session.compression,
             self.data.state_dict(),
+            self.session.arrears,
         )
         return saved_state.to_checkpoint(
             saved_state.export(self._worker, self.historian.view.progress, self._run_name), unsent

@@ -41,6 +41,10 @@ class Worker:
         return strategy
 
     @property
+    def sent(self) -> Batch:
+        return self._sent
+
+    @property
     def unapplied(self) -> Batch:
         return self._sent + self.unsent
 

@@ -71,6 +71,9 @@ class LoggedRound(Struct):
     averaged_groups: Count = 0
     periods: Amount = 1.0
     clips: bytes = b""  # that its mean gradient got
+    round_id: bytes = b""
+    gaps: dict[str, bytes] = {}  # by member, a bit for each chunk that lacks its values
+    void: list[str] = []  # members that are in no chunk
 
 
 class Tail(Struct):

@@ -46,6 +46,9 @@ class Silence:
         self._seconds = 0.0
         self._last_check = now
 
+    def seconds(self, now: float) -> float:
+        return self._seconds + min(now - self._last_check, HEARTBEAT_SECONDS)
+
     def is_too_long(self, now: float) -> bool:
         self._seconds += min(now - self._last_check, 2 * HEARTBEAT_SECONDS)
         self._last_check = now
@@ -83,6 +86,15 @@ class Link:
     @property
     def round_trip(self) -> float:
         return self._packer.window.round_trip
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._silence.seconds(time.monotonic())
+
+    def give_up(self) -> None:
+        """Close it for its silence so far."""
+        self._fell_silent = True
+        self.drop(f"it was silent for {self.silent_seconds:.0f} s")
 
     def send(self, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue one message. A tag marks it as bulk: it is paced, others overtake it, and it can be discarded."""

@@ -31,8 +31,7 @@ class AuditedRound:
         seats = (Seat(name, bytes(16), Offer(mode), 1.0) for name, mode in zip(self.names, modes, strict=True))
         self.plan = Plan(rng.randbytes(16), tuple(seats))
         self.trainers = [rank for rank, mode in enumerate(modes) if mode is not AUX]
-        reducers = [rank for rank, mode in enumerate(modes) if mode is not CLIENT]
-        self.shards = audited_reducers(self.plan, reducers, lambda _: False)
+        self.shards = audited_reducers(self.plan, lambda _: False)
         self.error = rng.choice([0, 0.01, 0.2])
         self.values = {
             (rank, shard): [rng.gauss(0, 1) for _ in range(SKETCH_VALUES)]

@@ -39,9 +39,10 @@ class Ledger:
 
     def _count(self, record, start):
         reach = self._credited[record.position] = dict(self._credited.get(start, {}))
-        for claim in (each for each in record.claims.values() if each.new_samples):
+        earned = dict(record.earned)
+        for claim in (each for each in record.claims.values() if earned.get(each.name)):
             so_far = self._offered[claim.name, claim.position, claim.new_samples, claim.steps]
-            if so_far - claim.new_samples < reach.get(claim.name, 0):
+            if so_far - claim.new_samples < reach.get(claim.name, 0) - 1e-6:
                 return f"counted twice: {claim.new_samples} of {claim.name}'s {so_far} samples, after {reach}"
-            reach[claim.name] = so_far
+            reach[claim.name] = so_far - claim.new_samples + earned[claim.name]
         return None

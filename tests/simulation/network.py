@@ -34,20 +34,23 @@ class Link:
         self.ends, self.is_cut = (one, other), False
         self._network, self._clock = network, network.clock
         self._last_arrival = {end: self._clock.now + network.delay() for end in self.ends}
-        self._deaf = set()
+        self._last_bulk, self._deaf = dict.fromkeys(self.ends, 0.0), set()
         for end, far in (self.ends, self.ends[::-1]):
             self._clock.at(self._last_arrival[end], end.receive, self, events.PeerUp(far.name))
 
     def far_from(self, end):
         return self.ends[end is self.ends[0]]
 
-    def send(self, sender, item, *, bulk=False):
+    def send(self, sender, item, *, bulk=None):
+        """`bulk` is the time that a tensor takes to leave."""
         if self.is_cut:
             return
         receiver = self.far_from(sender)
         arrival = max(self._clock.now + self._network.delay(), self._last_arrival[receiver])
-        if not bulk:  # control messages overtake tensors
+        if bulk is None:  # control messages overtake tensors
             self._last_arrival[receiver] = arrival
+        else:
+            arrival = self._last_bulk[receiver] = max(arrival, self._last_bulk[receiver]) + bulk
         self._clock.at(arrival, self._deliver, receiver, item)
 
     def lag(self, sender, seconds):

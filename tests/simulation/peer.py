@@ -1,20 +1,16 @@
-"""A `Participant`, with a model of the all-reduce and of the user who keeps stepping."""
+"""A `Participant`, with the all-reduce on numbers and a model of the user who keeps stepping."""
 
 import collections
+import dataclasses
 import math
 import random
-from dataclasses import dataclass
 
-from averaging.errors import RoundInDoubtError
 from averaging.protocol.round import events
 from averaging.protocol.round.participant import Participant
-from averaging.protocol.wire.messages import AveragingMode, Decided, Offer
+from averaging.protocol.wire.messages import AveragingMode, Decided
+from tests.simulation.exchange import Data, Exchange, division_of
 
-
-@dataclass(frozen=True)
-class Data:
-    round_id: bytes
-    kind: str  # contribution or mean
+CHUNKS = 6
 
 
 class SimulatedPeer:
@@ -27,8 +23,9 @@ class SimulatedPeer:
         self._participant = Participant(name, random.Random(world.rng.random()), self._clock.now)
         self._backlog = collections.deque()
         self._timer = self._deadline = math.inf
-        self._is_stepping, self._plan = False, None
-        self._data = collections.defaultdict(set)
+        self._is_stepping, self._plan, self._exchange = False, None, None
+        self._early = collections.defaultdict(list)
+        self._is_looking = False
 
     def receive(self, link, item):
         self._backlog.append((link, item))
@@ -53,8 +50,18 @@ class SimulatedPeer:
             case _ if link in self.closed:
                 return
             case Data():
-                self._data[item].add(link.far_from(self).name)
-                return self._exchange()
+                mail = link.far_from(self).name, item
+                is_ours = self._plan and self._plan.round_id == item.round_id
+                (self._exchange.post if is_ours else self._early[item.round_id].append)(mail)
+                return self._advance()
+            case "look":
+                self._is_looking = False
+                if self._plan and self._exchange.reducer and self._exchange.reducer.could_cut_off:
+                    self._exchange.reducer.on_held_up(0.5)
+                return self._advance()
+            case events.Reduced(round_id, digest, dropped):
+                item = dataclasses.replace(item, digest=digest and self._world.digest(digest))
+                self._judge.on_reduced(self.name, round_id, item.digest, dropped)
             case events.Begin() if self._is_stepping:
                 return
             case events.Begin():
@@ -64,7 +71,7 @@ class SimulatedPeer:
         self._handle(item)
 
     def step(self):
-        self.receive(None, self._world.request(Offer(self.mode)))
+        self.receive(None, self._world.request(self._world.offer(self.mode)))
 
     def _handle(self, event):
         now = self._clock.now
@@ -78,7 +85,7 @@ class SimulatedPeer:
         if deadline < self._timer:
             self._timer = deadline
             self._clock.at(deadline, self._on_timer, deadline)
-        self._exchange()
+        self._advance()
 
     def _on_timer(self, deadline):
         if deadline == self._timer:
@@ -88,7 +95,7 @@ class SimulatedPeer:
     def _carry_out(self, effect):
         if isinstance(effect, events.Send):
             if isinstance(effect.message, Decided):
-                self._judge.on_verdict(self.name, effect.message.round_id, effect.message.commit)
+                self._judge.on_verdict(self.name, effect.message.round_id, effect.message.value)
             self._world.before_send(self, effect)  # which may crash us halfway through a broadcast
             if self.is_alive:
                 self.links[effect.peer].send(self, events.Received(self.name, effect.message))
@@ -96,16 +103,23 @@ class SimulatedPeer:
         self._judge.note(self.name, effect)
         match effect:
             case events.StartReduce(plan):
-                self._judge.on_start(self.name, plan)
-                self._plan, self._stage = plan, "contribute"
-            case events.Committed(plan):
+                values = [self._world.rng.randrange(1000) for _ in range(CHUNKS)]
+                self._judge.on_start(self.name, plan, values)
+                division = division_of(plan, CHUNKS, self._world.chunk_bytes)
+                self._plan = plan
+                self._exchange = Exchange(self.name, division, values, self._clock.now, self._send_data, self._tell)
+                for mail in self._early.pop(plan.round_id, ()):
+                    self._exchange.post(mail)
+            case events.Amended(round_id, roll) if self._plan and self._plan.round_id == round_id:
+                self._exchange.post(roll)
+            case events.Committed(plan, digest):
                 self._judge.require(self._is_stepping and plan is self._plan, f"{self.name} applied a stray round")
-                self._judge.on_verdict(self.name, plan.round_id, True)
+                self._judge.on_applied(self.name, self._exchange, digest)
                 self.commits.append((self._clock.now, plan))
                 self._end_step()
             case events.Retrying() | events.Failed():
-                if self._plan and not isinstance(getattr(effect, "error", None), RoundInDoubtError):
-                    self._judge.on_verdict(self.name, self._plan.round_id, False)
+                if self._plan and "nobody applied" in str(getattr(effect, "error", "")):
+                    self._judge.on_verdict(self.name, self._plan.round_id, None)
                 self._plan = None
                 if isinstance(effect, events.Failed):
                     self._end_step()
@@ -114,25 +128,18 @@ class SimulatedPeer:
         self._is_stepping, self._plan, self._deadline = False, None, math.inf
         self._clock.after(self._world.think_time(), self.step)
 
-    def _exchange(self):
-        """Every voter reduces a shard: it needs everyone's contribution, and everyone needs its mean."""
-        if not (plan := self._plan) or not self.is_alive or self._stage == "done":
-            return
-        contacts = plan.contacts(self.name)
-        voters = [peer for peer in plan.voters if peer != self.name]
-        if self._stage == "contribute":
-            self._send_data(voters, Data(plan.round_id, "contribution"))
-            self._stage = "reduce" if self.name in plan.voters else "collect"
-        if self._stage == "reduce" and self._data[Data(plan.round_id, "contribution")].issuperset(contacts):
-            self._send_data(contacts, Data(plan.round_id, "mean"))
-            self._stage = "collect"
-        if self._stage == "collect" and self._data[Data(plan.round_id, "mean")].issuperset(voters):
-            self._stage = "done"
-            digest = b"" if self.mode is AveragingMode.AUX else self._world.digest()
-            self._judge.on_reduced(self.name, plan.round_id, digest)
-            self._handle(events.Reduced(plan.round_id, digest))
+    def _advance(self):
+        if self._plan and self.is_alive:
+            self._exchange.advance(self._clock.now)
+            if self._exchange.reducer and self._exchange.reducer.could_cut_off and not self._is_looking:
+                self._is_looking = True
+                self._clock.after(0.5, self.receive, None, "look")
 
-    def _send_data(self, peers, data):
-        for peer in peers:
-            if peer in self.links:
-                self.links[peer].send(self, data, bulk=True)
+    def _tell(self, event):
+        self._clock.after(0, self.receive, None, event)
+
+    def _send_data(self, peer, data):
+        if peer in self.links:
+            self._world.before_data(self, peer)
+        if peer in self.links and self.is_alive:
+            self.links[peer].send(self, data, bulk=self._world.upload_seconds(self))

@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from averaging.protocol.round import grouping, matchmaking, participant
+from averaging.protocol.round import commit, grouping, matchmaking, participant
+from averaging.protocol.round.ballots import FIRST_CALLED, Ballots
 from averaging.protocol.round.canvass import Canvass
 from averaging.protocol.round.commit import Commit
 from averaging.protocol.run import history
@@ -15,28 +16,30 @@ from tests.simulation.run import Run
 from tests.simulation.world import World
 
 
-class ApplyOnceAllAreReady(Commit):
-    def _accept(self, ballot, commit):
-        super()._accept(ballot, commit)
-        if ballot == 0:
-            self._decide(True, "")
+class ApplyOnceAllAreReady(Ballots):
+    def is_chosen(self, peer, news):
+        return super().is_chosen(peer, news) or news.ballot < FIRST_CALLED
 
 
 class AbortOnTimeoutAfterReady(Commit):
     def on_tick(self, now):
         if self.decision is None and now >= self._next_ballot:
-            self._decide(False, "timeout")
+            self._decide(None, "timeout")
         super().on_tick(now)
 
 
-class AcceptBallotZeroAfterPromise(Commit):
+class AcceptAfterAPromise(Ballots):
     def _may_accept(self, ballot):
-        return ballot == 0 or super()._may_accept(ballot)
+        return ballot < FIRST_CALLED or super()._may_accept(ballot)
 
 
-class AnyHalfIsAQuorum(Commit):
+class AnyHalfIsAQuorum(Ballots):
     def _is_quorum(self, voters):
-        return 2 * len(voters) >= len(self.plan.voters)
+        return 2 * len(voters) >= len(self._voters)
+
+
+class AmendAfterAccepting(Ballots):
+    is_bound = False
 
 
 class NeedNoQuorum(Canvass):
@@ -50,7 +53,7 @@ class AloneIsEnough(Contact):
 
 
 class KeepWorkThatIsInDoubt(LateWork):
-    def on_doubt(self):
+    def on_doubt(self, running):
         pass
 
 
@@ -61,9 +64,10 @@ def seat_everyone(group):
 # Each replaces parts of the protocol, in the kind of world that should notice, with this verdict.
 SHORTCUTS = {
     **{
-        rule.__name__: ([(participant, "Commit", rule)], World, "disagreement")
-        for rule in (ApplyOnceAllAreReady, AbortOnTimeoutAfterReady, AcceptBallotZeroAfterPromise, AnyHalfIsAQuorum)
+        rule.__name__: ([(commit, "Ballots", rule)], World, "disagreement")
+        for rule in (ApplyOnceAllAreReady, AcceptAfterAPromise, AnyHalfIsAQuorum, AmendAfterAccepting)
     },
+    "AbortOnTimeoutAfterReady": ([(participant, "Commit", AbortOnTimeoutAfterReady)], World, "disagreement"),
     "SeatEveryone": ([(grouping, "_out_of_step", seat_everyone)], Run, "seated apart"),
     "WhoeverIsAloneMakesHistory": (
         [(matchmaking, "Canvass", NeedNoQuorum), (history, "Contact", AloneIsEnough)],

@@ -1,3 +1,4 @@
+import collections
 import itertools
 
 import pytest
@@ -16,9 +17,11 @@ LIKELY_SEEDS = {"SeatEveryone": 10, "WhoeverIsAloneMakesHistory": 1, "KeepWorkTh
 
 def test_random_faults_never_break_agreement_and_progress_returns():
     worlds = (World(seed).run() for seed in range(1000))
-    seen = [(set(world.faults), {verdict for _, verdict in world.judge.verdicts.values()}) for world in worlds]
-    assert set().union(*(faults for faults, _ in seen)) == set(FAULTS)
-    assert sum(verdicts == {True, False} for _, verdicts in seen) > 300
+    faults, kinds, mixed = set(), collections.Counter(), 0
+    for world in worlds:
+        faults.update(world.faults), kinds.update(world.judge.kinds)
+        mixed += len({verdict is None for _, verdict in world.judge.verdicts.values()}) == 2
+    assert faults == set(FAULTS) and mixed > 100 and len(kinds) == 3 and min(kinds.values()) > 20
 
 
 @pytest.mark.timeout(600)

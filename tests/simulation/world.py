@@ -7,7 +7,7 @@ import string
 
 from averaging.protocol.round import events
 from averaging.protocol.round.topology import Topology
-from averaging.protocol.wire.messages import AveragingMode
+from averaging.protocol.wire.messages import AveragingMode, Offer
 from peers.timeouts import SILENCE_SECONDS
 from tests.simulation.judge import Judge
 from tests.simulation.network import Network
@@ -15,8 +15,20 @@ from tests.simulation.peer import SimulatedPeer
 
 NODE, CLIENT, AUX = AveragingMode
 FAULTS = ["crash", "freeze", "cut", "partition", "cancel"]
-TARGETS = ["Announce", "Join", "Plan", "Ready", "Accepted", "Prepare", "Promise", "Propose", "Decided", "Query"]
-LAGGING = {"Ready", "Propose", "Accepted", "Decided"}  # which lets ballots overtake each other
+TARGETS = [
+    "Announce",
+    "Join",
+    "Plan",
+    "Ready",
+    "Accepted",
+    "Prepare",
+    "Promise",
+    "Propose",
+    "Decided",
+    "Query",
+    "Amend",
+]
+LAGGING = {"Ready", "Propose", "Accepted", "Decided", "Amend", "Quit"}  # which lets ballots overtake each other
 LONGEST_FAULT = 25.0
 PROGRESS_SECONDS = 60.0
 
@@ -31,6 +43,7 @@ class World:
         self.target_size, self.is_stormy = None, False
         self.faults_end = self._lag_chance = 0.0
         self._names = iter(string.ascii_uppercase + string.ascii_lowercase)
+        self.allows_gaps, self.chunk_bytes, self._slow = False, 1 << 21, set()
         self._chances, self._kinds, self._faults_left = {}, FAULTS, 0
 
     @property
@@ -63,6 +76,9 @@ class World:
         self._lag_chance = rng.choice([0, 0.3, 0.5])
         if rng.random() < 0.15:  # ballots that race the last Readys
             self._kinds, self._chances, self._lag_chance = ["cut"], {"Ready": 0.15}, 0.7
+        self._chances["Data"] = rng.choice([0, 0.01, 0.05])
+        self.allows_gaps, self.chunk_bytes = rng.random() < 0.5, rng.choice([1 << 10, 1 << 21])
+        self._slow = set(rng.sample(string.ascii_uppercase[:size], rng.choice([0, 0, 1])))
         outsiders = rng.choice([0, 0, 0.3, 0.6])
         for rank in range(size):
             self.add(rng.choice([CLIENT, CLIENT, AUX]) if rank and rng.random() < outsiders else NODE)
@@ -89,6 +105,13 @@ class World:
         self.clock.run(healed + PROGRESS_SECONDS, lambda: self.clock.now > healed and not waiting())
         self.judge.require(not waiting(), f"no progress: {' '.join(waiting())} finished no round after the healing")
 
+    def offer(self, mode):
+        is_thin = self.is_stormy and self.rng.random() < 0.1
+        return Offer(mode, float(self.rng.randint(1, 9)), allows_gaps=self.allows_gaps, is_thin=is_thin)
+
+    def upload_seconds(self, sender):
+        return 1.0 if self.is_stormy and sender.name in self._slow and not sender._exchange.reducer else 0.0
+
     def request(self, offer):
         timeout = self.rng.choice([None, None, None, 0.05, 1, 12]) if self.is_stormy else None
         return events.Begin(offer, Topology(target=self.target_size), (), b"same", timeout=timeout)
@@ -98,13 +121,19 @@ class World:
             return self.rng.choice([0, 0.01, 0.3])
         return max(0, self.faults_end - self.clock.now) / 2 + self.rng.uniform(1, 1.1)  # quiet rounds only cost time
 
-    def digest(self):
-        return b"bad" if self.is_stormy and self.rng.random() < 0.005 else b"good"
+    def digest(self, true):
+        return b"bad" if self.is_stormy and self.rng.random() < 0.005 else true
+
+    def before_data(self, sender, peer):
+        self._maybe_inject("Data", sender)
 
     def before_send(self, sender, send):
         kind, link = type(send.message).__name__, sender.links[send.peer]
         if self.is_stormy and kind in LAGGING and self.rng.random() < self._lag_chance and not link.is_cut:
             link.lag(sender, self.rng.uniform(0.05, 0.6))
+        self._maybe_inject(kind, sender)
+
+    def _maybe_inject(self, kind, sender):
         if self._faults_left and self.rng.random() < self._chances.get(kind, 0):
             self._faults_left -= 1
             victim = sender if self.rng.random() < 0.7 else self.rng.choice(self.live)

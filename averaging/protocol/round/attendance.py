@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from averaging.limits import MAX_LINKED_PEERS
 from averaging.protocol.run.positions import Position, Status, best_of
 from averaging.protocol.wire.fields import NEVER
-from averaging.protocol.wire.messages import Announce, Decline
+from averaging.protocol.wire.messages import Announce, Decline, Plan
 from averaging.timeouts import QUIET_SECONDS
 
 PATIENCE_DECAY = 0.25  # for each round in a row that a peer sits out
@@ -85,11 +85,11 @@ class Attendance:
         if attendee and attendee.announce and attendee.announce.ticket == ticket:
             attendee.announce = None
 
-    def on_grouped(self, tickets: dict[str, bytes]) -> None:
+    def on_grouped(self, plan: Plan) -> None:
         self.is_veteran = True
         for peer, attendee in self.peers.items():
-            if peer in tickets:
-                self.on_withdraw(peer, tickets[peer])
+            if peer in plan.seat_ids:
+                self.on_withdraw(peer, plan.seats[plan.seat_ids[peer]].ticket)
             elif not (attendee.announce or attendee.announced_lately):
                 attendee.absences = min(MAX_ABSENCES, attendee.absences + 1)
             attendee.announced_lately = False

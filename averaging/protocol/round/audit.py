@@ -37,10 +37,11 @@ class Finding(NamedTuple):
     is_lie: bool = False  # this peer has seen it for itself
 
 
-def audited_reducers(plan: Plan, reducers: Collection[int], is_trusted: Callable[[str], bool]) -> list[int]:
+def audited_reducers(plan: Plan, is_trusted: Callable[[str], bool], dropped: Collection[int] = ()) -> list[int]:
     """A lone voter has nobody to check it, because clients cannot reach each other."""
-    is_checked = len(plan.voters) > 1 and sum(not seat.offer.is_assistant for seat in plan.seats) > 1
-    return sorted(seat_id for seat_id in reducers if is_checked and not is_trusted(plan.seats[seat_id].peer))
+    voters = [peer for peer in plan.voters if plan.seat_ids[peer] not in dropped]
+    untrusted = [plan.seat_ids[peer] for peer in voters if len(voters) > 1 and plan.size > 1 and not is_trusted(peer)]
+    return [seat_id for seat_id in untrusted if plan.seats[seat_id].share]
 
 
 class Audit:
@@ -57,15 +58,20 @@ class Audit:
         nonce: bytes,
         checks_all: bool,
         send: Callable[[str, AuditMessage], None],
+        dropped: frozenset[int] = frozenset(),
     ) -> None:
+        seats = [seat for seat_id, seat in enumerate(plan.seats) if seat_id not in dropped]
         self.seed = b""
         self.findings: dict[int, Finding] = {}  # by the shard's reducer
         self._me = me
         self._plan = plan
         self._peers = plan.peers
-        self._voters = plan.voters
+        self._dropped = dropped
+        self._members = {seat.peer for seat in seats}
+        self._voters = [peer for peer in plan.voters if peer in self._members]
+        self._contacts = [peer for peer in plan.contacts(me) if peer in self._members]
         self._shares = {seat.peer: seat.share for seat in plan.seats}
-        self._trainers = {seat.peer for seat in plan.seats if seat.offer.mode is not AveragingMode.AUX}
+        self._trainers = {seat.peer for seat in seats if seat.offer.mode is not AveragingMode.AUX}
         self._sections = sections
         self._shards = {section.reducer for section in sections}
         self._nonce = nonce
@@ -102,7 +108,7 @@ class Audit:
 
     def on_held(self) -> None:
         pledge = _hash(self._nonce) if self._me in self._voters else b""
-        self._tell(self._plan.contacts(self._me), Held(self._plan.round_id, pledge))
+        self._tell(self._contacts, Held(self._plan.round_id, pledge, self._dropped))
 
     def on_sketched(self, contribution: bytes, mean: bytes, mean_digests: dict[int, bytes]) -> None:
         self._has_sketched = True
@@ -138,7 +144,7 @@ class Audit:
     def on_message(self, peer: str, message: AuditMessage) -> None:
         is_among_voters = peer in self._voters and self._me in self._voters
         match message:
-            case Held():
+            case Held() if peer in self._members:
                 self._held.setdefault(peer, message.pledge)
             case Reveal() if peer in self._voters and peer not in self._nonces:
                 if _hash(message.nonce) != self._held.get(peer):
@@ -164,8 +170,8 @@ class Audit:
 
     def _advance(self) -> None:
         is_voter = self._me in self._voters
-        if is_voter and self._me not in self._nonces and len(self._held) == len(self._peers):
-            return self._tell(self._plan.contacts(self._me), Reveal(self._plan.round_id, self._nonce))
+        if is_voter and self._me not in self._nonces and len(self._held) == len(self._members):
+            return self._tell(self._contacts, Reveal(self._plan.round_id, self._nonce))
         if not self.seed and len(self._nonces) == len(self._voters):
             self.seed = _hash(b"".join(self._nonces[voter] for voter in self._voters))
         if is_voter and self.seed and not self._is_screened and len(self._sketches) == len(self._trainers):
@@ -201,7 +207,7 @@ class Audit:
         return able[int.from_bytes(self.seed) % len(able)]
 
     def _refuse(self, peer: str, deed: str) -> None:
-        self.findings.setdefault(self._peers.index(peer), Finding(f"{peer} {deed}", Blame(peer)))
+        self.findings.setdefault(self._plan.seat_ids[peer], Finding(f"{peer} {deed}", Blame(peer)))
         self._unconfirmed = set()
 
     def _tell(self, peers: Collection[str], message: AuditMessage) -> None:

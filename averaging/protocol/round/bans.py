@@ -1,6 +1,6 @@
 """Who keeps spoiling rounds, as far as this peer has seen for itself, and how long each is left out."""
 
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +43,8 @@ class BanList:
         record.banned_until = now + seconds
         return seconds
 
-    def on_committed(self, members: Iterable[str]) -> None:
-        for peer in self._records.keys() & set(members):
+    def on_committed(self, members: Container[str]) -> None:
+        for peer in [each for each in self._records if each in members]:
             record = self._records[peer]
             record.strikes = max(0.0, record.strikes - FORGIVEN_STRIKES)
             record.bans = max(0.0, record.bans - FORGIVEN_BANS)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from averaging.errors import AveragingError
 from averaging.protocol.round.bans import Blame
+from averaging.protocol.round.roll import Roll
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.fields import Schema
 from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Vote
@@ -88,6 +89,16 @@ class Reduced:
 
     round_id: bytes
     digest: bytes
+    dropped: frozenset[int] = frozenset()  # the seats that this version is without
+    excused: frozenset[int] = frozenset()  # those that did not keep up, so that the commit need not wait for them
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """These seats have left, and this peer cannot finish its part unless they are dropped."""
+
+    round_id: bytes
+    seat_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -123,6 +134,7 @@ Event = (
     | Reseated
     | Received
     | Reduced
+    | Lacking
     | ReduceFailed
     | Stalled
     | Tick
@@ -141,8 +153,16 @@ class StartReduce:
 
 
 @dataclass(frozen=True)
+class Amended:
+    """Members have left the round. This peer may be one of them."""
+
+    round_id: bytes
+    roll: Roll
+
+
+@dataclass(frozen=True)
 class Retrying:
-    """The round was aborted, and the step goes on with the same snapshot."""
+    """The round was aborted or has gone on without this peer, and the step goes on with the same snapshot."""
 
     reason: str
     round_id: bytes
@@ -173,4 +193,4 @@ class Failed:
     error: AveragingError
 
 
-Effect = Send | StartReduce | Retrying | LeftOut | Waiting | Committed | Failed
+Effect = Send | StartReduce | Amended | Retrying | LeftOut | Waiting | Committed | Failed

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from averaging.limits import MAX_ASSISTANTS, MAX_GROUP
+from averaging.protocol.round.pooling import unpooled_part
 from averaging.protocol.round.topology import largest_group
 from averaging.protocol.run.positions import in_step
 from averaging.protocol.wire.messages import AveragingMode, Dismiss, Join, Offer, Plan
@@ -79,25 +80,30 @@ def _out_of_step(group: Group) -> tuple[list[str], list[str]]:
 
 def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
     """Return what is wrong with a plan that answers `join`, or an empty string."""
-    own = next((seat for seat in plan.seats if seat.peer == me), None)
-    if len(set(plan.peers)) != len(plan.seats):
-        return "it lists a member twice"
+    if flaw := flaw_for_all(plan):
+        return flaw
+    own = plan.seats[plan.seat_ids[me]] if me in plan.seat_ids else None
     if own is None or own.ticket != join.ticket or not _is_as_offered(own.offer, join.offer):
         return "it does not hold this peer's offer"
-    size = sum(not seat.offer.is_assistant for seat in plan.seats)
-    if not join.min_size <= size <= largest_group(join.min_size, join.max_size):
+    if not join.min_size <= plan.least <= plan.size <= largest_group(join.min_size, join.max_size):
         return "its size is not one that this peer asked for"
+    if any(peer in plan.seat_ids for peer in shunned):
+        return "it seats a peer that is left out"
+    if plan.is_partial and join.offer.claim and join.offer.claim.needs_one_group:
+        return "it splits a run that needs one mean"
+    return ""
+
+
+def flaw_for_all(plan: Plan) -> str:
+    if len(plan.seat_ids) != len(plan.seats):
+        return "it lists a member twice"
     if any(seat_id >= len(plan.seats) for seat_id in plan.hubs):
         return "it names a hub that it does not seat"
-    if shunned and any(peer in shunned for peer in plan.peers):
-        return "it seats a peer that is left out"
-    if any(len(seat.offer.active) != len(join.offer.active) for seat in plan.seats):
+    if len({len(seat.offer.active) for seat in plan.seats}) > 1:
         return "its members list different numbers of tensors"
     if _out_of_step({seat.peer: seat.offer for seat in plan.seats})[0]:
         return "it seats members that are not in step"
-    if plan.is_partial and join.offer.claim and join.offer.claim.needs_one_group:
-        return "it splits a run that needs one mean"
-    reducers = plan.voters if size > 1 else plan.peers
+    reducers = set(plan.voters if plan.size > 1 else plan.peers)
     if any(seat.share > 1 or (seat.share and seat.peer not in reducers) for seat in plan.seats):
         return "it gives a member a share that it cannot reduce"
     if not math.isclose(sum(seat.share for seat in plan.seats), 1):
@@ -107,14 +113,17 @@ def flaw_in(plan: Plan, me: str, join: Join, shunned: Collection[str]) -> str:
 
 def _is_as_offered(seated: Offer, offered: Offer) -> bool:
     # Not the metrics: NaN never equals itself.
-    terms = "weight", "excluded", "active", "last_round", "references", "is_assistant", "claim"
+    terms = "weight", "excluded", "active", "last_round", "references", "is_assistant", "allows_gaps"
     has_role = seated.mode is offered.mode or (offered.mode, seated.mode) == (NODE, CLIENT)
-    return has_role and all(getattr(seated, term) == getattr(offered, term) for term in terms)
+    has_claim = unpooled_part(seated.claim) == unpooled_part(offered.claim)
+    return has_role and has_claim and all(getattr(seated, term) == getattr(offered, term) for term in terms)
 
 
 def _without_banned(leader: str, joins: dict[str, Join], shuns: Mapping[str, Collection[str]]) -> dict[str, Join]:
     """Drop whoever is in the most quarrels, so that accusing everybody only removes the accuser."""
-    quarrels = [(one, other) for one in joins for other in sorted(shuns.get(one, ())) if other in joins.keys() - {one}]
+    quarrels = [
+        (one, other) for one in joins for other in sorted(shuns.get(one, ())) if other in joins and other != one
+    ]
     while quarrels:
         counts = collections.Counter(peer for accuser, accused in quarrels for peer in (accused, accuser))
         dropped = next(peer for peer, _ in counts.most_common() if peer != leader)
@@ -166,7 +175,9 @@ def _split(offers: Group, least: int, most: int) -> list[Group]:
             _give_a_reducer(hand, hands, voters, assistants)
     for position, assistant in enumerate(assistants[: count * (MAX_ASSISTANTS - 1)]):
         hands[position % count].append(assistant)
-    order = list(offers).index  # so that the leader is the first voter, who breaks ties
+    order = {
+        peer: place for place, peer in enumerate(offers)
+    }.__getitem__  # so that the leader is the first voter, who breaks ties
     groups = [{peer: offers[peer] for peer in sorted(hand, key=order)} for hand in hands]
     return groups if all(any(offer.mode is not AUX for offer in group.values()) for group in groups) else []
 

@@ -16,6 +16,7 @@ from averaging.protocol.round.attendance import ASSISTANT, CLIENT, NEWCOMER, VET
 from averaging.protocol.round.canvass import Canvass
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.grouping import Seating, arrange, dismissals
+from averaging.protocol.round.pooling import pooled
 from averaging.protocol.round.quorum import Voter
 from averaging.protocol.round.shares import shares
 from averaging.protocol.run.positions import Position
@@ -166,7 +167,7 @@ class Search:
 
     def withdraw(self, plan: Plan | None = None) -> None:
         """Tell everyone who does not learn it from `plan` that this ticket is spent."""
-        members = set(plan.peers if plan else ())
+        members = plan.seat_ids if plan else {}
         for peer in self._attendance.peers:
             if peer not in members:
                 self._send(peer, Withdraw(self.ticket))
@@ -264,11 +265,14 @@ class Search:
         round_ids = sorted(self._rng.randbytes(16) for _ in seating.groups)  # the next leader sorts peers by these
         plans = []
         for round_id, group in zip(round_ids, seating.groups, strict=True):
-            offers = list(group.values())
-            # Any few templates will do, and a plan goes to every member.
-            offers[MAX_GROUP:] = (msgspec.structs.replace(each, template=b"") for each in offers[MAX_GROUP:])
-            seats = tuple(map(Seat, group, (joins[peer].ticket for peer in group), offers, shares(offers)))
-            plans.append(Plan(round_id, seats, seating.is_split, topology.successors(seats), outranks, all_voters))
+            peers = list(group)
+            if len(group) > MAX_GROUP:  # so that each client stands where it stood in the last plan
+                peers.sort(key=lambda peer: peer if group[peer].mode is AveragingMode.CLIENT else "")
+            offers = [group[peer] for peer in peers]
+            seats = tuple(map(Seat, peers, (joins[peer].ticket for peer in peers), offers, shares(offers)))
+            least = max(joins[peer].min_size for peer in peers)
+            plan = Plan(round_id, seats, seating.is_split, topology.successors(seats), outranks, all_voters, least)
+            plans.append(pooled(plan) if len(seats) > MAX_GROUP else plan)
         return plans
 
     def _dismiss(self, dismissed: dict[str, Dismiss]) -> None:

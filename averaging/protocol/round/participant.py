@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from averaging.errors import AveragingError, DismissedError, NonFiniteError, RoundInDoubtError, StrandedError
+from averaging.errors import (
+    AveragingError,
+    DismissedError,
+    MissedRoundError,
+    NonFiniteError,
+    RoundInDoubtError,
+    StrandedError,
+)
 from averaging.limits import MAX_ATTEMPTS, MAX_EARLY_MESSAGES, MAX_LINKED_PEERS, MAX_REMEMBERED, MAX_SHUNNED
 from averaging.protocol.round import events
 from averaging.protocol.round.attendance import Attendance
@@ -122,17 +129,22 @@ class Participant:
                 self._on_match_message(peer, message, now)
             case events.Received(peer, message) if isinstance(message, CommitMessage):
                 self._on_commit_message(peer, message, now)
-            case events.Reduced(round_id, digest) if round_id in self._undecided:
-                self._undecided[round_id].on_reduced(digest, now)
-            case events.Stalled(round_id, suspect) if round_id in self._undecided:
-                self._undecided[round_id].suspect = suspect
-            case events.ReduceFailed(round_id, reason, excluded, blame) if round_id in self._undecided:
-                self._undecided[round_id].on_trouble(reason, now, blame)
+            case events.Reduced(round_id, digest, dropped, excused) if commit := self._commit_of(round_id):
+                commit.on_reduced(digest, dropped, excused, now)
+            case events.Lacking(round_id, seat_ids) if commit := self._commit_of(round_id):
+                commit.on_lacking(seat_ids, now)
+            case events.Stalled(round_id, suspect) if commit := self._commit_of(round_id):
+                commit.suspect = suspect
+            case events.ReduceFailed(round_id, reason, excluded, blame) if commit := self._commit_of(round_id):
+                commit.on_trouble(reason, now, blame)
                 if excluded and self._step:
                     self._step.offer = msgspec.structs.replace(self._step.offer, excluded=excluded)
         self._advance(now)
         effects, self._effects = self._effects, []
         return effects
+
+    def _commit_of(self, round_id: bytes) -> Commit | None:
+        return self._round if self._round and self._round.plan.round_id == round_id else self._undecided.get(round_id)
 
     def _begin(self, request: events.Begin, now: float) -> None:
         timeout = NEVER if request.timeout is None else request.timeout
@@ -150,8 +162,8 @@ class Participant:
             self._search.on_peer_down(peer)
         for commit in self._undecided.values():
             commit.on_peer_down(peer, reason, now)
-        if self._round:
-            self._round.uninformed.discard(peer)
+        if self._round and self._round.plan.round_id not in self._undecided:
+            self._round.on_peer_down(peer, reason, now)
 
     def _on_match_message(self, peer: str, message: MatchMessage, now: float) -> None:
         step = self._step
@@ -200,7 +212,7 @@ class Participant:
             self._send(peer, messages.LendVote(request.ticket, digest_of(request.members)))
 
     def _on_plan(self, peer: str, plan: Plan, now: float) -> None:
-        ticket = next((seat.ticket for seat in plan.seats if seat.peer == self._me), None)
+        ticket = plan.seats[plan.seat_ids[self._me]].ticket if self._me in plan.seat_ids else None
         if ticket in self._unused_tickets:
             self._send(peer, self._never_started(plan.round_id))
         elif self._step and self._search and (peer, ticket) == (self._search.leader, self._search.ticket):
@@ -232,9 +244,9 @@ class Participant:
             early = self._early.setdefault(peer, [])
             early[:] = [*early[1 - MAX_EARLY_MESSAGES :], message]
 
-    def _never_started(self, round_id: bytes) -> Decided:
-        """Only a ticket that we know we never used lets us say "abort" about a round that we do not know."""
-        return Decided(round_id, False, f"{self._me} withdrew as the group closed", is_own_fault=True)
+    def _never_started(self, round_id: bytes) -> messages.Quit:
+        """Little has been sent yet, so the others should try again with this peer."""
+        return messages.Quit(round_id, f"{self._me} withdrew as the group closed", is_fatal=True, is_own_fault=True)
 
     def _advance(self, now: float) -> None:
         self._advance_rounds(now)
@@ -253,34 +265,57 @@ class Participant:
             if commit.decision is not None:
                 self._decisions[round_id] = commit.decision
                 _forget_oldest(self._decisions)
-                if not commit.decision.commit:
+                if commit.decision.value is None:
                     self.voter.on_aborted(round_id)
             if commit.decision is not None or now >= commit.troubled_since + LINGER_SECONDS:
                 del self._undecided[round_id]
 
     def _conclude(self, step: _Step, commit: Commit, now: float) -> None:
         decision = commit.decision
-        if decision is not None and not decision.commit:
+        if commit.holds_result:
+            return self._part(step, commit, now)
+        if commit.awaits_result and now < step.deadline:
+            return None
+        # A history must learn what became of its work. Plain values can simply go into another round.
+        has_walked_out = commit.has_quit and not (commit.was_ready or commit.plan.has_history)
+        if (decision and decision.value is None) or (has_walked_out and now < step.deadline):
             self._strike(commit.suspect or commit.blame, now)
+            return self._try_again(step, commit, now)
+        if decision:
+            cause = commit.trouble or "its means did not all arrive"
+            return self._fail(MissedRoundError(f"The round has committed without this peer, because {cause}."), now)
         is_hopeless = step.is_stranded and commit.trouble
-        if decision is None and (is_hopeless or now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS)):
+        if is_hopeless or now >= min(step.deadline, commit.troubled_since + DOUBT_SECONDS):
+            trouble = commit.trouble or "the timeout ran out"
             self._strike(commit.suspect, now)
-            self._fail(_gave_up(commit, now - step.started), now)
-        elif decision is not None and decision.commit:
-            step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
-            if not commit.uninformed or now >= step.parting_at:
-                self._effects.append(events.Committed(commit.plan, commit.result_digest, step.attempts))
-                self._bans.on_committed(commit.plan.peers)
-                self.voter.is_new = False
-                self._step = None
-                self._round = None
-                self._last_group = commit.plan.round_id
-        elif decision is not None and step.request.retry and step.attempts < MAX_ATTEMPTS:
-            self._effects.append(events.Retrying(decision.reason, decision.round_id))
-            step.findings.last_abort = decision.reason
+            self._end_step(now, f"{self._me} ran out of time")
+            self._effects.append(events.Failed(_gave_up(commit, trouble, now - step.started)))
+        return None
+
+    def _part(self, step: _Step, commit: Commit, now: float) -> None:
+        assert commit.decision and commit.decision.value
+        step.parting_at = min(step.parting_at, step.deadline, now + PARTING_SECONDS)
+        if not commit.uninformed or now >= step.parting_at:
+            plan = commit.plan
+            self._effects.append(events.Committed(plan, commit.decision.value.digest, step.attempts))
+            self._bans.on_committed(plan.seat_ids)
+            for seat_id in sorted(commit.roll.dropped):  # each has made the others do some of the round again
+                self._strike(Blame(plan.peers[seat_id]), now)
+            self.voter.is_new = False
+            self._step = None
             self._round = None
-        elif decision is not None:
-            cause = f"The round was aborted after {step.attempts} attempt(s), and nobody applied it: {decision.reason}."
+            self._last_group = plan.round_id
+
+    def _try_again(self, step: _Step, commit: Commit, now: float) -> None:
+        is_aborted = commit.decision is not None and commit.decision.value is None
+        reason = commit.decision.reason if commit.decision and is_aborted else commit.trouble
+        if step.request.retry and step.attempts < MAX_ATTEMPTS:
+            self._effects.append(events.Retrying(reason, commit.plan.round_id))
+            step.findings.last_abort = reason
+            self._round = None
+        else:
+            who = "nobody applied it" if is_aborted else "this peer did not apply it"
+            cause = f"The round was aborted after {step.attempts} attempt(s), and {who}: {reason}."
             self._fail(AveragingError(f"{cause} Step again."), now)
 
     def _strike(self, blame: Blame | None, now: float) -> None:
@@ -324,7 +359,7 @@ class Participant:
             for peer in plan.peers:
                 self._send(peer, plan)
         if plans:
-            self._start_round(step, self._search, next(plan for plan in plans if self._me in plan.peers), now)
+            self._start_round(step, self._search, next(plan for plan in plans if self._me in plan.seat_ids), now)
         elif now >= step.next_report:
             step.next_report = now + min(MAX_REPORT_SECONDS, max(FIRST_REPORT_SECONDS, now - step.started))
             findings = step.findings
@@ -345,17 +380,22 @@ class Participant:
 
     def _start_round(self, step: _Step, search: Search, plan: Plan, now: float) -> None:
         search.withdraw(plan)
-        self._attendance.on_grouped({seat.peer: seat.ticket for seat in plan.seats})
+        self._attendance.on_grouped(plan)
         early, self._early = self._early, {}
         self._search = None
         step.attempts += 1
-        commit = self._round = self._undecided[plan.round_id] = Commit(self._me, plan, self._send)
+        commit = Commit(
+            self._me, plan, self._send, lambda roll: self._effects.append(events.Amended(plan.round_id, roll))
+        )
+        self._round = self._undecided[plan.round_id] = commit
         if not any(seat.offer.counted_weight or seat.offer.is_idle for seat in plan.seats):
             error = _nothing_to_average(plan)
-            self._fail(error, now, str(error))
+            commit.on_trouble(str(error), now, Blame(self._me))
+            self._fail(error, now)
             return
         self._cast_vote(step, plan, now)
-        if search.leader is not None and search.leader not in plan.peers:
+        self._effects.append(events.StartReduce(plan))
+        if search.leader is not None and search.leader not in plan.seat_ids:
             commit.keep_calling_the_roll(now)
         for peer in plan.contacts(self._me):
             if peer not in self._attendance.peers:
@@ -364,8 +404,6 @@ class Participant:
             for message in waiting:
                 if message.round_id == plan.round_id:
                     commit.on_message(peer, message, now)
-        if commit.decision is None:
-            self._effects.append(events.StartReduce(plan))
 
     def _cast_vote(self, step: _Step, plan: Plan, now: float) -> None:
         if plan.is_partial or self._me not in (*plan.voters, *(step.request.vote.voters or ())):
@@ -374,14 +412,14 @@ class Participant:
             others = {seat.peer: seat.ticket for seat in plan.seats if seat.offer.claim and seat.peer != self._me}
             self.voter.spend(CastVote(plan.round_id, best_of(positions), others), now)
 
-    def _fail(self, error: AveragingError, now: float, reason: str = "") -> None:
-        self._end_step(now, reason or f"{self._me} ran out of time")
+    def _fail(self, error: AveragingError, now: float) -> None:
+        self._end_step(now, f"{self._me} ran out of time")
         self._effects.append(events.Failed(error))
 
     def _end_step(self, now: float, reason: str) -> None:
         self._drop_search()
-        if self._round and self._round.digest is None:
-            self._round.on_trouble(reason, now, Blame(self._me))
+        if self._round:
+            self._round.leave(reason, now)
         self._step = self._round = None
 
     def _drop_search(self, *, withdraw: bool = True) -> None:
@@ -403,14 +441,14 @@ def _forget_oldest(memory: dict[bytes, Decided] | dict[bytes, None]) -> None:
         del memory[next(iter(memory))]
 
 
-def _gave_up(commit: Commit, seconds: float) -> AveragingError:
-    if commit.digest is None:
+def _gave_up(commit: Commit, trouble: str, seconds: float) -> AveragingError:
+    if commit.decision and commit.decision.value is None:
         return AveragingError(
             f"The round did not finish within the timeout of {seconds:.3g} s, and nobody applied it. "
             "Allow more time, or check for a slow or frozen member."
         )
     return RoundInDoubtError(
-        f"No decision on the round arrived within {seconds:.3g} s ({commit.trouble or 'the timeout ran out'}). "
+        f"No decision on the round arrived within {seconds:.3g} s ({trouble}). "
         "This peer applied nothing, but the others may have. Step again, or call load_state_from_peers."
     )
 

@@ -40,7 +40,9 @@ def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
 
 def limiting_rate(plan: Plan) -> float | None:
     """Return the rate of the slowest link, if it is known and is what limits the round."""
-    slowest = min(filter(None, (seat.offer.measured_rate for seat in plan.seats)), default=FAST_LINK)
+    slowest = min(
+        filter(None, (seat.offer.measured_rate for seat in plan.seats if not seat.offer.is_thin)), default=FAST_LINK
+    )
     return slowest if slowest < FAST_LINK else None
 
 
@@ -52,8 +54,8 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
 
     if len(plan.seats) <= 2 or not limiting_rate(plan):
         return {}  # a single link competes with no other, and large packets cost less CPU time
-    own = plan.seats[plan.peers.index(me)]
-    trainers = sum(seat.offer.mode is not AveragingMode.AUX for seat in plan.seats)
+    own = plan.seats[plan.seat_ids[me]]
+    trainers = plan.trainers
     totals = {
         seat.peer: seat.share * trainers if seat.offer.mode is AveragingMode.AUX else 1 + seat.share * (trainers - 2)
         for seat in plan.seats

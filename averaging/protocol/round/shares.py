@@ -42,6 +42,8 @@ def shares(offers: Sequence[Offer]) -> list[float]:
 def _rates(offers: Sequence[Offer]) -> list[float]:
     """Return bandwidths relative to the fastest reducer. One that is not known counts as the mean of the rest."""
     can_reduce = [offer.mode is not AveragingMode.CLIENT for offer in offers]
+    if any(quick := [able and not offer.is_thin for able, offer in zip(can_reduce, offers, strict=True)]):
+        can_reduce = quick
     stated = [offer.bandwidth for offer in offers]
     if any(offer.max_rate for offer in offers):
         stated = _levelled([_capped_rate(offer) for offer in offers])

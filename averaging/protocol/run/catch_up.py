@@ -119,6 +119,11 @@ class CatchUp:
         elif self.drift is Drift.FOUND:
             self.drift = Drift.NONE
 
+    def on_doubt(self) -> None:
+        """If that round has committed, the others' log has it, and it extends this peer's own state."""
+        if self.drift is not Drift.FOUND and self._loaded is Loaded.NOTHING and self._own.rounds:
+            self._loaded = Loaded.SNAPSHOT
+
     def on_round_started(self) -> None:
         self._told = []  # they have left
         self.is_away = False

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from averaging.errors import (
     AveragingError,
     DismissedError,
+    MissedRoundError,
     NoGroupError,
     NonFiniteError,
     OriginError,
@@ -87,6 +88,7 @@ class History:
         self._rounds_started = 0
         self._seniority = 0
         self._lent_at: Position | None = None  # where this peer has lent its vote
+        self._doubted_at: Position | None = None  # where it was in a round that may have committed without it
         self._had_keeper = False
         self._posted: Status | None = None
         self._posted_at = -NEVER
@@ -189,7 +191,7 @@ class History:
     @property
     def may_have_missed_rounds(self) -> bool:
         """Others may have had a quorum without this peer, so a history that it does not know may be true."""
-        return self.has_lent_vote or self.outage.met_at == self.known.progress.position
+        return self.has_lent_vote or self.known.progress.position in (self.outage.met_at, self._doubted_at)
 
     @property
     def is_needed_for_rounds(self) -> bool:
@@ -217,7 +219,7 @@ class History:
     def status_to_post(self, *, is_sign_of_life: bool) -> Status | None:
         """Return our status if it has changed. A trainer that is at work also repeats it now and then."""
         status, now = self.status, self.known.now
-        quiet = max(STATUS_SECONDS, len(self.known.others.members) / STATUSES_A_SECOND)
+        quiet = max(STATUS_SECONDS, len(self.known.others.members) ** 2 / STATUSES_A_SECOND)
         is_due = is_sign_of_life and now >= self._posted_at + quiet
         if self._posted and not is_due and status == replace(self._posted, period=status.period, steps=status.steps):
             return None
@@ -379,7 +381,11 @@ class History:
         """Catch up and take part in a round, again until one is applied. Return None if this peer sits out."""
         for _ in range(MAX_FAILED_ROUNDS):
             if not self._round:
+                has_missed_one = self._doubted_at == self.known.progress.position
                 has_loaded = yield from self.catch_up.run(deadline)
+                is_training = not (self.known.rules.is_synchronous or self.known.is_flushing)
+                if has_missed_one and has_loaded and is_training and not self.known.progress.owes_round:
+                    return None  # the others are in their next period
                 if self.catch_up.donors() and has_loaded and self.known.is_flushing:
                     continue  # the run is about to stand still
                 if self.catch_up.donors() or self.is_halted or (self.outage.can_train_on and self.outage.bars_rounds):
@@ -475,9 +481,14 @@ class History:
         finally:
             self._round = None
         self.pace.samples = 0.0
-        yield actions.DropRound(is_in_doubt=pending.end is None or isinstance(pending.end, RoundInDoubtError))
+        if is_in_doubt := pending.end is None or isinstance(pending.end, RoundInDoubtError):
+            self._doubted_at = self.known.progress.position
+            self.catch_up.on_doubt()
+        yield actions.DropRound(is_in_doubt)
         if isinstance(pending.end, DismissedError):
             yield from self._on_dismissed(pending.end)
+        elif isinstance(pending.end, MissedRoundError):
+            yield actions.Warn(f"{pending.end} It catches up.")
         elif pending.end and not isinstance(pending.end, StrandedError):
             raise pending.end
         self.known.progress = replace(self.known.progress, owes_round=True)

@@ -43,8 +43,8 @@ class Statuses:
 
     def _on_down(self, peer: str, now: float, has_left: bool) -> None:
         status = self.latest.pop(peer, None)
-        if status and status.wants_log and not has_left:
-            self._log_wanted_until = now + LEASE_SECONDS  # it may come back for the rest of its download
+        if status and (status.wants_log or status.is_in_round) and not has_left:
+            self._log_wanted_until = now + LEASE_SECONDS  # it may come back for the rest of its download or its round
         if status and not (has_left or status.has_flushed or status.is_away) and len(self.lost) < MAX_LINKED_PEERS:
             self.lost.add(peer)
         if not has_left:

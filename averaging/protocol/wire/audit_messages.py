@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from averaging.limits import MAX_SEATS, MAX_SKETCH_ROWS, SKETCH_VALUES
 from averaging.protocol.wire.fields import Count, Digest, Id
-from averaging.protocol.wire.messages import RoundMessage, SeatId
+from averaging.protocol.wire.messages import RoundMessage, SeatId, SeatIds
 
 ROW_BYTES = 4 * SKETCH_VALUES  # float32, least significant byte first
 
@@ -19,6 +19,7 @@ class Held(RoundMessage, frozen=True, tag="held"):
     """I hold all the means that I need, so no reducer can change them any more."""
 
     pledge: Digest = b""  # a voter's hash of the nonce that it will reveal
+    dropped: SeatIds = frozenset()  # with each new set the audit starts again
 
 
 class Reveal(RoundMessage, frozen=True, tag="reveal"):
@@ -47,6 +48,7 @@ class Evidence(RoundMessage, frozen=True, tag="evidence"):
     receipts: Digests = field(
         default_factory=dict
     )  # with a shard's last mean: a hash of all that each member has sent its reducer
+    version: Count = 0  # how many seats were dropped. Other messages overtake it, so it must say.
 
 
 class Doubt(RoundMessage, frozen=True, tag="doubt"):

@@ -6,13 +6,24 @@ import msgspec
 
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.audit_messages import AuditMessage, Evidence
-from averaging.protocol.wire.messages import CommitMessage, Contribution, Echo, Hubs, MatchMessage, Mean, Message, Taken
+from averaging.protocol.wire.messages import (
+    CommitMessage,
+    Contribution,
+    Echo,
+    Hubs,
+    MatchMessage,
+    Mean,
+    Message,
+    PackedPlan,
+    Taken,
+)
 from averaging.protocol.wire.report_messages import AskReport, Report
 from averaging.protocol.wire.state_messages import AskSeal, Piece, ToDonor, ToJoiner
 
 AnyMessage = (
     MatchMessage
     | CommitMessage
+    | PackedPlan
     | Contribution
     | Mean
     | ToDonor

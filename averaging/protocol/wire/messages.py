@@ -1,6 +1,7 @@
 """Everything that peers say about a round, with its limits."""
 
 import enum
+import functools
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ from averaging.limits import (
     MAX_HUBS,
     MAX_METRICS,
     MAX_PASSES,
+    MAX_PLAN_BYTES,
     MAX_SEATS,
     MAX_SHUNNED,
     MAX_TEMPLATE_BYTES,
@@ -24,6 +26,8 @@ from averaging.protocol.wire.fields import Amount, Count, Digest, GroupSize, Id,
 SETTING = "the setting "  # starts the name of a row in a schema that is not a tensor
 
 SeatId = Annotated[int, Meta(ge=0, lt=MAX_SEATS)]  # a seat's place in its plan
+SeatIds = Annotated[frozenset[SeatId], Meta(max_length=MAX_SEATS)]
+SeatBits = Annotated[bytes, Meta(max_length=MAX_SEATS // 8 + 1)]  # a bit for each seat, or empty for none
 
 
 class AveragingMode(enum.Enum):
@@ -58,6 +62,8 @@ class Offer(Struct, frozen=True, array_like=True):
     claim: Claim | None = None  # of an attached peer
     hubs: Annotated[int, Meta(ge=0, le=MAX_HUBS)] = 0  # that its run should have, if this peer could be one
     max_rate: Amount | None = None  # that its user allows, in bytes a second
+    allows_gaps: bool = False  # it carries what a round has not taken into the next
+    is_thin: bool = False  # its uplink carried under half of its last round, so no reducer need wait for it
 
     @property
     def is_idle(self) -> bool:
@@ -207,26 +213,51 @@ class RoundMessage(Message, frozen=True):
     round_id: Id
 
 
-class Plan(RoundMessage, frozen=True, tag="plan"):
+class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
     seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
     is_partial: bool = False  # other groups of the swarm average beside this one
     hubs: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_HUBS)] = ()  # from the next round on
     outranks: Count = 0  # the rounds that it gives up, if it makes a break in the history
     all_voters: Voters = ()  # of all the groups, if it is partial
+    least: GroupSize = 1  # members that must stay to its end
 
-    @property
+    @functools.cached_property
     def peers(self) -> list[str]:
         return [seat.peer for seat in self.seats]
 
-    @property
+    @functools.cached_property
+    def seat_ids(self) -> dict[str, int]:
+        return {peer: seat_id for seat_id, peer in enumerate(self.peers)}
+
+    @functools.cached_property
     def voters(self) -> list[str]:
         """Clients cannot reach each other, so they do not vote, unless one is all there is."""
         return [seat.peer for seat in self.seats if seat.offer.mode is not AveragingMode.CLIENT] or self.peers
+
+    @functools.cached_property
+    def trainers(self) -> int:
+        return sum(seat.offer.mode is not AveragingMode.AUX for seat in self.seats)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(not seat.offer.is_assistant for seat in self.seats)
+
+    @functools.cached_property
+    def has_history(self) -> bool:
+        return any(seat.offer.claim for seat in self.seats)
 
     def contacts(self, peer: str) -> list[str]:
         """Return the members that `peer` must have a link to."""
         voters = self.voters
         return [other for other in (self.peers if peer in voters else voters) if other != peer]
+
+
+class PackedPlan(RoundMessage, frozen=True, tag="packed-plan"):
+    """A large plan, as its difference from that of your last round."""
+
+    base: Digest  # the id of that round, or empty
+    packed: Annotated[bytes, Meta(max_length=MAX_PLAN_BYTES)]
+    tickets: Annotated[dict[SeatId, Id], Meta(max_length=MAX_SEATS)]  # yours, and those of your contacts
 
 
 class Contribution(RoundMessage, frozen=True, tag="contribution"):
@@ -236,14 +267,39 @@ class Contribution(RoundMessage, frozen=True, tag="contribution"):
 
 
 class Mean(RoundMessage, frozen=True, tag="mean"):
-    """Followed by the average of one chunk."""
+    """Followed by the average of one chunk, except on its way to an auxiliary peer."""
 
     chunk: Count
     clipped: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_SEATS)] = ()
+    missing: SeatBits = b""  # the members that the plan has in this chunk, and that are not in its mean
+
+
+class Amend(RoundMessage, frozen=True, tag="amend"):
+    """A voter's word on who has left the round."""
+
+    out: SeatIds  # nobody need wait for them any more
+    dropped: SeatIds  # all so far whose shards move to others. Where gaps would not do, their values are void too.
+
+
+class Quit(RoundMessage, frozen=True, tag="quit"):
+    """I take no further part in this round, and will not apply it."""
+
+    reason: Reason = ""
+    is_fatal: bool = False  # so the others should abort it
+    was_ready: bool = False  # so it may still commit on my word
+    is_own_fault: bool = False
 
 
 class Ready(RoundMessage, frozen=True, tag="ready"):
-    digest: Digest  # empty from an auxiliary peer, which sees only its own shard
+    digest: Digest  # empty from an auxiliary peer, which sees no means but its own
+    dropped: SeatIds = frozenset()
+
+
+class Value(Struct, frozen=True, array_like=True, order=True):
+    """The result that a round commits. Where a message has none, the round is aborted."""
+
+    version: Count  # how many seats were dropped
+    digest: Digest
 
 
 class Prepare(RoundMessage, frozen=True, tag="prepare"):
@@ -252,30 +308,28 @@ class Prepare(RoundMessage, frozen=True, tag="prepare"):
 
 class Promise(RoundMessage, frozen=True, tag="promise"):
     ballot: Count
-    accepted: tuple[Count, bool] | None
+    accepted: tuple[Count, Value | None] | None
 
 
 class Propose(RoundMessage, frozen=True, tag="propose"):
     ballot: Count
-    commit: bool
+    value: Value | None
 
 
 class Accepted(RoundMessage, frozen=True, tag="accepted"):
     ballot: Count
-    commit: bool
+    value: Value | None
 
 
 class Decided(RoundMessage, frozen=True, tag="decided"):
-    commit: bool
+    value: Value | None
     reason: Reason = ""
-    is_own_fault: bool = False
 
 
 class Query(RoundMessage, frozen=True, tag="query"):
     """What became of this round? The plan seated you with this ticket."""
 
     ticket: Id
-    is_routine: bool = False  # I only ask in case the plan never reached you
 
 
 class Unknown(RoundMessage, frozen=True, tag="unknown"):
@@ -285,4 +339,4 @@ class Unknown(RoundMessage, frozen=True, tag="unknown"):
 MatchMessage = (
     Announce | Notice | Withdraw | Describe | Decline | Join | Relink | AskVote | LendVote | Release | Dismiss | Plan
 )
-CommitMessage = Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown
+CommitMessage = Amend | Quit | Ready | Prepare | Promise | Propose | Accepted | Decided | Query | Unknown

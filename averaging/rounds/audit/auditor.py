@@ -3,9 +3,10 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import blake3
 import torch
@@ -15,12 +16,12 @@ from averaging.codecs.base import decoded, encoded
 from averaging.limits import WINDOW_BYTES
 from averaging.protocol.round.audit import Audit, Finding, Section
 from averaging.protocol.round.bans import Blame
+from averaging.protocol.round.division import AttemptError
 from averaging.protocol.wire.audit_messages import AskEvidence, AuditMessage, Evidence
-from averaging.protocol.wire.messages import Plan
-from averaging.rounds.aggregators import Aggregator, NonFiniteContributionError
+from averaging.rounds.aggregators import NonFiniteContributionError
 from averaging.rounds.audit.sketching import MIXES, WIDTH, Projection, tolerance_for
-from averaging.rounds.audit.transcript import Transcript
-from averaging.rounds.collective import AttemptError, Send
+from averaging.rounds.audit.transcript import by_seat, hash_of
+from averaging.rounds.collective import Collective, Links, Workshop
 from averaging.rounds.layout import Chunk
 from averaging.timeouts import CONFIRM_SECONDS
 
@@ -35,7 +36,8 @@ class _Recheck:
         self.reducer = reducer
         self.unasked = collections.deque(indices)
         self.arrived: dict[int, dict[int | None, memoryview]] = {}  # by chunk and by seat. None is the mean.
-        self.hashers: dict[int | None, blake3.blake3] = collections.defaultdict(blake3.blake3)
+        self.means = blake3.blake3()
+        self.shown: list[dict[int, bytes]] = []  # a hash of each contribution, by chunk and by seat
         self.receipts: Mapping[int, bytes] = {}
         self.squared_error = 0.0
         self.squared_allowance = 0.0
@@ -44,17 +46,27 @@ class _Recheck:
 class Auditor:
     """Every method runs on the event loop, but for those that it hands to the worker."""
 
-    def __init__(self, me: str, plan: Plan, transcript: Transcript, aggregator: Aggregator, send: Send) -> None:
+    def __init__(
+        self, me: str, workshop: Workshop, collective: Collective, reducers: Collection[int], links: Links
+    ) -> None:
+        """It checks the shards of `reducers`, in the version of the result that `collective` has just settled."""
+        division, _, aggregator, transcript = workshop
+        plan, listings, send = division.plan, collective.sender.listings, links.send
+        self.dropped = collective.roll.dropped
         self._me = me
         self._plan = plan
         self._peers = plan.peers
         self._voters = set(plan.voters)
-        self._seat_id = self._peers.index(me)
+        self._seat_id = plan.seat_ids[me]
         self._transcript = transcript
         self._aggregator = aggregator
-        self._chunks = transcript.layout.chunks
+        self._chunks = [
+            dataclasses.replace(chunk.without(listings[index].missing), reducer=listings[index].reducer)
+            for index, chunk in enumerate(transcript.layout.chunks)
+        ]
         self._send = send
-        self._shards: dict[int, list[int]] = {seat_id: [] for seat_id in transcript.reducers}
+        self._is_stopped = False
+        self._shards: dict[int, list[int]] = {each.reducer: [] for each in self._chunks if each.reducer in reducers}
         self._sections: dict[tuple[int, torch.dtype, int], list[int]] = {}
         for index, chunk in enumerate(self._chunks):
             if chunk.reducer in self._shards:
@@ -64,9 +76,7 @@ class Auditor:
         kinds = {(chunk.dtype, id(chunk.codec)): chunk for chunk in firsts}
         tolerances = {kind: tolerance_for(chunk) for kind, chunk in kinds.items()}
         sections = [Section(chunk.reducer, tolerances[chunk.dtype, id(chunk.codec)]) for chunk in firsts]
-        self.audit = Audit(
-            me, plan, sections, os.urandom(16), not aggregator.is_linear, lambda peer, message: send(peer, message, ())
-        )
+        self.audit = Audit(me, plan, sections, os.urandom(16), not aggregator.is_linear, send, self.dropped)
         self._requests: dict[tuple[str, int], None] = {}
         self._served: set[tuple[str, int]] = set()
         self._recheck: _Recheck | None = None
@@ -78,17 +88,23 @@ class Auditor:
             if is_audited and peer in self._voters and (peer, message.chunk) not in self._served:
                 self._requests[peer, message.chunk] = None
         elif isinstance(message, Evidence):
-            self._on_evidence(self._peers.index(peer), message, data)
+            self._on_evidence(self._plan.seat_ids[peer], message, data)
         else:
             self.audit.on_message(peer, message)
         self._news.set()
 
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._news.set()
+
     async def run(self, stall_seconds: float, on_passed: Callable[[], None]) -> None:
-        """Go on until it is cancelled, because other voters may still ask. Raises AttemptError."""
+        """Go on until it is stopped or cancelled, because other voters may still ask. Raises AttemptError."""
         audit = self.audit
         audit.on_held()
         has_passed = False
         while not audit.has_failed:
+            if self._is_stopped:
+                return
             self._news.clear()
             if audit.has_passed and not has_passed:
                 has_passed = True
@@ -142,10 +158,12 @@ class Auditor:
         chunk = self._chunks[index]
         if self._seat_id in chunk.scales:
             parts = await compute(functools.partial(self._transcript.contribution, index), chunk.nbytes)
-            self._deliver(peer, Evidence(self._plan.round_id, index, False), parts)
+            self._deliver(peer, Evidence(self._plan.round_id, index, False, {}, len(self.dropped)), parts)
         if self._seat_id == chunk.reducer:
-            receipts = self._transcript.receipts() if index == self._shards[self._seat_id][-1] else {}
-            self._deliver(peer, Evidence(self._plan.round_id, index, True, receipts), [self._transcript.mean(index)])
+            shard = self._shards[self._seat_id]
+            receipts = self._transcript.receipts(shard) if index == shard[-1] else {}
+            evidence = Evidence(self._plan.round_id, index, True, receipts, len(self.dropped))
+            self._deliver(peer, evidence, [self._transcript.mean(index)])
         return True
 
     def _deliver(self, peer: str, message: AuditMessage, parts: Sequence[memoryview] = ()) -> None:
@@ -156,6 +174,8 @@ class Auditor:
 
     def _on_evidence(self, seat_id: int, evidence: Evidence, data: memoryview) -> None:
         """What was not asked for is dropped."""
+        if evidence.version != len(self.dropped):
+            return
         if self._recheck is None or (arrived := self._recheck.arrived.get(evidence.chunk)) is None:
             return
         chunk = self._chunks[evidence.chunk]
@@ -184,17 +204,17 @@ class Auditor:
         del recheck.arrived[index]
         if not (recheck.arrived or recheck.unasked):
             self._recheck = None
-            shown = {seat_id: hasher.digest(16) for seat_id, hasher in recheck.hashers.items() if seat_id is not None}
+            shown = by_seat(recheck.shown)
             is_right = recheck.squared_error <= recheck.squared_allowance
-            self.audit.on_checked(recheck.reducer, is_right, recheck.hashers[None].digest(16), shown, recheck.receipts)
+            self.audit.on_checked(recheck.reducer, is_right, recheck.means.digest(16), shown, recheck.receipts)
         return True
 
     def _compare(self, recheck: _Recheck, index: int) -> None:
         """Machines round differently, so the mean need only be as close to the true one as ours would be."""
         chunk = self._chunks[index]
         arrived = recheck.arrived[index]
-        for seat_id, data in arrived.items():
-            recheck.hashers[seat_id].update(blake3.blake3(data).digest() if seat_id is None else data)
+        recheck.means.update(hash_of([arrived[None]]))
+        recheck.shown.append({seat_id: hash_of([arrived[seat_id]]) for seat_id in chunk.scales})
         terms = {seat_id: chunk.values_in([arrived[seat_id]]) for seat_id in chunk.scales}
         try:
             total = self._aggregator.exact(chunk, terms)
