@@ -182,7 +182,7 @@ class Attempt:
 
     @property
     def was_held_back(self) -> bool:
-        """Whether this peer's own uplink was full for most of it."""
+        """Whether this peer's own uplink was full for much of it."""
         return self._collective is not None and self._collective.sender.was_held_back
 
     def clipped(self) -> list[str]:

@@ -38,6 +38,9 @@ class Links(Protocol):
     def withdraw(self, peer: str, round_id: bytes) -> None:
         """Drop the contributions that wait to leave for it."""
 
+    def hurry(self, peer: str) -> None:
+        """Stop pacing the link to it."""
+
 
 class Workshop(NamedTuple):
     """What turns an attempt's tensors into bytes, and its bytes into means."""
@@ -64,10 +67,13 @@ class Collective:
         self._is_trainer = plan.seats[self._seat_id].offer.mode is not AveragingMode.AUX
         least_seconds = self._coder.layout.least_seconds
         lead = lead_seconds / least_seconds if least_seconds else 1.0
-        self.sender = Sender(self._seat_id, self._division, lead, lambda each: links.backlog(plan.peers[each]) > BUSY_BYTES)
+        self.sender = Sender(
+            self._seat_id, self._division, lead, lambda each: links.backlog(plan.peers[each]) > BUSY_BYTES
+        )
         self._reducer: Reducer[Parts] = Reducer(self._seat_id, self._division, time.monotonic())
         self._batch = max(1, BATCH_BYTES // self._coder.layout.chunk_bytes)
         self._cut_off_by: set[int] = set()
+        self._hurried: set[int] = set()
         self._looked = 0.0, False  # when, and whether the others' links were idle
         self._is_settled = False  # and no amendment has come since
         self._inbox: list[Mail] = []
@@ -195,6 +201,9 @@ class Collective:
         nbytes = sum(self._chunks[index].nbytes for index in [*means, *(each.chunk for each in closed)])
         for index, (listing, mean) in (await compute(work, nbytes)).items():
             self.sender.on_mean(index, listing)
+            for seat_id in listing.missing - self._hurried:
+                self._links.hurry(self._plan.peers[seat_id])
+            self._hurried |= listing.missing
             message = Mean(self._plan.round_id, index, listing.clipped, as_bits(listing.missing))
             for seat_id, seat in enumerate(self._plan.seats):
                 if seat_id != self._seat_id and seat_id not in self.roll.out:

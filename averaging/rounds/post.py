@@ -41,6 +41,10 @@ class Post:
         if link := self._roster.links.get(peer):
             link.discard((round_id, False))
 
+    def hurry(self, peer: str) -> None:
+        if link := self._roster.links.get(peer):
+            link.expect(None, 0.0)
+
     def end_attempt(self, round_id: bytes, *, has_committed: bool) -> None:
         """The means of a round that has committed go on to the members that still lack them."""
         self._roster.discard((round_id, False))

@@ -182,7 +182,7 @@ def test_whoever_stalls_is_left_out_and_not_whoever_s_timeout_runs_out(run, crow
         crowd.stall(0, at="contribute")
         futures = [start_checked_step(each, 1, timeout=3 if each is honest[0] else None) for each in averagers]
         futures[1].exception(PATIENCE)
-        eventually(lambda: not any(driver_of(each).participant._round for each in honest))
+        eventually(lambda: not any(driver_of(each).participant._round for each in honest), 5)
         for future in futures:
             future.cancel()
         crowd.resume(0)

@@ -47,7 +47,10 @@ def limiting_rate(plan: Plan) -> float | None:
 
 
 def expected_rates(plan: Plan, me: str) -> dict[str, float]:
-    """Return the bytes a second between this peer and each member, if each spreads its link over its traffic."""
+    """Return the bytes a second between this peer and each member, if each spreads its link over its traffic.
+
+    A thin member has none, because its slow uplink says nothing of its downlink, and it is late to acknowledge.
+    """
 
     def load(one: Seat, other: Seat) -> float:
         return sum(a.share * (b.offer.mode is not AveragingMode.AUX) for a, b in ((one, other), (other, one)))
@@ -63,7 +66,11 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
         for seat in plan.seats
-        if seat is not own and load(own, seat) and own.offer.measured_rate and seat.offer.measured_rate
+        if seat is not own
+        and not seat.offer.is_thin
+        and load(own, seat)
+        and own.offer.measured_rate
+        and seat.offer.measured_rate
     }
 
 

@@ -65,8 +65,8 @@ class Sender:
 
     @property
     def was_held_back(self) -> bool:
-        """Whether this peer's own link was full for most of the round."""
-        return 2 * sum(lane.busy_means for lane in self._lanes.values()) > len(self._division.order)
+        """Whether this peer's own link was full for much of the round."""
+        return 4 * sum(lane.busy_means for lane in self._lanes.values()) > len(self._division.order)
 
     def awaited(self) -> list[int]:
         return [reducer for reducer, lane in self._lanes.items() if lane.open]
