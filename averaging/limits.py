@@ -5,6 +5,7 @@ MAX_GROUP = 64  # where every member talks to every other, because messages grow
 MAX_MEMBERS = 10_000  # of a round through hubs, which is the most that the simulator has run
 LEAST_HUBS = 8  # so that a round survives the loss of several
 MAX_HUBS = 32  # each is a link of every other peer
+SPARE_HUBS = 8  # peers that everyone knows of, because they are next in line
 BYTES_A_HUB = 64 << 10  # of the model. More hubs share the traffic, and a small model has none to share.
 MAX_ASSISTANTS = 4  # in one group, besides its members: a few cover for each other
 MAX_SEATS = MAX_MEMBERS + MAX_ASSISTANTS

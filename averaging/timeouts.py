@@ -55,9 +55,7 @@ LEAD_SECONDS = 0.15  # how far contributions run ahead of the means, besides the
 CHUNK_SECONDS = 0.005  # on the slowest link, because the last chunk's way there and back overlaps with nothing
 CODED_CHUNK_SECONDS = 0.012  # longer, because coding has a cost for each chunk
 PAIR_CHUNK_SECONDS = 0.04  # longer still, because two members have no links to keep abreast
-HOLD_UP_SECONDS = (
-    2.0  # that slow members may cost the others, beyond twice the others' own time, before they are cut off
-)
+HOLD_UP_SECONDS = 2.0  # that slow members may cost the others, beyond twice the others' own time
 LOOK_SECONDS = 0.02  # between two looks at a link's queue, while a slow member sends or is waited for
 LEAST_SILENCE_SECONDS = 3.0  # before a member counts as frozen, however short the rounds: two heartbeats are lost
 SUSPICION_SECONDS = 0.5  # a reducer that waits this long for one member blames it for a timeout

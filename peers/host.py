@@ -87,6 +87,8 @@ class Host:
             raise ValueError(
                 f"This node is already in the run {terms.run!r}. Give each averager of a run its own node."
             )
+        if terms.cap:
+            self.network.count_towards(terms.cap)
         self.rosters[terms.run] = Roster(self.network, self.records, self.reach, self._keyed(terms))
         return self.rosters[terms.run]
 

@@ -8,10 +8,12 @@ MAX_MESSAGE = 32 << 20  # the largest plan or manifest
 MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE  # of control messages that wait for a peer to read
 
 # Links
-MAX_LINKS = 1088  # in a run, each with descriptors and heartbeats: a hub's, to the largest round and some observers
+MAX_LINKS = 10_240  # in a run: a hub's, to the largest round and some observers
+SPARE_LINKS = 32  # that members cannot take, so that assistants, keepers and observers get into a full run
+SPARE_DESCRIPTORS = 256  # that links cannot take: for handshakes, files and the dashboard
 MAX_HANDSHAKES = 64  # at once, each way. More who dial wait their turn, up to MAX_LINKS.
 MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
-MAX_OPEN_CALLS = 4096  # the links of several runs
+MAX_CONNECTIONS = 16_384  # of the daemon, and of gRPC: the links of several runs
 
 # Invitations
 MAX_PERSON_NAME = 64  # characters
@@ -20,7 +22,9 @@ MAX_DECREE_CONTENT = 128  # bytes
 MAX_BARRED = 4096  # peers that were caught lying
 
 # Addresses, which anyone can list
-MAX_HINTS = 4096  # peers whose addresses are kept
+MAX_HINTS = 16_384  # peers whose addresses are kept
+MAX_INTRODUCED = 128  # peers in one introduction: the most hubs, those who stand in for them, and the helpers
+CROWDED_PAGE = 32  # entries of a run in the DHT, past which only hubs and helpers add theirs
 MAX_HEARSAY = 512  # of those, the peers that only a third party has named
 MAX_ADDRESSES = 8  # for one peer: IPv4 and IPv6 on a few interfaces
 MOST_FAILED_DIALS = 256  # of all strangers together, so that false records cannot aim us at others

@@ -15,6 +15,7 @@ RECENT_SECONDS = 900.0  # a record this young is probably of a live peer, even w
 PUBLISH_SECONDS = 60.0  # between two renewals of our record, because those who store it come and go
 LOOKUP_SECONDS = 15.0  # between two lookups: rare, because linked peers introduce each other
 LONELY_LOOKUP_SECONDS = 2.0  # and often, while there is nobody to do that
+RARE_LOOKUP_SECONDS = 120.0  # for a member that only follows the hubs, who tell it of every change
 RETRACT_SECONDS = 0.5  # to take our record back as we leave, which is only a courtesy
 
 # Dialing
@@ -28,6 +29,8 @@ SERVER_REDIAL_SECONDS = 4.0  # and only up to this for an assistant or a keeper,
 RETURN_SECONDS = 15.0  # for a live peer to be back after a break: that pause, a dial that fails, and a handshake
 BUSY_REDIAL_SECONDS = 1.0  # for a peer that answered but refused for now
 ALIVE_SECONDS = 300.0  # a peer counts towards the swarm's size for several renewals of its record
+FULL_SECONDS = 12.0  # that a newcomer keeps asking a run that is full, whose dead links time out meanwhile
+FULL_WARNING_SECONDS = 3600.0  # between two warnings of a peer that is full
 UNWANTED_SECONDS = 30.0  # before we close a link to a former hub, in case it becomes one again
 VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across several redials
 REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
@@ -35,6 +38,7 @@ REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts 
 # A link
 BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, because timers are late
 SMALL_PACKET_DEBT_SECONDS = 0.5  # that acknowledgements may run ahead of a cap, so that data does not hold them up
+STRANGERS_DEBT_SECONDS = 1.0  # that the DHT's callers may run ahead of their share of a cap
 HEARTBEAT_SECONDS = 1.0  # often, so that several can be lost
 SILENCE_SECONDS = 8.0  # longer than a hiccup of Wi-Fi or a held GIL, and short enough for a round to wait out
 GOODBYE_SECONDS = 2.0  # for our last messages to leave

@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import uuid
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import hypothesis
@@ -11,6 +13,7 @@ import torch
 from averaging import DecentralizedAverager, TrainingAverager, attach
 from averaging.testing import Internet, LocalSwarm
 from peers import Node
+from peers.admission import access
 from tests.simulation.virtual_time import VirtualTime
 
 hypothesis.settings.register_profile(
@@ -28,6 +31,17 @@ def pytest_collection_finish():
 def _own_state_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_key_is_stretched_once():
+    """All peers of a test derive the same key, which is slow on purpose."""
+    real = access.Scrypt
+    once = functools.cache(
+        lambda **terms: SimpleNamespace(derive=functools.cache(lambda key: real(**terms).derive(key)))
+    )
+    with mock.patch.object(access, "Scrypt", once):
         yield
 
 

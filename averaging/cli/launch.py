@@ -99,9 +99,10 @@ def launch(
     stop = Stop(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
 
     from averaging.arguments import peer_name, positive
-    from peers import Node, addresses
+    from peers import Node, addresses, descriptors
     from peers.admission import access, made_keys
 
+    descriptors.raise_limit()  # for the trainers, any of which may become a hub
     with mistakes_explained(), contextlib.ExitStack() as stack:
         shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
         shared |= {} if name is None else {NAME_VARIABLE: peer_name(name, "--name")}

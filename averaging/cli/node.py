@@ -115,10 +115,11 @@ def node(
 
     import platformdirs
 
-    from peers import Node, NodeError, addresses
+    from peers import Node, NodeError, addresses, descriptors
     from peers.admission import made_keys
     from peers.node import running_host
 
+    descriptors.raise_limit()
     with mistakes_explained(), contextlib.ExitStack() as stack:
         initial_peers = addresses_in(join)
         secret = secret_of(key_file, is_open=is_open)

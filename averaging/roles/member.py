@@ -43,12 +43,12 @@ from averaging.transfer.download import Downloader, DownloadRequest
 from peers import loop
 from peers.admission.access import AccessKey, key_for
 from peers.host import Host
-from peers.mesh.cap import Cap
 from peers.mesh.connector import Terms
 from peers.mesh.roster import Roster
 from peers.node import Node, never_listens, running_host
 from peers.roles import Profile
 from peers.timeouts import STOP_SECONDS
+from peers.transport.cap import Cap
 from peers.transport.dhts import BorrowedNetwork
 from peers.transport.hivemind_parts import HivemindDHT
 

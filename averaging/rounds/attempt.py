@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -120,8 +121,10 @@ class Attempt:
         frozen_bytes = sum(
             slot.nbytes for slot in slots if slot.kind is Kind.VALUE and not (slot.active or slot.is_spare)
         )
+        seconds = self._settings.allreduce_timeout
+        deadline = None if seconds is None else time.monotonic() + seconds
         try:
-            async with asyncio.timeout(self._settings.allreduce_timeout) as limit:
+            async with asyncio.timeout_at(deadline):
                 prepare = functools.partial(self._prepare, audited_reducers(self.plan, is_trusted))
                 workshop = self._workshop = await compute(prepare, len(slots) * BYTES_PER_SLOT + frozen_bytes)
             self._work.last_attempt = round_id, workshop.coder.layout
@@ -133,7 +136,7 @@ class Attempt:
             while True:
                 self._is_being_audited = workshop.transcript.is_audited
                 self._drop_those_who_cannot_be_audited()
-                async with asyncio.timeout_at(limit.when()):
+                async with asyncio.timeout_at(deadline):
                     digest = await collective.settle(stall_seconds)
                 self._is_reopened.clear()
                 await self._vouch_for(digest, collective, is_trusted, stall_seconds)

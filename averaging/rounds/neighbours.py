@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from averaging.limits import MAX_ASSISTANTS
+from averaging.limits import MAX_ASSISTANTS, SPARE_HUBS
 from averaging.protocol.round.topology import Topology, chosen
 from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Hubs, Plan
@@ -32,6 +32,7 @@ class Neighbours:
         helpers = {*self._roster.peers(Role.ASSISTANT), *self._roster.keepers(), *self._assistants}
         candidates = (listeners | {me} if self._roster.is_reachable else listeners) - helpers
         hubs = chosen(self._named, candidates, self._count)
+        self._roster.recommend(helpers | chosen(self._named, candidates, self._count + SPARE_HUBS))
         is_hub = self.is_hub = len(candidates) <= self._count or me in hubs
         hears_all = is_hub and (self._roster.is_reachable or len(self._seated) <= 2 * NEIGHBOURS_EACH_WAY + 1)
         self.distant = frozenset() if hears_all else self._seated or frozenset(candidates)

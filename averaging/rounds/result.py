@@ -81,7 +81,7 @@ def _peer_id(peer: str) -> PeerID:
 
 def _weight(seat: Seat, stated: float, counted: float, was_clipped: bool) -> float:
     """An attached peer weighs as its own samples, whatever it has carried over from a small group."""
-    if (claim := seat.offer.claim) is None:
+    if (claim := seat.offer.claim) is None or not counted:
         return counted
     samples = claim.samples * (stated / seat.offer.weight) if claim.unrecorded and stated else claim.samples
     return min(counted, samples) if was_clipped or seat.offer.excluded else samples

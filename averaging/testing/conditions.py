@@ -36,7 +36,7 @@ class Conditions:
         self.on_stalled: Callable[[], None] = lambda: None
         self.on_sent: Callable[[messages.Message], None] | None = None
         self._network = network
-        self._rate: float | None = None  # in bytes a second
+        self._rates: dict[str, float | None] = {}  # in bytes a second, each way
         self._busy_until = {"up": 0.0, "down": 0.0}
         self._out_of_reach: Collection[str] = ()
         self._is_frozen = self._is_dead = False
@@ -66,8 +66,8 @@ class Conditions:
         self._connections[shaped := _Shaped(self, ends.peer, connection)] = None
         return _WatchedLink(self, shaped, ends)
 
-    def shape(self, mbit: float | None, delay: float) -> None:
-        self._rate = mbit and mbit * BYTES_A_MEGABIT
+    def shape(self, up: float | None, down: float | None, delay: float) -> None:
+        self._rates = {"up": up and up * BYTES_A_MEGABIT, "down": down and down * BYTES_A_MEGABIT}
         self.delay = delay
 
     def cut_off(self, peers: Collection[str]) -> None:
@@ -121,9 +121,9 @@ class Conditions:
             if link.is_broken or self._is_dead:
                 raise LinkError("its connection closed")
             await self._changed.wait()
-        if self._rate:
+        if rate := self._rates.get(direction):
             now = time.monotonic()
-            self._busy_until[direction] = max(now, self._busy_until[direction]) + nbytes / self._rate
+            self._busy_until[direction] = max(now, self._busy_until[direction]) + nbytes / rate
             await asyncio.sleep(self._busy_until[direction] - now)
 
     def _stall(self) -> None:

@@ -170,11 +170,17 @@ class LocalSwarm:
         self._sides = []
         self._enforce_partition()
 
-    def shape(self, peer: AnyPeer, *, mbit: float | None = None, delay: float = 0.0) -> None:
-        """Limit a peer's link to `mbit` megabits a second each way, and delay all that it sends by `delay` seconds."""
+    def shape(
+        self, peer: AnyPeer, *, mbit: float | None = None, delay: float = 0.0, up_mbit: float | None = None
+    ) -> None:
+        """Limit a peer's link to `mbit` megabits a second each way, and delay all that it sends by `delay` seconds.
+
+        :param up_mbit: another limit for what it sends, as a home has.
+        """
         rate = None if mbit is None else arguments.positive(mbit, "mbit")
+        up = rate if up_mbit is None else arguments.positive(up_mbit, "up_mbit")
         delay = arguments.amount(delay, "delay")
-        self._fault(peer, None, 0, lambda target: target.command("shape", rate, delay))
+        self._fault(peer, None, 0, lambda target: target.command("shape", up, rate, delay))
 
     def corrupt(self, peer: AnyPeer) -> None:
         """Have a peer send zeros in place of the means that it reduces, from now on."""

@@ -250,7 +250,8 @@ def _own_node(entry: Entry) -> Node:
     if not addresses and (invitation := access.invitation_in(secret)):
         addresses = parse_peers(invitation.addresses)
     is_open = all(map(is_loopback, addresses)) or entry.options.is_open or made_keys.is_opened()
-    node = Node(addresses, listed=not addresses or (is_open and not secret))
+    serves_the_dht = is_open and not secret and entry.options.max_mbit is None
+    node = Node(addresses, listed=not addresses or serves_the_dht)
     if not addresses:
         # A warning, because Python shows nothing milder unless logging is set up.
         address = str(node.get_visible_maddrs()[0])

@@ -14,6 +14,7 @@ from averaging.tensors import trees
 from averaging.tensors.slots import checked_slots
 from averaging.tensors.snapshot import Storage
 from averaging.training.donation import Donation
+from averaging.training.last_arrears import LastArrears
 from averaging.training.late_work import LateWork
 from averaging.training.own_data import OwnData, gradient_mark
 from averaging.training.parts import Parts
@@ -36,6 +37,7 @@ class Rounds:
         self._donation = donation
         self._witness = witness
         self._own_data = own_data
+        self._last_arrears = LastArrears(parts)
         self._sizes = Sizes(parts.worker.replica)
 
     def start(self, action: actions.StartRound) -> None:
@@ -89,6 +91,7 @@ class Rounds:
                 self._safepoints.before_step()
             seed = record.position.id if entry or len(record.claims) > 1 else b""
             clips = record.claims[record.guide].clips
+            self._last_arrears.on_round(result, worker.sent.samples)
             worker.apply(running.tensors, changes, record.samples, seed, record.periods, clips, me in result.excluded)
             self._own_data.on_round(record)
             self._late_work.begin()
@@ -127,7 +130,7 @@ class Rounds:
         )
         if self._session.is_bounded and not action.is_alone:
             claim = self._sizes.stated(claim, None if self._worker.strategy.is_synchronous else self._common.tensors())
-        return self._worker.completed(claim)
+        return self._worker.completed(self._last_arrears.completed(claim))
 
     def _is_log_wanted(self) -> bool:
         is_for_a_joiner = self._historian.ask(lambda history: history.known.others.want_log(history.known.now))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
 from peers.admission.gatekeeper import Badge, Gatekeeper, Rejection
 from peers.errors import LinkError
 from peers.limits import MAX_GREETING
-from peers.roles import PROTOCOL_VERSION, Profile
+from peers.roles import PROTOCOL_VERSION, Profile, Role
 from peers.text import printable
 from peers.timeouts import HANDSHAKE_SECONDS
 from peers.transport.link import Connection
@@ -128,10 +129,13 @@ async def dial(stream: Stream, own: Credentials, direct: DirectRoute | None) -> 
     return Meeting(chosen, answer.profile, answer.badge)
 
 
-async def accept(stream: Stream, own: Credentials, direct: DirectRoute | None, busy: Busy | None) -> Meeting:
+async def accept(
+    stream: Stream, own: Credentials, direct: DirectRoute | None, why_busy: Callable[[Role], Busy | None]
+) -> Meeting:
     async with contextlib.AsyncExitStack() as on_failure, asyncio.timeout(HANDSHAKE_SECONDS):
         on_failure.push_async_callback(stream.close)
         hello = shown = await _hear(stream, Greeting)
+        busy = why_busy(hello.profile.role)
         proof = b""
         refusal = ""
         if addresses.is_circuit(stream.address):

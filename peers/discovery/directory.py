@@ -11,7 +11,7 @@ from peers import clock
 from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
 from peers.discovery.hints import AddressList, PeerName
 from peers.discovery.records import Record, Records
-from peers.limits import MAX_HINTS, MAX_RUN_NAME, MAX_RUNS
+from peers.limits import CROWDED_PAGE, MAX_HINTS, MAX_RUN_NAME, MAX_RUNS
 from peers.timeouts import RECENT_SECONDS, RECORD_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class Directory:
     """
 
     def __init__(self, records: Records, me: str, run: str, key: RunKey | None, *, is_known: bool = False) -> None:
+        self.has_entry = False
+        self._listings: list[Listing] = []  # of the last look-up
         self._records = records
         self._me = me
         self._run = run
@@ -52,6 +54,7 @@ class Directory:
         self._page = f"peermean/{key.alias(self._public_page)}" if key else self._public_page
 
     async def publish(self, addresses: tuple[str, ...]) -> None:
+        self.has_entry = bool(addresses)
         with _tolerated("publish to"):
             await self._records.publish(self._page, self._entry(self._me, addresses, addresses))
             if self._key and self._is_known:
@@ -76,7 +79,13 @@ class Directory:
                 for peer, record in (await self._records.fetch(page)).items():
                     with contextlib.suppress(msgspec.DecodeError, ValueError):
                         found[peer] = self._read(msgspec.convert(peer, PeerName), record)
-        return sorted(found.values(), key=lambda each: (bool(each.obstacle), -each.record.expiration))[:MAX_HINTS]
+        ranked = sorted(found.values(), key=lambda each: (bool(each.obstacle), -each.record.expiration))
+        self._listings = ranked[:MAX_HINTS]
+        return self._listings
+
+    def is_crowded(self, *, only_recent: bool) -> bool:
+        ours = [each for each in self._listings if not each.obstacle]
+        return sum(not only_recent or bool(each.addresses and each.is_recent) for each in ours) >= CROWDED_PAGE
 
     def _read(self, peer: str, record: Record) -> Listing:
         kind = record.value[:1]

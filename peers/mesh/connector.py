@@ -21,28 +21,31 @@ from peers.discovery.hints import LONG_AGO, Hints
 from peers.discovery.reach import Reach
 from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError, duplicate_identity
-from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER, MAX_LINKS
+from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER
 from peers.loop import Tasks
-from peers.mesh.cap import Cap, Capped
+from peers.mesh import room
 from peers.mesh.problems import Problems
 from peers.roles import Profile, Role
 from peers.timeouts import (
     DUPLICATE_SECONDS,
     FIRST_DIALS_SECONDS,
+    FULL_SECONDS,
     HANDSHAKE_SECONDS,
     LINKING_POLL_SECONDS,
     LONELY_LOOKUP_SECONDS,
     LOOKUP_SECONDS,
     PUBLISH_SECONDS,
+    RARE_LOOKUP_SECONDS,
     RETRACT_SECONDS,
     UNWANTED_SECONDS,
 )
+from peers.transport.cap import Cap, Capped
 from peers.transport.link import Ends, Link
 from peers.transport.network import Network, Stream
 
 logger = logging.getLogger(__name__)
 
-RECORDS_A_SECOND = 20  # a large swarm is looked up less often
+LINKS_A_SECOND = 2000  # that are checked, so that a large server does not spend its time on that
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ class Connector:
         self.exclusion = ""  # why this peer is out of the run
         self.hints = Hints()
         self.problems = Problems()
-        self.addresses: tuple[str, ...] = ()  # our own, as published
+        self.addresses: tuple[str, ...] = ()  # our own
+        self.is_prominent = True  # newcomers need to find this peer
         self._owner = owner
         self._network = network
         self._reach = reach
@@ -96,7 +100,8 @@ class Connector:
         self._turns = asyncio.Semaphore(MAX_HANDSHAKES)
         self._wanted_at: dict[Link, float] = {}  # for the links that we opened
         self._taken_since: float | None = None  # when peers began to say that somebody else has our id
-        self._listed = 0
+        self._full_since: float | None = None  # when a peer first had no room for this newcomer
+        self._has_had_link = False
         self._is_closed = False
         self._tasks = Tasks()
 
@@ -112,7 +117,8 @@ class Connector:
     async def open(self) -> None:
         if self._profile.listens:
             await self._network.listen(self._protocol, self._on_stream)
-            await self._publish()
+            await self._directory.look_up(with_strangers=False)
+            await self._publish(is_needed=self._profile.role is not Role.MEMBER)
         self._check_admission()
         self._tasks.spawn(self._keep_dialing())
         await self.refresh()
@@ -123,7 +129,7 @@ class Connector:
         await self._tasks.cancel()
         if self._profile.listens:
             await self._network.stop_listening(self._protocol)
-        if self.addresses:
+        if self._directory.has_entry:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RETRACT_SECONDS):
                     await self._directory.publish(())
@@ -142,14 +148,15 @@ class Connector:
         is_expected = self._dialing_us - self._owner.links.keys() or (
             is_lonely and (self._answering or self._accepting)
         )
+        is_turned_away = is_lonely and (self._full_since is not None or self.gatekeeper.is_outnumbered(0))
         return bool(
             ((self._dialing or self._accepting) and seconds < FIRST_DIALS_SECONDS)
             or (is_expected and seconds < HANDSHAKE_SECONDS)
-            or (is_lonely and self.gatekeeper.is_outnumbered(0) and not (self.exclusion or self._is_closed))
+            or (is_lonely and is_turned_away and not (self.exclusion or self._is_closed))
         )
 
     def on_reach_changed(self) -> None:
-        self._tasks.spawn(self._publish())
+        self._tasks.spawn(self._publish(is_needed=self._directory.has_entry))
         for link in self._owner.links.values():
             if link.own_profile.listens != self.listens:
                 link.drop("we have learned whether others can reach us, and must say so")
@@ -160,11 +167,11 @@ class Connector:
         listeners = {peer for peer, link in links.items() if link.profile.listens}
         is_wanted = self._owner.neighbourhood((self.hints.presumed_alive(now) | listeners) - {self.me})
         busy = {self.me, *links, *self._dialing, *self._accepting}
-        room = (
-            0 if self._is_closed or self.exclusion else min(MAX_HANDSHAKES - len(self._dialing), self._room_for_links())
-        )
-        for peer in self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), room):
-            self._dialing[peer] = self._tasks.spawn(self._dial(peer))
+        if not (self._is_closed or self.exclusion):
+            most = MAX_HANDSHAKES - len(self._dialing)
+            due = self.hints.take_due(now, lambda peer: peer not in busy and is_wanted(peer), most)
+            for peer in due[: max(0, self._room_for(Role.ASSISTANT))] if due else ():
+                self._dialing[peer] = self._tasks.spawn(self._dial(peer))
         self._wanted_at = {
             link: now if is_wanted(link.peer) else when
             for link, when in self._wanted_at.items()
@@ -174,16 +181,18 @@ class Connector:
             if now - when > UNWANTED_SECONDS:
                 link.drop("it is no longer a neighbour")
 
-    async def _publish(self) -> None:
+    async def _publish(self, *, is_needed: bool) -> None:
+        """An entry that is not needed goes only onto a page with room, so a look-up stays small as the run grows."""
         try:
             visible = [address.partition("/p2p/")[0] for address in await self._network.addresses()]
         except Exception as error:  # the next try may work
             logger.debug("Could not ask the daemon for our addresses: %r", error)
             return
         usable = dict.fromkeys([*self._reach.proven, *visible] if self._may_be_reached else [])
-        had_any = bool(self.addresses)
         self.addresses = tuple(usable)[:MAX_ADDRESSES]
-        if self.addresses or had_any:
+        if not is_needed and self._directory.is_crowded(only_recent=not self._owner.links):
+            return
+        if self.addresses or self._directory.has_entry:
             await self._directory.publish(self.addresses)
         if self.addresses:
             self._tasks.spawn(self._directory.name_the_run())
@@ -191,7 +200,6 @@ class Connector:
     async def _look_up(self) -> None:
         listings = await self._directory.look_up(with_strangers=not self._owner.links)
         now = time.monotonic()
-        self._listed = len(listings)
         self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]
         for each in listings:
             if not each.obstacle:
@@ -212,21 +220,29 @@ class Connector:
                 await self._reach.check(remote)
 
     async def _keep_looking(self) -> None:
-        delay = 0.25
+        pause = 0.25
         published = time.monotonic()
         while True:
-            await asyncio.sleep(delay)
-            usual = max(LOOKUP_SECONDS, min(PUBLISH_SECONDS, self._listed / RECORDS_A_SECOND))
-            delay = min(2 * delay, usual if self._owner.links else LONELY_LOOKUP_SECONDS)
-            if time.monotonic() - published > PUBLISH_SECONDS or not self._owner.links:
+            began = time.monotonic()
+            while (left := began + min(pause, self._between_lookups()) - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, LONELY_LOOKUP_SECONDS))
+            pause = min(2 * pause, self._between_lookups())
+            is_due = time.monotonic() - published > PUBLISH_SECONDS or not self._owner.links
+            if is_due:
                 await self._network.rejoin()
-                await self._publish()
-                published = time.monotonic()
             await self._look_up()
+            if is_due:
+                await self._publish(is_needed=self.is_prominent)
+                published = time.monotonic()
+
+    def _between_lookups(self) -> float:
+        if not self._owner.links:
+            return LONELY_LOOKUP_SECONDS
+        return LOOKUP_SECONDS if self.is_prominent else RARE_LOOKUP_SECONDS
 
     async def _keep_dialing(self) -> None:
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(min(1.0, max(0.25, len(self._owner.links) / LINKS_A_SECOND)))
             self._check_admission()
             self.dial_due()
 
@@ -234,9 +250,15 @@ class Connector:
         links = self._owner.links
         for peer, reason in self.gatekeeper.evictions(links).items():
             links[peer].drop(reason)
-        if not self.exclusion and (reason := self.gatekeeper.exclusion(self._company())):
+        if not self.exclusion and (reason := self.gatekeeper.exclusion(self._company()) or self._fullness()):
             self.exclusion = reason
             self._owner.fail(NodeError(f"{reason}."))
+
+    def _fullness(self) -> str:
+        """A newcomer gives up, or it would start a run of its own. A member that has lost its link keeps asking."""
+        if self._full_since is None or time.monotonic() - self._full_since < FULL_SECONDS:
+            return ""
+        return "the run is full: its peers have as many links as they can hold. Try again later, or tell its organiser"
 
     def _company(self) -> int:
         return sum(link.profile.role is not Role.OBSERVER for link in self._owner.links.values())
@@ -255,9 +277,11 @@ class Connector:
             busy = error.busy if isinstance(error, BusyError) else None
             if busy is Busy.DIALING and len(self._dialing_us) < MAX_HANDSHAKES:
                 self._dialing_us.add(peer)
+            if busy is Busy.FULL and self._profile.role is Role.MEMBER and not self._has_had_link:
+                self._full_since = self._full_since or time.monotonic()
             if busy is Busy.LINKED:
                 self._on_identity_taken(peer)
-            elif self._note_rejection(peer, error):
+            elif busy is Busy.FULL or self._note_rejection(peer, error):
                 self.hints.on_busy(peer, time.monotonic())
             else:
                 self.hints.on_failed(peer, time.monotonic())
@@ -285,7 +309,7 @@ class Connector:
             self.hints.on_busy(peer, now)
 
     async def _on_stream(self, stream: Stream) -> None:
-        is_crowded = self._handshakes.total() >= MAX_LINKS  # a whole run arrives at once when its server restarts
+        is_crowded = not room.has_room_to_answer(len(self._owner.links), self._handshakes.total())
         if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
             await stream.close()
         else:
@@ -303,14 +327,21 @@ class Connector:
         if not busy:
             self._accepting.add(peer)
         try:
-            await self._adopt(stream, own.profile, await handshake.accept(stream, own, self._network.direct, busy))
+            meeting = await handshake.accept(
+                stream, own, self._network.direct, lambda role: busy or self._if_full(role)
+            )
+            await self._adopt(stream, own.profile, meeting)
         except (LinkError, TimeoutError) as error:
             self._note_rejection(peer, error)
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
-            if (not busy or isinstance(error, handshake.VersionError)) and not is_outsider:
+            if (
+                not (busy or isinstance(error, BusyError)) or isinstance(error, handshake.VersionError)
+            ) and not is_outsider:
                 self.problems.note(peer, error)
         finally:
-            self._handshakes -= collections.Counter([peer])
+            self._handshakes[peer] -= 1
+            if not self._handshakes[peer]:
+                del self._handshakes[peer]
             if not busy:
                 self._accepting.remove(peer)
 
@@ -318,12 +349,17 @@ class Connector:
         # A link is never replaced: both ends must see the old one close before a new one opens.
         if peer in self._owner.links or peer in self._accepting:
             return Busy.LINKED
-        if peer in self._dialing and self.me < peer:
-            return Busy.DIALING
-        return Busy.FULL if self._room_for_links() <= 0 else None
+        return Busy.DIALING if peer in self._dialing and self.me < peer else None
 
-    def _room_for_links(self) -> int:
-        return MAX_LINKS - len(self._owner.links) - len(self._accepting) - len(self._dialing)
+    def _if_full(self, role: Role) -> Busy | None:
+        if self._room_for(role) >= 0:  # the one who asks is counted already
+            return None
+        self.problems.note_full(len(self._owner.links))
+        return Busy.FULL
+
+    def _room_for(self, role: Role) -> int:
+        opening = len(self._accepting) + len(self._dialing)
+        return room.room_for(role, len(self._owner.links), opening, self._handshakes.total())
 
     async def _adopt(self, stream: Stream, own: Profile, meeting: handshake.Meeting, dialed: bool = False) -> None:
         connection, profile, badge = meeting
@@ -335,7 +371,8 @@ class Connector:
         self.gatekeeper.on_linked(link.peer, badge, profile.role)
         self.problems.forget(link.peer)
         self.hints.on_linked(link.peer, dialed=dialed)
-        self._taken_since = None
+        self._taken_since = self._full_since = None
+        self._has_had_link = True
         if dialed and own.role is not Role.OBSERVER:
             self._wanted_at[link] = time.monotonic()
         self._owner.adopt(link)

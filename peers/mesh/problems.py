@@ -6,9 +6,10 @@ import time
 from collections.abc import Mapping
 
 from peers.admission.handshake import Busy, BusyError, VersionError
+from peers.limits import MAX_LINKS, SPARE_DESCRIPTORS
 from peers.roles import Role
 from peers.text import printable
-from peers.timeouts import VERSION_MEMORY_SECONDS
+from peers.timeouts import FULL_WARNING_SECONDS, VERSION_MEMORY_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Problems:
         self.listed: list[str] = []  # lately, and with our key
         self._other_versions: dict[str, float] = {}
         self._has_warned_of_keys = False
+        self._was_full_at = -math.inf
 
     def note(self, peer: str, error: Exception | str) -> None:
         problem = str(error) or "it did not answer in time"
@@ -45,6 +47,16 @@ class Problems:
             self._has_warned_of_keys = True
             reason = next(iter(locked.values()))
             logger.warning("Another peer uses the run name %s, and we cannot meet: %s.", printable(run), reason)
+
+    def note_full(self, links: int) -> None:
+        if time.monotonic() > self._was_full_at + FULL_WARNING_SECONDS:
+            self._was_full_at = time.monotonic()
+            logger.warning(
+                "This peer is full with %d links, and turns newcomers away. Each link takes a file descriptor, "
+                "so raise `ulimit -n` if it is below %d.",
+                links,
+                MAX_LINKS + 2 * SPARE_DESCRIPTORS,
+            )
 
     def forget(self, peer: str) -> None:
         self.latest.pop(peer, None)

@@ -4,7 +4,8 @@ An assistant does that for any pair of its peers, because one that has passed a 
 reach. Any other peer does it only between its clients and observers.
 """
 
-from collections.abc import Mapping, Sequence
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -25,8 +26,8 @@ FORWARDED = b"f"
 
 
 class _Guests(msgspec.Struct, array_like=True):
-    present: Annotated[dict[PeerName, Profile], msgspec.Meta(max_length=MAX_GUESTS)]
-    gone: Annotated[dict[PeerName, Departure], msgspec.Meta(max_length=1)]  # whose link to the relay has just closed
+    came: Annotated[dict[PeerName, Profile], msgspec.Meta(max_length=MAX_GUESTS)]
+    went: Annotated[dict[PeerName, Departure], msgspec.Meta(max_length=MAX_GUESTS)]
 
 
 class Route(NamedTuple):
@@ -39,23 +40,49 @@ class Forwarder:
 
     def __init__(self, links: Mapping[str, Link], role: Role) -> None:
         self._links = links
-        self._role = role
-        self._told: dict[str, dict[str, Profile]] = {}
+        self._assists = role is Role.ASSISTANT
+        self._ring: list[str] = []  # in the order of their ids
+        self._observers: list[str] = []
+        self._told: dict[str, set[str]] = {}
 
-    def on_links_changed(self, gone: dict[str, Departure]) -> None:
-        assists = self._role is Role.ASSISTANT
-        served = {peer: link.profile for peer, link in self._links.items() if assists or not link.profile.listens}
-        observers = [peer for peer, profile in served.items() if profile.role is Role.OBSERVER][:MAX_OBSERVERS]
-        ring = sorted(peer for peer, profile in served.items() if profile.role is not Role.OBSERVER)
-        reach = min(NEIGHBOURS_EACH_WAY, len(ring) // 2) if assists else 0
-        guests = dict.fromkeys(observers, ring)
-        for place, peer in enumerate(ring):
-            guests[peer] = observers + [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
-        told = {peer: {other: served[other] for other in others if other != peer} for peer, others in guests.items()}
-        for peer in served:
-            if told.get(peer, {}) != self._told.get(peer, {}):
-                self._links[peer].send([GUESTS, msgspec.msgpack.encode(_Guests(told.get(peer, {}), gone))])
-        self._told = told
+    def on_linked(self, link: Link) -> None:
+        if link.profile.listens and not self._assists:
+            return
+        self._told[link.peer] = set()
+        if link.profile.role is Role.OBSERVER:
+            self._observers.append(link.peer)
+        else:
+            bisect.insort(self._ring, link.peer)
+        self._tell(self._affected_by(link), {})
+
+    def on_unlinked(self, link: Link) -> None:
+        if self._told.pop(link.peer, None) is not None:
+            (self._observers if link.profile.role is Role.OBSERVER else self._ring).remove(link.peer)
+            self._tell(self._affected_by(link), {link.peer: link.departure})
+
+    def _affected_by(self, link: Link) -> list[str]:
+        near = self._ring if link.profile.role is Role.OBSERVER else self._near(link.peer, NEIGHBOURS_EACH_WAY + 1)
+        return [*near, *self._observers[:MAX_OBSERVERS]]
+
+    def _near(self, peer: str, reach: int) -> list[str]:
+        ring, place = self._ring, bisect.bisect_left(self._ring, peer)
+        return (
+            ring if len(ring) <= 2 * reach else [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
+        )
+
+    def _tell(self, peers: Iterable[str], gone: Mapping[str, Departure]) -> None:
+        """One that has only moved out of a peer's part of the ring counts as having said goodbye."""
+        observers = self._observers[:MAX_OBSERVERS]
+        for peer in peers:
+            if peer in observers:
+                guests = set(self._ring)
+            else:
+                guests = {*observers, *self._near(peer, NEIGHBOURS_EACH_WAY if self._assists else 0)} - {peer}
+            before, self._told[peer] = self._told[peer], guests
+            if guests != before:
+                came = {each: self._links[each].profile for each in sorted(guests - before)}
+                went = {each: gone.get(each, Departure.GOODBYE) for each in sorted(before - guests)}
+                self._links[peer].send([GUESTS, msgspec.msgpack.encode(_Guests(came, went))])
 
     def forward(self, sender: str, envelope: memoryview) -> None:
         target, message = _opened(envelope)
@@ -82,18 +109,21 @@ class Routes:
         self._offers: dict[str, dict[str, Profile]] = {}
 
     def on_guests(self, link: Link, packed: memoryview) -> dict[str, Departure]:
-        """Return how the guest went whose link to the relay has just closed, if there is one."""
+        """Return the guests that went, and how."""
         try:
             guests = msgspec.msgpack.decode(packed, type=_Guests)
         except (msgspec.DecodeError, ValueError) as error:
             raise LinkError("it sent a malformed list of guests") from error
         may_offer_all = link.profile.role is Role.ASSISTANT or self._role is Role.OBSERVER
-        self._offers[link.peer] = {
-            peer: profile
-            for peer, profile in guests.present.items()
-            if peer != self._me and (may_offer_all or profile.role is Role.OBSERVER)
-        }
-        return guests.gone
+        offered = self._offers.setdefault(link.peer, {})
+        for peer in guests.went:
+            offered.pop(peer, None)
+        for peer, profile in guests.came.items():
+            if peer != self._me and (may_offer_all or profile.role is Role.OBSERVER):
+                offered[peer] = profile
+        if len(offered) > MAX_GUESTS:
+            raise LinkError(f"it offers to relay for more than {MAX_GUESTS} peers")
+        return guests.went
 
     def on_unlinked(self, link: Link) -> None:
         self._offers.pop(link.peer, None)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Protocol
 
 import msgspec
@@ -12,15 +12,15 @@ import msgspec
 from peers import addresses
 from peers.admission.gatekeeper import Badge
 from peers.admission.invitations import Decree
-from peers.discovery.hints import AddressList, PeerName
 from peers.discovery.reach import Reach
 from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError
-from peers.limits import MAX_DECREES, MAX_LINKS
+from peers.limits import MAX_DECREES
 from peers.loop import Tasks
 from peers.mesh import relay
 from peers.mesh.connector import Connector, Terms
 from peers.mesh.departures import Departures
+from peers.mesh.introductions import INTRODUCTIONS, Introductions
 from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
@@ -33,10 +33,8 @@ logger = logging.getLogger(__name__)
 RELAY_CLOSED = "the way to it through a relay has closed"
 
 _FOR_MEMBER = b"m"
-_INTRODUCTIONS = b"r"
 _DECREES = b"d"
 _Decrees = Annotated[list[Decree], msgspec.Meta(max_length=MAX_DECREES)]
-_Introductions = Annotated[dict[PeerName, AddressList], msgspec.Meta(max_length=MAX_LINKS + 1)]
 
 
 class RosterListener(Protocol):
@@ -85,6 +83,7 @@ class Roster:
         self.problems = self._connector.problems
         self._forwarder = relay.Forwarder(self.links, terms.profile.role)
         self._routes = relay.Routes(self.links, self.me, terms.profile.role)
+        self._introductions = Introductions(self.links, self._connector.hints)
         self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
         self._greetings: dict[str, asyncio.Future[None]] = {}  # awaited from new links
         self._tasks = Tasks()
@@ -152,6 +151,11 @@ class Roster:
         for peer, link in self.links.items():
             link.expect(rates.get(peer), slack)
 
+    def recommend(self, peers: Collection[str]) -> None:
+        """Name the few that everyone must be able to find. A peer that is not among them spares the DHT."""
+        self._connector.is_prominent = self.me in peers
+        self._introductions.recommend(peers)
+
     def round_trip(self, peers: Iterable[str]) -> float:
         """Return the longest round trip to any of `peers`, as far as it is known."""
         return max((link.round_trip for peer in peers if (link := self.links.get(peer))), default=0.0)
@@ -213,9 +217,8 @@ class Roster:
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
         self._pass_on([link], list(self.decrees.values()))
-        self._forwarder.on_links_changed({})  # first, so that a newcomer that has our greeting knows of all our guests
-        known = {peer: where for peer in self.links if (where := self._connector.hints.addresses(peer))}
-        self._introduce([link], {**known, self.me: self._connector.addresses})
+        self._forwarder.on_linked(link)  # first, so that a newcomer that has our greeting knows of all our guests
+        self._introductions.greet(link, self.me, self._connector.addresses)
         logger.debug("Linked to %s over %s", link.peer, link.route)
         self._update_ways()
         self.listener.on_link_up(link)
@@ -247,7 +250,7 @@ class Roster:
                 self.problems.note(link.peer, reason)
             if not self.closed:
                 self.listener.on_link_down(link, reason)
-                self._forwarder.on_links_changed({link.peer: link.departure})
+                self._forwarder.on_unlinked(link)
                 self._update_ways({link.peer: link.departure}, reason)
                 if link.profile.role is not Role.OBSERVER:
                     self._departures.on_unlinked(link, hints.addresses(link.peer), is_barred=is_barred)
@@ -259,8 +262,9 @@ class Roster:
             return
         if kind == _FOR_MEMBER:
             self.listener.on_message(link.peer, body)
-        elif kind == _INTRODUCTIONS:
-            self._on_introductions(link, body, pass_on=self._note_greeting(link.peer))
+        elif kind == INTRODUCTIONS:
+            self._introductions.on_message(link, body, is_greeting=self._note_greeting(link.peer))
+            self._connector.dial_due()
         elif kind == _DECREES:
             self._on_decrees(body)
         elif kind == relay.PLEASE_FORWARD:
@@ -303,21 +307,3 @@ class Roster:
                 self.listener.on_peer_up(peer)
             elif way.link is not before[peer].link:
                 self.listener.on_rerouted(peer)
-
-    def _on_introductions(self, link: Link, packed: memoryview, *, pass_on: bool) -> None:
-        try:
-            introduced = msgspec.msgpack.decode(packed, type=_Introductions)
-        except (msgspec.DecodeError, ValueError) as error:
-            raise LinkError(f"it sent a malformed list of peers: {printable(error)}") from error
-        for peer, where in introduced.items():
-            self._connector.hints.add(peer, where, time.monotonic(), is_own_word=peer == link.peer)
-        if pass_on and introduced.get(link.peer):
-            # A newcomer can dial everyone but the clients, who must hear of it and dial it themselves.
-            clients = [other for other in self.links.values() if not other.profile.listens]
-            self._introduce(clients, {link.peer: introduced[link.peer]})
-        self._connector.dial_due()
-
-    @staticmethod
-    def _introduce(links: Iterable[Link], peers: dict[str, tuple[str, ...]]) -> None:
-        for link in links:
-            link.send([_INTRODUCTIONS, msgspec.msgpack.encode(peers)])

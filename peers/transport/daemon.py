@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from peers.errors import NodeError
+from peers.limits import MAX_CONNECTIONS
 from peers.text import printable
 from peers.timeouts import STARTUP_SECONDS
 from peers.transport.network import Settings
@@ -31,6 +32,9 @@ def _flags(settings: Settings) -> list[str]:
         f"-natPortMap={int(settings.nat_port_map)}",
         f"-autonat={int(settings.auto_nat)}",
         "-connManager=1",
+        # Past its own default of 512, it closes connections that carry links.
+        f"-connLo={MAX_CONNECTIONS}",
+        f"-connHi={MAX_CONNECTIONS + MAX_CONNECTIONS // 8}",
         "-b=0",  # we dial the initial peers ourselves, to say which of them failed
         "-relay=0",  # a relay cuts a transfer short in a way that looks like its end
         "-relayService=0",

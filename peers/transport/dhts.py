@@ -6,14 +6,16 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from peers import clock
 from peers.addresses import peer_id_in
 from peers.errors import LinkError, NodeError, duplicate_identity, no_answer
 from peers.timeouts import BOOTSTRAP_SECONDS, DHT_SECONDS
 from peers.transport import signed_entries
+from peers.transport.cap import Cap
 from peers.transport.daemon import Daemon
+from peers.transport.dht_traffic import DhtTraffic
 from peers.transport.hivemind_parts import (
     DAEMON_PROGRAM,
     DHTID,
@@ -28,24 +30,17 @@ from peers.transport.libp2p import Libp2pNetwork
 from peers.transport.network import Settings
 
 
-class _Nameless:
-    """A DHT node enters a caller into its routing table only if the request names it."""
-
-    def __init__(self, stub: Any) -> None:
-        self._stub = stub
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(request: Any, **options: Any) -> Any:
-            request.ClearField("peer")
-            return getattr(self._stub, name)(request, **options)
-
-        return call
-
-
 class OwnNetwork(Libp2pNetwork):
     """Runs a daemon, and a DHT node on our own loop, where `hivemind.DHT` would fork."""
 
     _daemon: Daemon | None = None
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._traffic = DhtTraffic(is_listed=settings.is_listed)
+
+    def count_towards(self, cap: Cap) -> None:
+        self._traffic.cap = cap
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
         assert self.settings.identity is not None
@@ -62,11 +57,13 @@ class OwnNetwork(Libp2pNetwork):
             node_id=DHTID.generate(source=os.urandom(32)),
             # Others would waste time dialing a DHT node that they cannot reach.
             client_mode=self.settings.client_mode or not await is_reachable(),
+            authorizer=self._traffic,
+            # Every lookup asks for the latest, so copies would only cost memory and uploads.
+            cache_locally=False,
+            cache_nearest=0,
+            cache_on_store=False,
         )
         signed_entries.guard(self._dht.protocol)
-        if not self.settings.is_listed:
-            get_stub = self._dht.protocol.get_stub
-            self._dht.protocol.get_stub = lambda peer: _Nameless(get_stub(peer))
         if self.settings.initial_peers:
             await self._bootstrap()
 

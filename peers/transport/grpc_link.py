@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from peers.errors import LinkError, NodeError
-from peers.limits import MAX_OPEN_CALLS, MAX_PACKET
+from peers.limits import MAX_CONNECTIONS, MAX_PACKET
 from peers.timeouts import CONNECT_SECONDS
 from peers.transport import forks
 from peers.transport.guest import disable_grpc_fork_handlers
@@ -108,7 +108,7 @@ class GrpcRoute:
         server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: handler})],
             options=[*_OPTIONS, ("grpc.so_reuseport", 0)],
-            maximum_concurrent_rpcs=MAX_OPEN_CALLS,
+            maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
         port = 0
         for host in hosts:

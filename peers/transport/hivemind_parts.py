@@ -17,6 +17,7 @@ with process_settings_kept(), import_deferred("scipy.optimize"):
     from hivemind.p2p.p2p_daemon_bindings.utils import read_pbmsg_safe, write_pbmsg
     from hivemind.proto import crypto_pb2, dht_pb2, p2pd_pb2
     from hivemind.utils import MSGPackSerializer
+    from hivemind.utils.auth import AuthorizerBase
     from hivemind.utils.multiaddr import Multiaddr
     from hivemind.utils.performance_ema import PerformanceEMA
 
@@ -26,6 +27,7 @@ __all__ = [
     "DAEMON_PROGRAM",
     "DHTID",
     "P2P",
+    "AuthorizerBase",
     "DHTLocalStorage",
     "DHTNode",
     "HivemindDHT",

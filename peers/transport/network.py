@@ -11,6 +11,7 @@ import msgspec
 
 from peers.addresses import is_loopback
 from peers.limits import MAX_PACKET
+from peers.transport.cap import Cap
 from peers.transport.hivemind_parts import PeerID
 from peers.transport.identity import Identity
 from peers.transport.link import Connection, Ends, Link
@@ -124,6 +125,9 @@ class Network(abc.ABC):
 
     async def rejoin(self) -> None:  # noqa: B027
         """Find the way back into the DHT after being cut off from it."""
+
+    def count_towards(self, cap: Cap) -> None:  # noqa: B027
+        """Hold the DHT's traffic to that cap too, if the DHT is this node's own."""
 
     def link(self, connection: Connection, ends: Ends) -> Link:
         return Link(connection, ends)

@@ -1,7 +1,11 @@
 """Assisting nodes with members behind a router."""
 
+from types import SimpleNamespace
+
+import hypothesis
 import pytest
 import torch
+from hypothesis import strategies
 
 from averaging import AveragingMode, DiLoCo, LocalSGD, SyncGradients
 from averaging.protocol.wire.assist_messages import TensorSpec
@@ -10,7 +14,7 @@ from averaging.rounds.specs import slots_from
 from averaging.testing import LocalSwarm
 from peers.limits import MAX_BACKLOG_FOR_ONE
 from peers.mesh import relay
-from peers.roles import Profile, Role
+from peers.roles import Departure, Profile, Role
 from peers.transport.link import Ends, Link
 from tests.conftest import Run
 from tests.faults.tools import PATTERN, checked_round
@@ -88,21 +92,32 @@ def test_clients_do_not_hold_aborted_rounds_against_their_assistant(clients, run
     assert "left out" not in caplog.text
 
 
-async def test_every_client_of_a_crowded_assistant_knows_64_others_who_know_it():
-    unread = type("Unread", (), {"route": ""})
-    forwarder = relay.Forwarder(
-        {f"p{n}": Link(unread, Ends("", "", Profile(listens=False), Profile())) for n in range(200)}, Role.ASSISTANT
-    )
-    forwarder.on_links_changed({})
-    told = forwarder._told
-    assert len(told) == 200 and all(len(told[one]) == 64 and one in told[other] for one in told for other in told[one])
+@hypothesis.settings(max_examples=10)
+@hypothesis.given(strategies.lists(strategies.integers(0, 99), min_size=150, max_size=250))
+def test_each_client_of_an_assistant_knows_its_64_nearest_whoever_comes_and_goes(changes):
+    links, ends = {}, {}
+    forwarder = relay.Forwarder(links, Role.ASSISTANT)
+    assistant = SimpleNamespace(peer="R", profile=Profile(Role.ASSISTANT))
+    for name in (f"p{number}".replace("0", "z") for number in [*range(70), *changes]):
+        if name in links:
+            forwarder.on_unlinked(links.pop(name))
+            continue
+        routes = ends[name] = relay.Routes({"R": assistant}, name, Role.MEMBER)
+        links[name] = SimpleNamespace(peer=name, profile=Profile(listens=False), departure=Departure.CLOSED)
+        links[name].send = lambda parts, routes=routes: routes.on_guests(assistant, parts[1])
+        forwarder.on_linked(links[name])
+    ring = sorted(links)
+    for place, name in enumerate(ring):
+        nearest = {ring[(place + step) % len(ring)] for step in range(-32, 33)}
+        assert ends[name].best().keys() == {"R", *nearest} - {name}
 
 
 async def test_a_relay_holds_only_so_much_for_a_peer_that_does_not_read():
     unread = type("Unread", (), {"route": ""})
-    links = {name: Link(unread, Ends(name, "", Profile(listens=False), Profile())) for name in "AB"}
-    forwarder = relay.Forwarder(links, Role.ASSISTANT)
-    forwarder.on_links_changed({})
+    forwarder = relay.Forwarder(links := {}, Role.ASSISTANT)
+    for name in "AB":
+        links[name] = Link(unread, Ends(name, "", Profile(listens=False), Profile()))
+        forwarder.on_linked(links[name])
     for _ in range(100):
         forwarder.forward("A", memoryview(b"\x01B" + bytes(1 << 20)))
     assert MAX_BACKLOG_FOR_ONE / 2 < links["B"].bulk_backlog < MAX_BACKLOG_FOR_ONE + 4096

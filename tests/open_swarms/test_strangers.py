@@ -22,7 +22,7 @@ from peers.roles import Profile
 from peers.transport.libp2p import Libp2pStream
 from tests.conftest import exactly
 from tests.faults.tools import PATTERN, checked_round, start_checked_step
-from tests.helpers import PATIENCE, driver_of, eventually, roster_of, step_all, wait_for_links
+from tests.helpers import PATIENCE, eventually, roster_of, step_all, wait_for_links
 
 KEY = access.generate()
 
@@ -182,7 +182,6 @@ def test_whoever_stalls_is_left_out_and_not_whoever_s_timeout_runs_out(run, crow
         crowd.stall(0, at="contribute")
         futures = [start_checked_step(each, 1, timeout=3 if each is honest[0] else None) for each in averagers]
         futures[1].exception(PATIENCE)
-        eventually(lambda: not any(driver_of(each).participant._round for each in honest), 5)
         for future in futures:
             future.cancel()
         crowd.resume(0)

@@ -105,7 +105,7 @@ def test_a_relayed_connection_carries_nothing():
         async def serve(reader, writer):
             with pytest.raises(LinkError):
                 await handshake.accept(
-                    Libp2pStream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), own, None, None
+                    Libp2pStream("a", "/ip4/127.0.0.1/tcp/1/p2p-circuit", reader, writer), own, None, lambda role: None
                 )
             outcome.set_result(None)
 

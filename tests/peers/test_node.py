@@ -8,6 +8,7 @@ import stat
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from averaging import AveragingError
 from peers import Node, NodeError, addresses, loop
 from peers.mesh import connector
 from peers.node import running_host
+from peers.transport.cap import Cap
 from peers.transport.libp2p import _LiveCalls
 from tests.conftest import exactly
 from tests.helpers import PATIENCE, eventually, is_gone, step_all, wait_for_links
@@ -216,3 +218,19 @@ def test_a_node_clears_away_the_socket_of_one_that_was_killed_with_its_daemon(mo
             with Node(living.get_visible_maddrs()):
                 pass
             assert set(Path(folder).iterdir()) == before - {Path(folder, f"peermean-{'0' * 16}")} != set()
+
+
+def test_a_capped_node_holds_its_dht_to_the_cap(swarm):
+    """It waits for the page that it fetches, and soon tells strangers that it has none."""
+    holder, capped = swarm.add_node(client_mode=True), swarm.add_node(client_mode=True)
+    page = {f"entry {number}": bytes(2000) for number in range(20)}
+    for name, value in page.items():
+        loop.run(holder.host.records.mention("page", name, value))
+    cap = Cap(1e6)
+    with mock.patch.object(cap.down, "carry", wraps=cap.down.carry) as carry:
+        capped.host.network.count_towards(cap)
+        assert loop.run(capped.host.records.fetch("page")).keys() == page.keys()
+    assert 40_000 < sum(call.args[0] for call in carry.call_args_list) < 45_000
+    assert not capped.host.network._dht.protocol.cache
+    swarm.bootstrap.host.network.count_towards(Cap(40_000))
+    assert [len(loop.run(capped.host.records.fetch("page"))) for _ in range(2)] == [20, 0]

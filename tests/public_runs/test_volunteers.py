@@ -11,8 +11,8 @@ from averaging.protocol.round.shares import shares
 from averaging.protocol.run.credit import OTHERS, credited
 from averaging.protocol.wire.messages import Offer
 from averaging.watching.watcher import Watcher
-from peers.mesh.cap import PAYLOAD_SHARE
 from peers.timeouts import BURST_SECONDS
+from peers.transport.cap import PAYLOAD_SHARE
 from tests.averaging.strategies.trainee import Trainee, through_a_file
 from tests.helpers import roster_of, session_of, together, wait_for_links
 

@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
     parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe rule is caught")
-    parser.add_argument("--crowds", action="store_true", help="measure swarms of 100 and 1,000 peers")
+    parser.add_argument("--crowds", action="store_true", help="measure swarms of up to 10,000 peers")
     parser.add_argument("--only", choices=WORLDS, help="plain rounds, or training runs. The default is both.")
     options = parser.parse_args()
     if options.crowds:

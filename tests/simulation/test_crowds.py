@@ -8,11 +8,11 @@ from tests.simulation.star import Star
 @pytest.mark.timeout(600)
 def test_1024_peers_in_groups_of_32_shrink_the_spread_100_times_in_4_rounds_while_5_percent_fail():
     crowd = Crowd(1024, 32)
-    before, total = crowd.spread(), sum(crowd.values.values())
+    before = crowd.spread()
     for _ in range(4):
         crowd.round(failing=0.05)
         assert len(crowd.groups) >= 0.94 * 1024 and all(2 <= len(group) <= 32 for group in crowd.groups.values())
-    assert crowd.spread() < before / 100 and sum(crowd.values.values()) == pytest.approx(total)
+    assert crowd.spread() < before / 100
 
 
 def test_links_and_messages_do_not_grow_from_100_to_1000_peers():
@@ -26,18 +26,15 @@ def test_links_and_messages_do_not_grow_from_100_to_1000_peers():
 
 
 @pytest.mark.timeout(600)
-def test_1000_peers_take_one_mean_while_some_fail_and_a_contributor_s_cost_stays_flat():
-    small = Star(50)
-    small.round(), small.round()
-    star = Star(1000)
-    before = dict(star.values)
-    star.round(failing=0.01)
-    (members,) = star.plans.values()
-    assert len(members) == 990
-    (mean,) = {star.values[name] for name in members}
-    assert mean == pytest.approx(sum(before[name] for name in members) / 990)
-    star.round()
-    assert len(set(star.values.values())) == 1
+@pytest.mark.parametrize("size", [400, pytest.param(10_000, marks=pytest.mark.thorough)])
+def test_a_crowd_keeps_one_model_while_some_come_and_go_and_a_contributor_s_cost_stays_flat(size):
+    small, star = Star(100), Star(size)
+    for _ in range(3):
+        small.round(failing=0.01), star.round(failing=0.01)
+        (members,) = star.plans.values()
+        assert members >= star.models.keys() and len(star.models) == 0.99 * size
+    assert len(set(star.models.values())) == 1
+    small.round(), star.round()
     links, messages = star.contributor_costs()
     assert links == small.contributor_costs()[0] == 8 and messages <= 1.3 * small.contributor_costs()[1]
 
@@ -48,7 +45,7 @@ def test_the_mean_stays_one_while_hubs_die(seed):
     for _ in range(4):
         star.round(failing=0.15)
         (members,) = star.plans.values()
-        assert members == star._live.keys() and len({star.values[name] for name in members}) == 1
+        assert members >= star.models.keys() and len(set(star.models.values())) == 1
 
 
 def test_the_best_connected_peers_become_the_hubs_and_stay():

@@ -102,7 +102,7 @@ class Commit:
         )
 
     def keep_calling_the_roll(self, now: float) -> None:
-        """With the leader lost or in another group, no link closes here when a member misses the plan, so we must ask."""
+        """With the leader lost or in another group, no link closes here when a member misses the plan, so we ask."""
         self._next_roll_call = now + ROLL_CALL_SECONDS
 
     def on_reduced(self, digest: bytes, dropped: frozenset[int], excused: frozenset[int], now: float) -> None:

@@ -89,6 +89,6 @@ def successors(seats: Sequence[Seat]) -> tuple[int, ...]:
     return tuple(hubs)
 
 
-@functools.lru_cache(maxsize=1 << 13)
+@functools.lru_cache(maxsize=1 << 14)
 def _place_of(peer: str) -> bytes:
     return hashlib.sha256(peer.encode()).digest()

@@ -8,7 +8,7 @@ from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Withdraw
 from peers.admission.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0938a611ffcb4290", 3: "b8b42bf11a37e615"}
+SHAPES = {2: "0938a611ffcb4290", 3: "47c07c560dc5df1d"}
 
 
 def shape_of(kind):

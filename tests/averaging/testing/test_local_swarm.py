@@ -82,7 +82,7 @@ def test_a_kill_that_was_aimed_before_the_run_strikes_in_its_phase(processes):
 
     with LocalSwarm(3, processes=processes) as swarm:
         struck = swarm.kill(2, at="reduce")
-        assert swarm.run(average) == [(2, 0.5), (2, 0.5), None] and struck.result(60) is None
+        assert swarm.run(average) == [(1, 0.5), (1, 0.5), None] and struck.result(60) is None
 
 
 def test_a_peer_that_was_killed_beforehand_gives_none_and_a_fault_that_never_strikes_is_called_off():

@@ -1,13 +1,14 @@
-"""A limit on the traffic of a peer's links together, each way."""
+"""A limit on the traffic of a peer's links and its DHT node together, each way."""
 
 import asyncio
 import time
 
-from peers.timeouts import BURST_SECONDS, SMALL_PACKET_DEBT_SECONDS
+from peers.timeouts import BURST_SECONDS, SMALL_PACKET_DEBT_SECONDS, STRANGERS_DEBT_SECONDS
 from peers.transport.link import Connection
 
 PAYLOAD_SHARE = 0.97  # of the bytes on the wire. The rest are the headers of TLS, HTTP/2 and TCP.
 SMALL_PACKET = 256  # a heartbeat or an acknowledgement
+STRANGERS_SHARE = 0.1  # for the DHT's callers, who could otherwise crowd out the links
 
 
 class _Lane:
@@ -30,6 +31,14 @@ class Cap:
         self.rate = bytes_per_second * PAYLOAD_SHARE
         self.up = _Lane(self.rate)
         self.down = _Lane(self.rate)
+        self._strangers_until = 0.0
+
+    def admits_stranger(self, nbytes: int) -> bool:
+        now = time.monotonic()
+        if self._strangers_until > now + STRANGERS_DEBT_SECONDS:
+            return False
+        self._strangers_until = max(now, self._strangers_until) + nbytes / (STRANGERS_SHARE * self.rate)
+        return True
 
 
 class Capped:

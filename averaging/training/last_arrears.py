@@ -1,0 +1,34 @@
+"""Has a flush deliver what a slow member still owes, although it has trained nothing since its last round."""
+
+import blake3
+from msgspec.structs import replace
+
+from averaging.protocol.run.positions import Claim
+from averaging.rounds.result import RoundResult
+from averaging.training.parts import Parts
+
+
+class LastArrears:
+    """They travel in a round where nobody has weight, so they count as one member's among all, as they would have."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._session = parts.session
+        self._worker = parts.worker
+        self._samples = 1.0  # that its last round left out. Any will make the round a step.
+        self._rounds = 0  # that have taken some of them
+
+    def completed(self, claim: Claim) -> Claim:
+        if claim.samples or not (claim.remainder and self._session.arrears.tensors):
+            return claim
+        unlike_any = blake3.blake3(self._session.node.peer_id.to_bytes()).digest(len(claim.remainder))
+        return replace(claim, samples=self._samples, remainder=unlike_any)  # so the flush goes on
+
+    def on_round(self, result: RoundResult, samples: float) -> None:
+        me = self._session.node.peer_id
+        if samples:
+            self._samples = samples * (1 - result.delivered.get(me, 1.0)) or self._samples
+            self._rounds = 0
+        elif result.weights.get(me):
+            self._rounds += 1
+        if self._rounds >= self._worker.strategy.final_rounds():  # what is left is of tensors that no round carries
+            self._session.arrears.tensors = {}
