@@ -39,7 +39,7 @@ class Links(Protocol):
         """Drop the contributions that wait to leave for it."""
 
     def hurry(self, peer: str) -> None:
-        """Stop pacing the link to it."""
+        """Its uplink is full, so send to it without waiting for its acknowledgements."""
 
 
 class Workshop(NamedTuple):
@@ -195,19 +195,24 @@ class Collective:
         if reducer not in self._cut_off_by and self._seat_id not in self._division.thin:
             self._cut_off_by.add(reducer)
             self._links.withdraw(self._plan.peers[reducer], self._plan.round_id)
+            self.sender.on_withdrawn(reducer)
 
     async def _process(self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]) -> None:
         work = functools.partial(self._store_and_reduce, means if self._is_trainer else {}, closed)
         nbytes = sum(self._chunks[index].nbytes for index in [*means, *(each.chunk for each in closed)])
         for index, (listing, mean) in (await compute(work, nbytes)).items():
             self.sender.on_mean(index, listing)
-            for seat_id in listing.missing - self._hurried:
-                self._links.hurry(self._plan.peers[seat_id])
-            self._hurried |= listing.missing
+            self._hurry(listing.missing)
             message = Mean(self._plan.round_id, index, listing.clipped, as_bits(listing.missing))
             for seat_id, seat in enumerate(self._plan.seats):
                 if seat_id != self._seat_id and seat_id not in self.roll.out:
                     self._links.send(seat.peer, message, () if seat.offer.mode is AveragingMode.AUX else [mean])
+
+    def _hurry(self, seat_ids: frozenset[int]) -> None:
+        for seat in (self._plan.seats[each] for each in seat_ids - self._hurried):
+            if not seat.offer.max_rate:  # a cap works by acknowledging late
+                self._links.hurry(seat.peer)
+        self._hurried |= seat_ids
 
     def _store_and_reduce(
         self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]

@@ -43,7 +43,7 @@ class Post:
 
     def hurry(self, peer: str) -> None:
         if link := self._roster.links.get(peer):
-            link.expect(None, 0.0)
+            link.hurry()
 
     def end_attempt(self, round_id: bytes, *, has_committed: bool) -> None:
         """The means of a round that has committed go on to the members that still lack them."""

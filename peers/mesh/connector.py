@@ -71,6 +71,10 @@ class Owner(Protocol):
     def fail(self, error: NodeError) -> None: ...
 
 
+def protocol_of(run: str) -> str:
+    return f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
+
+
 class Connector:
     def __init__(self, owner: Owner, network: Network, records: Records, reach: Reach, terms: Terms) -> None:
         run, profile = terms.run, terms.profile
@@ -91,7 +95,7 @@ class Connector:
         self._cap = terms.cap
         is_known = profile.role in (Role.ASSISTANT, Role.KEEPER) or not network.settings.initial_peers
         self._directory = Directory(records, self.me, run, key, is_known=is_known)
-        self._protocol = f"/peermean/run/{hashlib.sha256(run.encode()).hexdigest()[:32]}"
+        self._protocol = protocol_of(run)
         self._dialing: dict[str, asyncio.Task[None]] = {}
         self._accepting: set[str] = set()
         self._answering: set[str] = set()  # our dial has reached them

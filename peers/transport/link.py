@@ -106,6 +106,10 @@ class Link:
     def expect(self, rate: float | None, slack: float) -> None:
         self._packer.window.expect(rate, slack, time.monotonic())
 
+    def hurry(self) -> None:
+        self._packer.window.hurry()
+        self._wake_writer.set()
+
     def discard(self, bulk_tag: object) -> None:
         self._packer.discard(bulk_tag)
 

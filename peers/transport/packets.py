@@ -21,6 +21,7 @@ BYTES_PER_MESSAGE = 2048  # of control messages that wait for a peer to read
 MIN_WINDOW = 32 << 10
 FIRST_WINDOW = 64 << 10
 MAX_WINDOW = 8 << 20
+HURRIED_WINDOW = 2 << 20  # 40 times what a full uplink holds ahead of its acknowledgements
 ACK_BYTES = 8 << 10
 SMALLEST_PACKET = 17 << 10  # that a window allows: a chunk of 64 KiB and its headers make four
 
@@ -68,6 +69,7 @@ class Window:
         self._least_delay = float("inf")
         self._last_active = float("-inf")
         self._ceiling = MAX_WINDOW
+        self._is_hurried = False
         self._smallest_packet = SMALLEST_PACKET
         self._largest_packet = MAX_PACKET
 
@@ -85,6 +87,7 @@ class Window:
         Links that share a bottleneck then share it evenly. With long queues TCP starves some, and those finish alone.
         """
         self._ceiling = MAX_WINDOW
+        self._is_hurried = False
         self._smallest_packet = SMALLEST_PACKET
         self._largest_packet = MAX_PACKET
         if rate is not None and self._least_delay < float("inf"):
@@ -96,11 +99,15 @@ class Window:
             )
             self._last_active = now
 
+    def hurry(self) -> None:
+        """Until the next `expect`, late acknowledgements say only that the other side's uplink is full."""
+        self._is_hurried = True
+
     def is_open(self, now: float) -> bool:
         in_flight = self._sent - self.acknowledged
         if in_flight < ACK_BYTES and now - self._last_active > IDLE_SECONDS:
             self.size = min(self.size, FIRST_WINDOW)
-        return in_flight < self.size
+        return in_flight < max(self.size, HURRIED_WINDOW if self._is_hurried else 0)
 
     def on_sent(self, count: int, now: float) -> None:
         self._sent += count

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 
-from scripts.benchmarks.network import Host, namespace, run
+from scripts.benchmarks.network import Host, namespace, run, shaper
 
 ROUTER_RULES = """
 table ip home {
@@ -50,8 +50,12 @@ class Internet(contextlib.ExitStack):
         host, gateway = self._behind_a_router(CLOUD_RULES)
         return host, gateway.address
 
-    def home(self):
-        return self._behind_a_router(ROUTER_RULES)[0]
+    def home(self, up_mbit=None, down_mbit=None):
+        host, router = self._behind_a_router(ROUTER_RULES)
+        for interface, mbit in (("eth0", up_mbit), ("lan", down_mbit)):
+            if mbit:
+                run(f"tc -n {router.namespace} qdisc add dev {interface} {shaper(mbit)}")
+        return host
 
     def _behind_a_router(self, rules):
         """All homes use the same private address, as real ones do."""

@@ -30,8 +30,8 @@ class Host:
 
     def set_rate(self, mbit: float) -> None:
         """Change both directions of a link that `switched` made."""
-        run(f"tc -n {self.namespace} qdisc replace dev eth0 {_shaper(mbit)}")
-        run(f"tc -n {_name('switch')} qdisc replace dev port{self.address.rpartition('.')[2]} {_shaper(mbit)}")
+        run(f"tc -n {self.namespace} qdisc replace dev eth0 {shaper(mbit)}")
+        run(f"tc -n {_name('switch')} qdisc replace dev port{self.address.rpartition('.')[2]} {shaper(mbit)}")
 
 
 @contextlib.contextmanager
@@ -60,7 +60,7 @@ def distant(mbits: Sequence[float], round_trip: float) -> Iterator[list[Host]]:
             run(f"ip link set {name} netns {host.namespace}")
             run(f"ip -n {host.namespace} link set {name} name eth0 mtu {_JUMBO}")
             _bring_up(host)
-            run(f"tc -n {host.namespace} qdisc add dev eth0 {_shaper(mbit)}")
+            run(f"tc -n {host.namespace} qdisc add dev eth0 {shaper(mbit)}")
         stop = threading.Event()
         relay = threading.Thread(target=_relay, args=[tunnels, mbits, round_trip / 2, stop], daemon=True)
         relay.start()
@@ -114,7 +114,7 @@ def _name(label: str) -> str:
     return f"peermean{os.getpid()}-{label}"
 
 
-def _shaper(mbit: float) -> str:
+def shaper(mbit: float) -> str:
     return f"root tbf rate {mbit}mbit burst 64k latency {QUEUE_SECONDS}s"
 
 

@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 
 from averaging.roles.helper import Helper
+from averaging.torch_glue import surroundings
 from averaging.watching.watcher import Watcher
 from peers.admission.invitations import Organiser
 from tests.averaging.cli.tools import invoke
@@ -58,6 +61,17 @@ class PublicRun(Run):
 def public(swarm, tmp_path):
     with PublicRun(swarm, tmp_path) as run:
         yield run
+
+
+@pytest.fixture
+def no_searching():
+    with nothing_to_find():
+        yield
+
+
+def nothing_to_find():
+    """Each `attach` looks through the process for schedulers, and here all the volunteers share one."""
+    return mock.patch.object(surroundings, "instances_of", lambda *kinds: [])
 
 
 @pytest.fixture

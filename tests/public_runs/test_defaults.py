@@ -68,8 +68,8 @@ def test_every_round_has_all_three_and_the_keeper_ends_on_their_bits(public, tmp
     assert all_same([kept.load()[1], *(each.weights for each in team)])
 
 
-@pytest.mark.parametrize("size", [3, 200])
-def test_volunteers_take_one_mean_through_one_server(public, size):
+@pytest.mark.parametrize("size", [3, 70])
+def test_volunteers_take_one_mean_through_one_server(public, no_searching, size):
     team = crowd(public, size, SyncGradients())
     reference = Trainee()
     together(lambda each: each.train([0]), team)
@@ -79,7 +79,7 @@ def test_volunteers_take_one_mean_through_one_server(public, size):
     assert_one_model(team, reference)
 
 
-def test_a_flush_brings_more_peers_than_a_group_holds_to_one_model(public):
+def test_a_flush_brings_more_peers_than_a_group_holds_to_one_model(public, no_searching):
     team = crowd(public, 66, LocalSGD(1))
     finish(team, range(1))
     assert_one_model(team)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.simulated
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("size", [70, pytest.param(200, marks=pytest.mark.thorough)])
-def test_volunteers_come_and_go_in_every_round_and_end_on_the_same_bits(public, size):
+def test_volunteers_come_and_go_in_every_round_and_end_on_the_same_bits(public, no_searching, size):
     throng = Throng(public, size)
     results = [throng.round(leavers=2) for _ in range(3)]
     throng.finish()

@@ -1,5 +1,7 @@
 """A member sends what its link can carry, and keeps the rest for later rounds."""
 
+import time
+
 import pytest
 import torch
 
@@ -95,3 +97,14 @@ def test_a_slow_downlink_holds_up_nobody_and_ends_on_the_same_model(public):
     public.swarm.shape(slow.node, mbit=MBIT / 10)
     together(lambda each: ([each.step() for _ in range(1 if each is slow else 3)], each.handle.flush()), team)
     assert fast[0].rounds[2].seconds < 4 * usual and all_same([each.weight] for each in team)
+
+
+def test_a_member_that_was_cut_off_for_a_hiccup_takes_the_slow_one_s_place_in_the_majority(public, team):
+    usual = team[0].rounds[-1].seconds
+    public.swarm.stall(team[1].node, at="contribute").add_done_callback(
+        lambda _: (time.sleep(4), public.swarm.resume(team[1].node))
+    )
+    together(Flat.step, team)
+    result = team[0].rounds[-1]
+    assert result.seconds < 4 + 3 * usual and result.delivered[team[-1].node.peer_id] < 0.5
+    assert result.delivered[team[1].node.peer_id] > 0.5 and all_same([each.weight] for each in team)

@@ -8,7 +8,7 @@ import traceback
 
 import torch
 
-from tests.simulation import crowd, star
+from tests.simulation import crowd, star, throngs
 from tests.simulation.judge import ViolationError
 from tests.simulation.run import Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
@@ -41,8 +41,11 @@ def main():
     parser.add_argument("--seed", type=int, help="print the transcript of this one schedule")
     parser.add_argument("--shortcuts", action="store_true", help="show that each unsafe rule is caught")
     parser.add_argument("--crowds", action="store_true", help="measure swarms of up to 10,000 peers")
+    parser.add_argument("--volunteers", type=int, nargs="+", help="count what each costs in runs of these sizes")
     parser.add_argument("--only", choices=WORLDS, help="plain rounds, or training runs. The default is both.")
     options = parser.parse_args()
+    if options.volunteers:
+        return throngs.report(options.volunteers)
     if options.crowds:
         return star.report() or crowd.report()
     kinds = [WORLDS[options.only]] if options.only else list(WORLDS.values())

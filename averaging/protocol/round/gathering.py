@@ -10,7 +10,7 @@ from averaging.timeouts import HOLD_UP_SECONDS
 
 T = TypeVar("T")
 
-SLOWER = 2.0  # a member is waited for as long as it takes less than this many times the majority's time
+SLOWER = 2.0  # a member is waited for as long as it takes less than this many times the faster half's time
 
 
 class Closed(NamedTuple, Generic[T]):
@@ -20,16 +20,17 @@ class Closed(NamedTuple, Generic[T]):
 
 
 class _Patience:
-    """Counts the time for which a few members hold up the rest, beyond what the majority's own pace excuses."""
+    """Counts the time for which a few members hold up the rest, beyond what the faster half's pace excuses."""
 
     def __init__(self, now: float, telling: int) -> None:
         self._began = now
         self._telling = telling  # fewer chunks say more about buffers than about links
         self._chunks = 0
-        self._pace = 0.0  # seconds a chunk, before anyone held the majority back
+        self._pace = 0.0  # seconds a chunk, before anyone held that half back
         self._debt = 0.0
 
-    def on_majority(self, now: float) -> None:
+    def on_half(self, now: float) -> None:
+        """One more chunk has come from half of the members."""
         self._chunks += 1
         pace = (now - self._began) / self._chunks
         self._pace = pace if self._chunks <= self._telling else min(self._pace, pace)
@@ -66,11 +67,12 @@ class Reducer(Generic[T]):
     @property
     def could_cut_off(self) -> bool:
         """Whether the next chunk has enough without those that it waits for."""
-        if not (self._lacking and self._division.allows_gaps):
-            return False
+        return bool(self._lacking) and self._division.allows_gaps and self._has_majority()
+
+    def _has_majority(self) -> bool:
         senders = self._division.all_senders
         needed = self._division.needed(len(senders) - len(senders & self._roll.out))
-        return len(senders) - len(self._unawaited) - len(self._lacking) >= needed
+        return len(self._received.get(next(iter(self._open)), ())) >= needed
 
     def on_roll(self, roll: Roll) -> frozenset[int]:
         """Return the members that have left, and that must be dropped for this shard to be finished."""
@@ -102,8 +104,8 @@ class Reducer(Generic[T]):
         received = self._received.setdefault(index, {})
         received[seat_id] = values
         self._waiting[seat_id] += 1
-        if len(received) == division.needed(len(division.all_senders)):
-            self._patience.on_majority(now)
+        if len(received) == (len(division.all_senders) + 1) // 2:
+            self._patience.on_half(now)
         if index == next(iter(self._open)):
             self._lacking.discard(seat_id)
 
@@ -117,6 +119,8 @@ class Reducer(Generic[T]):
         """Return the next chunks that wait for nobody."""
         closed: list[Closed[T]] = []
         while self._open and not self._lacking and len(closed) < most:
+            if self._division.allows_gaps and not self._has_majority():
+                break
             index, _ = self._open.popitem(last=False)
             senders = self._division.senders[index]
             received = dict(self._received.get(index, {})) if self._division.retains else self._received.pop(index, {})

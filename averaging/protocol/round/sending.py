@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from averaging.protocol.round.division import Division
+from averaging.protocol.round.division import LEAST_THIN_WINDOW, Division
 from averaging.protocol.round.roll import Roll
 
 LEAST_LEAD = 2  # chunks
@@ -29,6 +29,7 @@ class _Lane:
         self.total = 0
         self.is_thin = is_thin  # the reducer does not wait for us
         self.ahead: set[int] = set()  # what we have sent since, and is still open
+        self.withdrawn: set[int] = set()  # sent, but perhaps never gone
         self.thin_chunks = 0
         self.busy_means = 0  # that came while our link was full
 
@@ -63,11 +64,6 @@ class Sender:
     def has_thin_lane(self) -> bool:
         return any(lane.is_thin and lane.open for lane in self._lanes.values())
 
-    @property
-    def was_held_back(self) -> bool:
-        """Whether this peer's own link was full for much of the round."""
-        return 4 * sum(lane.busy_means for lane in self._lanes.values()) > len(self._division.order)
-
     def awaited(self) -> list[int]:
         return [reducer for reducer, lane in self._lanes.items() if lane.open]
 
@@ -97,13 +93,19 @@ class Sender:
             if reducer in self._roll.lagging:  # it would not know yet that these are open again
                 continue
             if lane.is_thin:
-                chosen = self._ahead_of_the_front(reducer, lane)
+                chosen = [] if self._is_busy(reducer) else self._ahead_of_the_front(lane) or self._at_the_front(lane)
             else:
                 reach = min(division.window, int(front * lane.total) + least - (lane.total - len(lane.open)))
                 chosen = self._unsent(lane, 0, reach)[: max(1, most // len(self._lanes))]
             self._sent.update(chosen)
+            lane.withdrawn.difference_update(chosen)
             due += [(index, reducer) for index in chosen]
         return due
+
+    def on_withdrawn(self, reducer: int) -> None:
+        """What waited in the link to it has been taken out."""
+        if lane := self._lanes.get(reducer):
+            lane.withdrawn = self._sent.intersection(lane.open)
 
     def on_mean(self, index: int, listing: Listing) -> bool:
         """Return whether it holds. One that was on its way as a member was dropped may not, and a repeat does not."""
@@ -138,20 +140,25 @@ class Sender:
         is_voter = division.plan.peers[self._seat_id] in division.plan.voters
         return not is_voter or len(senders) - len(missing) >= division.needed(len(senders)) - len(self._roll.out)
 
-    def _ahead_of_the_front(self, reducer: int, lane: _Lane) -> list[int]:
+    def _ahead_of_the_front(self, lane: _Lane) -> list[int]:
         """A thin link takes one chunk at a time, from far enough ahead to arrive before its reducer closes it."""
         window = self._division.thin_window
-        if len(lane.ahead) >= window or self._is_busy(reducer):
+        if len(lane.ahead) >= window:
             return []
-        stride = (lane.busy_means + FIRST_STRIDE) / (lane.thin_chunks + 1)
+        stride = (lane.busy_means + FIRST_STRIDE * LEAST_THIN_WINDOW) / (lane.thin_chunks + LEAST_THIN_WINDOW)
         chosen = self._unsent(lane, lane.busy_means // (lane.thin_chunks + 1), int(window * max(1.0, stride)))[-1:]
         lane.ahead.update(chosen)
         lane.thin_chunks += len(chosen)
         return chosen
 
+    def _at_the_front(self, lane: _Lane) -> list[int]:
+        """A link with time to spare may have recovered, and the reducer may need it for a majority."""
+        return self._unsent(lane, 0, self._division.window)[:1]
+
     def _unsent(self, lane: _Lane, start: int, stop: int) -> list[int]:
         near = itertools.islice(lane.open, start, max(start, stop))
-        return [index for index in near if index not in self._sent and self._seat_id in self._division.senders[index]]
+        ours = (index for index in near if self._seat_id in self._division.senders[index])
+        return [index for index in ours if index not in self._sent or index in lane.withdrawn]
 
     def _lay_out(self) -> None:
         division, earlier = self._division, self._lanes
