@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from averaging.limits import MAX_MEMBERS
+
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9}
 
 
@@ -34,7 +36,9 @@ def _is_number(_: click.Context, __: click.Parameter, value: float) -> float:
 @click.option("--parameters", type=_Count(), required=True, metavar="N", help="That are trained, such as 124M.")
 @click.option("--step-seconds", type=float, callback=_is_number, required=True, metavar="S", help="Of one step, alone.")
 @click.option("--mbit", type=float, callback=_is_number, required=True, metavar="B", help="A link's slower direction.")
-@click.option("--peers", type=click.IntRange(2, 1024), required=True, metavar="P", help="How many train together.")
+@click.option(
+    "--peers", type=click.IntRange(2, MAX_MEMBERS), required=True, metavar="P", help="How many train together."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def estimate(parameters: int, step_seconds: float, mbit: float, peers: int, as_json: bool) -> None:
     """Estimate each strategy's round, traffic, memory and time to join, for float32 parameters under AdamW.

@@ -80,7 +80,7 @@ def attach(
         member cannot wreck the model, and otherwise `"unbounded"`. `"clip"` also resists a hostile minority.
     :param access_key: the run's key, an invitation, or the path of either. The default is `PEERMEAN_ACCESS_KEY`.
     :param target_group_size: past this many peers, `LocalSGD` averages in groups, and the others refuse more.
-        By default, up to 1,024 peers take one mean.
+        By default, up to 10,000 peers take one mean.
     :param on_round: called on the training thread with each round that becomes `last_round`.
     :param timeout: the most seconds for a round, or for a download to stand still. By default rounds wait for
         `min_peers` without limit.

@@ -26,6 +26,7 @@ class Member(Trainee):
         options = {"access_key": public.invite(f"v{self.rank}"), "on_round": self.rounds.append, "compression": "int4"}
         try:
             self.attach(public, DiLoCo(PERIOD), node=self.node, **options)
+            self._throng.has_begun.wait()
             while not self._throng.is_ending:
                 time.sleep(STEP_SECONDS)
                 self.train([self.handle.steps])
@@ -37,10 +38,13 @@ class Member(Trainee):
 class Throng:
     def __init__(self, public, size):
         self.public, self.is_ending, self._ranks = public, False, itertools.count(size)
+        self.has_begun = threading.Event()
         self.members = together(lambda rank: Member(self, rank), range(size))
         for each in self.members:
             each.thread.start()
         self.witness = self.members[0]
+        self._wait(lambda: all(each.handle for each in self.members))
+        self.has_begun.set()
         self._wait(lambda: size in map(len, self.witness.rounds))
 
     def round(self, leavers):
