@@ -9,6 +9,7 @@ MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE  # of control messages that wait for a peer 
 
 # Links
 MAX_LINKS = 10_240  # in a run: a hub's, to the largest round and some observers
+CROWDED_LINKS = 256  # past which a peer asks for rarer heartbeats
 SPARE_LINKS = 32  # that members cannot take, so that assistants, keepers and observers get into a full run
 SPARE_DESCRIPTORS = 256  # that links cannot take: for handshakes, files and the dashboard
 MAX_HANDSHAKES = 64  # at once, each way. More who dial wait their turn, up to MAX_LINKS.

@@ -40,6 +40,9 @@ BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, beca
 SMALL_PACKET_DEBT_SECONDS = 0.5  # that acknowledgements may run ahead of a cap, so that data does not hold them up
 STRANGERS_DEBT_SECONDS = 1.0  # that the DHT's callers may run ahead of their share of a cap
 HEARTBEAT_SECONDS = 1.0  # often, so that several can be lost
+CROWDED_HEARTBEAT_SECONDS = (
+    4.0  # on a crowded peer, whose main cost they are. Its links may be silent that much longer.
+)
 SILENCE_SECONDS = 8.0  # longer than a hiccup of Wi-Fi or a held GIL, and short enough for a round to wait out
 GOODBYE_SECONDS = 2.0  # for our last messages to leave
 DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out

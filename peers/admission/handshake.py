@@ -45,6 +45,7 @@ class Greeting(msgspec.Struct):
     badge: Badge | None = None  # with the proof, in a run that has an organiser
     rejection: Rejection | None = None
     busy: Busy | None = None
+    is_crowded: bool = False
 
 
 class Choice(msgspec.Struct):
@@ -58,6 +59,7 @@ class Credentials:
     profile: Profile
     key: RunKey | None = None
     gatekeeper: Gatekeeper | None = None
+    is_crowded: bool = False
 
     @property
     def badge(self) -> Badge | None:
@@ -71,6 +73,7 @@ class Meeting(NamedTuple):
     connection: Connection
     profile: Profile
     badge: Badge | None
+    is_crowded: bool
 
 
 class RefusedError(LinkError):
@@ -126,7 +129,7 @@ async def dial(stream: Stream, own: Credentials, direct: DirectRoute | None) -> 
         on_failure.pop_all()
     if chosen is not stream:
         await stream.close()
-    return Meeting(chosen, answer.profile, answer.badge)
+    return Meeting(chosen, answer.profile, answer.badge, answer.is_crowded)
 
 
 async def accept(
@@ -161,7 +164,8 @@ async def accept(
         chosen: Connection = stream
         with direct.offer() if direct else contextlib.nullcontext((None, None)) as (offer, taken):
             try:
-                await _say(stream, Greeting(PROTOCOL_VERSION, "", offer, own.profile, b"", proof, own.badge))
+                welcome = Greeting(PROTOCOL_VERSION, "", offer, own.profile, b"", proof, own.badge)
+                await _say(stream, msgspec.structs.replace(welcome, is_crowded=own.is_crowded))
                 choice = await _hear(stream, Choice)
             finally:
                 if taken and taken.done():
@@ -177,7 +181,7 @@ async def accept(
                 await stream.read(limit=0)
             await stream.close()
         on_failure.pop_all()
-    return Meeting(chosen, hello.profile, shown.badge)
+    return Meeting(chosen, hello.profile, shown.badge, own.is_crowded)
 
 
 async def _ask(stream: Stream, greeting: Greeting) -> Greeting:

@@ -21,7 +21,7 @@ from peers.discovery.hints import LONG_AGO, Hints
 from peers.discovery.reach import Reach
 from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError, duplicate_identity
-from peers.limits import MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER
+from peers.limits import CROWDED_LINKS, MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDSHAKES_WITH_ONE_PEER
 from peers.loop import Tasks
 from peers.mesh import room
 from peers.mesh.problems import Problems
@@ -269,7 +269,9 @@ class Connector:
 
     def _credentials(self) -> handshake.Credentials:
         profile = Profile(self._profile.role, self.listens, self._profile.keeps)
-        return handshake.Credentials(self.me, profile, self._key, self.gatekeeper)
+        return handshake.Credentials(
+            self.me, profile, self._key, self.gatekeeper, len(self._owner.links) >= CROWDED_LINKS
+        )
 
     async def _dial(self, peer: str) -> None:
         try:
@@ -313,8 +315,8 @@ class Connector:
             self.hints.on_busy(peer, now)
 
     async def _on_stream(self, stream: Stream) -> None:
-        is_crowded = not room.has_room_to_answer(len(self._owner.links), self._handshakes.total())
-        if self._is_closed or is_crowded or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
+        has_room = room.has_room_to_answer(len(self._owner.links), self._handshakes.total())
+        if self._is_closed or not has_room or self._handshakes[stream.peer] >= MAX_HANDSHAKES_WITH_ONE_PEER:
             await stream.close()
         else:
             self._handshakes[stream.peer] += 1
@@ -366,11 +368,11 @@ class Connector:
         return room.room_for(role, len(self._owner.links), opening, self._handshakes.total())
 
     async def _adopt(self, stream: Stream, own: Profile, meeting: handshake.Meeting, dialed: bool = False) -> None:
-        connection, profile, badge = meeting
+        connection, profile, badge, is_crowded = meeting
         if self._is_closed or stream.peer in self._owner.links:
             await connection.close()
             return
-        ends = Ends(stream.peer, stream.address, profile, own)
+        ends = Ends(stream.peer, stream.address, profile, own, is_crowded)
         link = self._network.link(Capped(connection, self._cap) if self._cap else connection, ends)
         self.gatekeeper.on_linked(link.peer, badge, profile.role)
         self.problems.forget(link.peer)

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from peers.errors import LinkError
 from peers.roles import Departure, Profile
-from peers.timeouts import GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
+from peers.timeouts import CROWDED_HEARTBEAT_SECONDS, GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
 from peers.transport.packets import Buffer, Packer
 
 LEFT = "it left"
@@ -33,17 +34,18 @@ class Ends(NamedTuple):
     address: str  # the peer's, as this node sees it
     profile: Profile
     own_profile: Profile
+    is_crowded: bool = False  # the end that was dialed
 
 
 class Silence:
-    """How long a peer has said nothing, not counting the time that our own process was paused."""
+    """How long a peer has said nothing, not counting the time that our own process was paused, nor the `excused`."""
 
-    def __init__(self, now: float) -> None:
-        self._seconds = 0.0
+    def __init__(self, now: float, excused: float = 0.0) -> None:
+        self._seconds = self._start = -excused
         self._last_check = now
 
     def reset(self, now: float) -> None:
-        self._seconds = 0.0
+        self._seconds = self._start
         self._last_check = now
 
     def seconds(self, now: float) -> float:
@@ -57,12 +59,13 @@ class Silence:
 
 class Link:
     def __init__(self, connection: Connection, ends: Ends) -> None:
-        self.peer, self.address, self.profile, self.own_profile = ends
+        self.peer, self.address, self.profile, self.own_profile, is_crowded = ends
+        self._beat_seconds = CROWDED_HEARTBEAT_SECONDS if is_crowded else HEARTBEAT_SECONDS
         self.route = connection.route
         self._connection = connection
         self._fell_silent = False
         self._packer = Packer()
-        self._silence = Silence(time.monotonic())
+        self._silence = Silence(time.monotonic(), self._beat_seconds - HEARTBEAT_SECONDS)
         self._wake_writer = asyncio.Event()
         self._heartbeat_due = self._leaving = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -168,9 +171,11 @@ class Link:
         await asyncio.sleep(GOODBYE_SECONDS)
 
     async def _watch(self) -> None:
+        beats = itertools.cycle(range(round(self._beat_seconds / HEARTBEAT_SECONDS)))
         while not self._silence.is_too_long(time.monotonic()):
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._heartbeat_due = True
-            self._wake_writer.set()
+            if next(beats) == 0:
+                self._heartbeat_due = True
+                self._wake_writer.set()
         self._fell_silent = True
         raise LinkError(f"it was silent for {SILENCE_SECONDS:.0f} s")

@@ -184,8 +184,8 @@ def size(homes: int = 8, volunteers_a_home: int = 25) -> None:
         print("Each further one:", _listed({unit: (large[unit] - small[unit]) / (many - few) for unit in large}))
 
 
-def bare_links(peer: Peer, address: str, invitations: list[str], with_daemons: int) -> tuple[int, int]:
-    """Volunteers that only hold their link. Past `with_daemons`, each link takes gRPC and outlives its daemon."""
+def bare_links(peer: Peer, address: str, invitations: list[str]) -> tuple[int, int]:
+    """Volunteers that only hold their link. Each link outlives its daemon, of which a thousand would take 65 GB."""
     descriptors.raise_limit()
     links, refused = [], 0
 
@@ -194,34 +194,36 @@ def bare_links(peer: Peer, address: str, invitations: list[str], with_daemons: i
         me, server = str(node.peer_id), str(addresses.peer_id_in(address))
         own = handshake.Credentials(me, profile, key, Gatekeeper(me, profile.role, key.invitation, (), RUN))
         stream = await network.dial(server, [address], protocol_of(RUN))
-        connection, theirs, _ = await handshake.dial(stream, own, network.direct)
-        links.append(asyncio.create_task(Link(connection, Ends(server, "", theirs, profile)).run(lambda message: None)))
+        connection, theirs, _, is_crowded = await handshake.dial(stream, own, network.direct)
+        link = Link(connection, Ends(server, "", theirs, profile, is_crowded))
+        links.append(asyncio.create_task(link.run(lambda message: None)))
 
-    for number, invitation in enumerate(invitations):
-        node = Node(address, client_mode=True, direct=number >= with_daemons)
-        try:
-            loop.run(link_up(node, invitation))
-        except LinkError:
-            refused += 1
-        if number >= with_daemons:
-            node.shutdown()
+    for invitation in invitations:
+        with Node(address, client_mode=True) as node:
+            try:
+                loop.run(link_up(node, invitation))
+            except LinkError:
+                refused += 1
     peer.report("linked")
     peer.receive()
     return sum(not each.done() for each in links), refused
 
 
-def links(count: int = 1500) -> None:
-    """Links that carry only heartbeats. One server has the usual limit on descriptors, and one cannot raise it."""
-    for limits, tries, with_daemons in (("1024:", count, 600), ("512:512", 300, 0)):
+def links(count: int = 1200) -> None:
+    """Links that carry only heartbeats. One server cannot raise its limit on descriptors, and one has the usual one."""
+    for limits, tries in (("256:256", 150), ("1024:", count)):
         with Server(["prlimit", f"--nofile={limits}"]) as server:
             invitations = [server.invite(f"v{number}") for number in range(tries)]
-            home = server.add_home(bare_links, server.address, invitations, with_daemons)
+            home = server.add_home(bare_links, server.address, invitations)
             home.next_report(1800)
             usage = server.usage(30)
             home.send("count")
             alive, refused = home.result(60)
             lines = len(server.log.read_text().splitlines())
-            print(f"Limit {limits} {alive} links held, {refused} refused, {lines} lines logged, {_listed(usage)}")
+            print(
+                f"Limit {limits} {alive} links held, {refused} refused, {lines} lines logged, {_listed(usage)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

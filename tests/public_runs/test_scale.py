@@ -1,13 +1,16 @@
 """Many volunteers: they come and go in every round, and what each of them costs stays the same."""
 
 import time
+from unittest import mock
 
 import pytest
 
 from averaging import AveragingError, SyncGradients
 from averaging.protocol.round import topology
 from peers.discovery import directory
-from peers.mesh import introductions, room
+from peers.mesh import connector, introductions, room
+from peers.timeouts import DUPLICATE_SECONDS
+from peers.transport.packets import Packer
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, finish
 from tests.helpers import eventually, history_of, roster_of, together
 from tests.public_runs.throng import Throng
@@ -62,3 +65,15 @@ def test_a_full_server_turns_newcomers_away_and_still_answers_its_organiser(publ
     team.append(public.join("in its place", SyncGradients(), trainee=Trainee(5)))
     finish(team, [1])
     assert_one_model(team)
+
+
+def test_a_crowded_server_s_rarer_heartbeats_keep_a_link_alive_and_still_show_a_freeze(public, monkeypatch):
+    monkeypatch.setattr(connector, "CROWDED_LINKS", 1)
+    team = [public.join(f"v{rank}", SyncGradients(), rank) for rank in range(3)]
+    links = dict(public.server.roster.links)
+    with mock.patch.object(Packer, "unpack", autospec=True, side_effect=Packer.unpack) as unpack:
+        time.sleep(60)
+    assert unpack.call_count == pytest.approx(2 * (60 + 15 + 15), rel=0.1) and public.server.roster.links == links
+    public.swarm.freeze(team[-1].handle.node)
+    time.sleep(DUPLICATE_SECONDS)
+    assert len(public.server.roster.links) == 2
