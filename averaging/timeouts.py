@@ -6,6 +6,7 @@ LINK_GRACE_SECONDS = 1.0  # for two followers to finish connecting to each other
 STUCK_SECONDS = 12.0  # a peer may follow a frozen leader until its link to that one times out
 LISTEN_SECONDS = 0.03  # for announcements on their way, since leaving the wrong leader costs a round trip
 REDRAW_SECONDS = 3.0  # a leader that cannot seat its followers lets another try
+ARRANGING_SECONDS = 5e-5  # for each follower, between two seatings of a large swarm: five times what one takes
 FIRST_REPORT_SECONDS = 3.0  # a search says why it still waits, sooner than a person gives up
 USUAL_START_SECONDS = 20.0  # between peers that were started together. A longer wait for them is worth a warning.
 MAX_REPORT_SECONDS = 60.0  # and then ever more rarely, so that it does not fill the log

@@ -86,7 +86,7 @@ class Anchored(Periodic):
         moves = bool(outcome.samples or self.codec())
         if (periods := 1 + (outcome.periods - 1) / self.fragments) > USUAL_PERIODS:
             self._overdue = [periods] * self.fragments
-        periods = self._overdue.pop() if self._overdue else 1.0
+        periods = self._overdue.pop() if self._overdue else min(1.0, outcome.periods)
         if not self._was_rebased:
             self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves, periods=periods)
         self._was_rebased = False

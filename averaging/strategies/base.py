@@ -85,6 +85,7 @@ class Outcome:
     :ivar samples: those of all members together. With none, the members counted alike.
     :ivar is_excluded: whether this peer's values were left out, because they held NaN or infinity.
     :ivar periods: how many times as long as usual the members have trained since the last round, as after an outage.
+        It is 0 in a round of a flush that only delivers what slow members still owe.
     """
 
     means: dict[str, torch.Tensor]

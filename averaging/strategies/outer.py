@@ -103,6 +103,9 @@ class OuterOptimizer:
         if not self._momentum:
             anchor.sub_(change.mul_(self._rate))
             return
+        if not periods:  # nobody has trained, so the momentum has no step to carry on
+            anchor.sub_(change)
+            return
         if periods > 1:  # momentum would repeat all of a long stretch, so the rest of it is only averaged
             anchor.sub_(change * (1 - 1 / periods))
             change.mul_(1 / periods)

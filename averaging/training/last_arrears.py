@@ -14,14 +14,14 @@ class LastArrears:
     def __init__(self, parts: Parts) -> None:
         self._session = parts.session
         self._worker = parts.worker
-        self._samples = 1.0  # that its last round left out. Any will make the round a step.
+        self._samples = 1.0  # that its last round left out. With none, the round would change no position.
         self._rounds = 0  # that have taken some of them
 
     def completed(self, claim: Claim) -> Claim:
         if claim.samples or not (claim.remainder and self._session.arrears.tensors):
             return claim
         unlike_any = blake3.blake3(self._session.node.peer_id.to_bytes()).digest(len(claim.remainder))
-        return replace(claim, samples=self._samples, remainder=unlike_any)  # so the flush goes on
+        return replace(claim, samples=self._samples, periods=0.0, remainder=unlike_any)  # so the flush goes on
 
     def on_round(self, result: RoundResult, samples: float) -> None:
         me = self._session.node.peer_id

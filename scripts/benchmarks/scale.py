@@ -169,7 +169,7 @@ def household(peer: Peer, invitations: list[str]) -> None:
     at_once(lambda each: each.train(1, lambda own: len(own.times) > 9999), team)
 
 
-def size(homes: int = 8, volunteers_a_home: int = 25) -> None:
+def size(homes: int = 6, volunteers_a_home: int = 25) -> None:
     """A tiny model, a step a second and a round a minute, so the figures leave out the tensors."""
     with Server() as server:
         figures = {}

@@ -15,7 +15,7 @@ from scripts.benchmarks.training import SEEDS, Recipe, Trainee
 from tests.simulation.virtual_time import VirtualTime
 
 FAST, THIN, STEPS = 4, 2, 1200
-UP_MBIT, THIN_MBIT, DOWN_MBIT = 0.5, 0.15, 20
+UP_MBIT, THIN_MBIT, DOWN_MBIT = 0.5, 0.2, 20
 STRATEGIES = {"DiLoCo": averaging.DiLoCo(30), "LocalSGD": averaging.LocalSGD(30, max_delay=0)}
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from averaging import SyncGradients
+from averaging import DiLoCo, SyncGradients
 from tests.averaging.strategies.trainee import through_a_file
 from tests.helpers import all_same, history_of, session_of, together
 from tests.public_runs.flat import MBIT, Flat, mean_change, plain_diloco, warmed_up
@@ -108,3 +108,13 @@ def test_a_member_that_was_cut_off_for_a_hiccup_takes_the_slow_one_s_place_in_th
     result = team[0].rounds[-1]
     assert result.seconds < 4 + 3 * usual and result.delivered[team[-1].node.peer_id] < 0.5
     assert result.delivered[team[1].node.peer_id] > 0.5 and all_same([each.weight] for each in team)
+
+
+def test_what_a_flush_delivers_takes_no_step_of_the_outer_momentum(public):
+    team = warmed_up(public, 4, lambda: DiLoCo(1))
+    public.swarm.shape(team[-1].node, mbit=MBIT, up_mbit=MBIT / 20)
+    together(Flat.step, team)
+    before, (owed,) = team[0].weight.detach().clone(), session_of(team[-1].handle).arrears.tensors.values()
+    expected = before - owed / 4
+    together(lambda each: each.handle.flush(), team)
+    torch.testing.assert_close(team[0].weight.detach(), expected)

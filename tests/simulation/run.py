@@ -107,11 +107,13 @@ class Trainer(threading.Thread):
 
 
 class Run(logging.Handler):
-    def __init__(self, seed):
+    def __init__(self, seed, strategy=None, fault=None, phase=None):
+        """What is not given is drawn from the seed."""
         super().__init__(logging.WARNING)
+        self._fault, self._phase = fault, phase
         self.seed, self.rng = seed, random.Random(seed)
         rng = self.rng
-        self.strategy = rng.choice(["sync", *STRATEGIES])
+        self.strategy = strategy or rng.choice(["sync", *STRATEGIES])
         self.options = {"min_peers": rng.choice([1, 1, 1, 2]), "timeout": rng.choice([None, None, None, 1, 12])}
         self.options["target_group_size"] = rng.choice([None, None, 2]) if self.strategy == "background" else None
         self.faults, self.installs, self.ledger = collections.Counter(), 0, Ledger()
@@ -176,12 +178,12 @@ class Run(logging.Handler):
         for _ in range(rng.randint(1, 4)):
             time.sleep(rng.uniform(0, 3))
             if self.live:
-                self._inject(rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12, 20]))
+                self._inject(self._fault or rng.choice(kinds), rng.choice(self.live), rng.choice([0.1, 1, 5, 12, 20]))
         time.sleep(self._overlap)
         self._swarm.heal()
 
     def _inject(self, kind, victim, seconds):
-        swarm, at = self._swarm, self.rng.choice(PHASES)
+        swarm, at = self._swarm, self._phase or self.rng.choice(PHASES)
         self.faults[kind] += 1
         self.note(f"FAULT: {kind} of {victim.name} at {at}, {seconds} s")
         victim.drifts |= kind == "drift"

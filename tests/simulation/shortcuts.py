@@ -1,6 +1,7 @@
 """Tempting simplifications of the protocol. Each breaks the promise, and the simulator must notice."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 from averaging.protocol.round import commit, grouping, matchmaking, participant
@@ -68,13 +69,21 @@ SHORTCUTS = {
         for rule in (ApplyOnceAllAreReady, AcceptAfterAPromise, AnyHalfIsAQuorum, AmendAfterAccepting)
     },
     "AbortOnTimeoutAfterReady": ([(participant, "Commit", AbortOnTimeoutAfterReady)], World, "disagreement"),
-    "SeatEveryone": ([(grouping, "_out_of_step", seat_everyone)], Run, "seated apart"),
+    "SeatEveryone": (
+        [(grouping, "_out_of_step", seat_everyone)],
+        partial(Run, strategy="sync", fault="drift"),
+        "seated apart",
+    ),
     "WhoeverIsAloneMakesHistory": (
         [(matchmaking, "Canvass", NeedNoQuorum), (history, "Contact", AloneIsEnough)],
-        Run,
+        partial(Run, fault="partition"),
         "forked",
     ),
-    "KeepWorkThatIsInDoubt": ([(trainer, "LateWork", KeepWorkThatIsInDoubt)], Run, "counted twice"),
+    "KeepWorkThatIsInDoubt": (
+        [(trainer, "LateWork", KeepWorkThatIsInDoubt)],
+        partial(Run, strategy="blocking", fault="freeze", phase="ready"),
+        "counted twice",
+    ),
 }
 
 

@@ -11,9 +11,6 @@ from tests.simulation.run import RUN_FAULTS, Run
 from tests.simulation.shortcuts import SHORTCUTS, first_violation
 from tests.simulation.world import AUX, CLIENT, FAULTS, NODE, World
 
-# A whole run is slow, so the search begins with a seed that has shown the fault.
-LIKELY_SEEDS = {"SeatEveryone": 10, "WhoeverIsAloneMakesHistory": 1, "KeepWorkThatIsInDoubt": 10}
-
 
 def test_random_faults_never_break_agreement_and_progress_returns():
     worlds = (World(seed).run() for seed in range(1000))
@@ -50,8 +47,7 @@ def test_a_seed_fixes_the_whole_schedule(kind):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("rule", SHORTCUTS)
 def test_each_shortcut_is_caught_with_its_seed_and_a_transcript(rule):
-    seeds = range(10_000) if SHORTCUTS[rule][1] is World else [LIKELY_SEEDS[rule], *range(200)]
-    violation = first_violation(rule, seeds)
+    violation = first_violation(rule, range(10_000 if SHORTCUTS[rule][1] is World else 100))
     assert violation and violation.reason.startswith(SHORTCUTS[rule][-1])
     assert f"--seed {violation.seed}" in str(violation) and "FAULT" in str(violation)
 

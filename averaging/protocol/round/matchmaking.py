@@ -36,6 +36,7 @@ from averaging.protocol.wire.messages import (
     Withdraw,
 )
 from averaging.timeouts import (
+    ARRANGING_SECONDS,
     LINK_GRACE_SECONDS,
     LISTEN_SECONDS,
     RECOUNT_SECONDS,
@@ -90,9 +91,7 @@ class Search:
         self._has_turned_away = False
         self._viable_since: float | None = None
         self._last_join = -NEVER
-        self._absentee: str | None = None  # who held up the group when we last looked, while nobody has left it since
-        self._latest_close = NEVER
-        self._wait = request.straggler_wait
+        self._arranged_at = -NEVER
         self._position: Position | None = None  # of a run that must not fork
         self._listen_until = NEVER
         self._announce_to_all()
@@ -115,7 +114,6 @@ class Search:
 
     def on_peer_down(self, peer: str) -> None:
         self._followers.pop(peer, None)
-        self._absentee = None
         self._seating = None
         if peer == self.leader:
             self.wants_new_ticket = True  # the old one may be in a plan that never reached us
@@ -134,7 +132,6 @@ class Search:
             self._last_join = now
             self._seating = None
             self._must_close_by[peer] = NEVER if join.patience is None else now + join.patience
-            self._latest_close = min(self._latest_close, self._must_close_by[peer])
             self._last_resorts[peer] = NEVER if join.last_resort is None else now + join.last_resort
         else:
             self._turn_away(peer, join)
@@ -161,7 +158,6 @@ class Search:
         if peer in self._followers and self._followers[peer].ticket == ticket:
             del self._followers[peer]
             self._seating = None
-            self._absentee = None
         if (peer, ticket) == (self.leader, self._leader_ticket):
             self._stop_following()
 
@@ -209,21 +205,18 @@ class Search:
             return True
         return False
 
-    def _is_surely_waiting(self, now: float) -> bool:
-        """In a large swarm, to arrange everyone again at each join would take time with the square of its size."""
+    def _is_resting(self, now: float) -> bool:
+        """In a large swarm, to arrange everyone again at each message would take time with the square of its size."""
         if len(self._followers) < MAX_GROUP:
             return False
-        until = -NEVER
-        if len(self._followers) + 1 < self._request.topology.least:
-            until = self._last_join + REDRAW_SECONDS
-        elif self._absentee and self._absentee not in self._followers and self._viable_since is not None:
-            until = min(self._latest_close, self._wait_for(self._absentee, self._viable_since, self._wait))
-        if now < until:
+        if now < (until := self._arranged_at + len(self._followers) * ARRANGING_SECONDS):
             self.next_deadline = min(self.next_deadline, until)
-        return now < until
+            return True
+        self._arranged_at = now
+        return False
 
     def _lead(self, now: float) -> list[Plan]:
-        if self._is_surely_waiting(now):
+        if self._is_resting(now):
             return []
         joins = {self._me: self.own_join(now), **self._followers}
         seating = self._seating = self._seating or arrange(self._me, joins, self._shuns())
@@ -236,7 +229,6 @@ class Search:
         if self._viable_since is None:
             self._viable_since = now
             self._must_close_by[self._me] = now + (self._deadline - now) / 2
-            self._latest_close = min(self._latest_close, self._must_close_by[self._me])
         closing_time = self._closing_time(seating, joins, self._viable_since)
         if now < closing_time:
             self.next_deadline = min(self.next_deadline, closing_time)
@@ -288,20 +280,14 @@ class Search:
         wait = self._request.straggler_wait
         if self._offer.is_assistant:  # it has no settings of its own
             wait = max(join.straggler_wait for join in joins.values() if not join.offer.is_assistant)
-        self._wait = wait
         claims = (join.offer.claim for join in joins.values())
         self._position = next((each.position for each in claims if each and each.needs_one_group), None)
         unwelcome = set().union(*self._shuns().values())
-        waits = {
-            peer: self._wait_for(peer, since, wait)
-            for peer in attendance.peers
-            if peer not in joins and peer not in unwelcome and self._is_on_terms_with(peer)
-        }
-        self._absentee = max(reversed(waits), key=waits.__getitem__, default=None)
+        absent = (peer for peer in attendance.peers if peer not in joins and peer not in unwelcome)
         reasons_to_wait = [
             min(since + wait, attendance.trusted_at(self._request.topology.target, wait)),
             self._voter.awaits_return_until(),
-            *waits.values(),
+            *(self._wait_for(peer, since, wait) for peer in absent if self._is_on_terms_with(peer)),
         ]
         if seating.unlinked - attendance.unlinked:
             grace = self._last_join + LINK_GRACE_SECONDS if attendance.is_veteran else NEVER

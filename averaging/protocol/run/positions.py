@@ -162,7 +162,7 @@ class Claim(Struct, frozen=True, array_like=True):
     new_samples: Amount = 0.0  # that no earlier round has brought. A round of one fragment weighs by more.
     has_bad_loss: bool = False  # which its metrics leave out
     order: Order | None = None  # that it has heard of, and that no round has carried yet
-    periods: Amount = 1.0  # of training since its last round, which an outage stretches
+    periods: Amount = 1.0  # of training since its last round, which an outage stretches. With 0 it brings only arrears.
     rate: Amount = 0.0  # the highest of its learning rates
     clips: Annotated[bytes, Meta(max_length=MAX_CLIPS_BYTES)] = b""  # that its loop wants for the mean gradient
     batches: Amount = 0.0  # behind its samples
@@ -193,6 +193,8 @@ class RoundRecord:
 
     @property
     def periods(self) -> float:
+        if {claim.periods for claim in self.claims.values() if claim.samples} == {0}:
+            return 0.0
         return max(1.0, statistics.median(claim.periods for claim in self.claims.values()))
 
     @property
