@@ -38,7 +38,7 @@ REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts 
 # A link
 BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, because timers are late
 SMALL_PACKET_DEBT_SECONDS = 0.5  # that acknowledgements may run ahead of a cap, so that data does not hold them up
-STRANGERS_DEBT_SECONDS = 1.0  # that the DHT's callers may run ahead of their share of a cap
+STRANGERS_DEBT_SECONDS = 10.0  # that the DHT's callers may run ahead of their share of a cap
 HEARTBEAT_SECONDS = 1.0  # often, so that several can be lost
 CROWDED_HEARTBEAT_SECONDS = (
     4.0  # on a crowded peer, whose main cost they are. Its links may be silent that much longer.

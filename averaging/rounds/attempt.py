@@ -183,6 +183,10 @@ class Attempt:
         sizes = [chunk.shape[0] for chunk in self._workshop.coder.layout.chunks]
         return Tally.of(self._workshop.division, self._collective.roll.dropped, self._collective.sender.listings, sizes)
 
+    @property
+    def was_held_back(self) -> bool:
+        return self._collective is not None and self._collective.sender.was_held_back
+
     def clipped(self) -> list[str]:
         listings = self._collective.sender.listings.values() if self._collective else ()
         seat_ids = set[int]().union(*(each.clipped for each in listings))

@@ -116,7 +116,9 @@ class Driver(Service):
         self._post.on_committed(plan)
         self._frost.usual_seconds = time.monotonic() - step.attempt_began
         tally = attempt.tally()
-        self._is_thin = tally.delivered.get(self.roster.me, 1.0) < THIN_SHARE
+        # One that is only far away would always come too late for reducers that do not wait.
+        is_link_to_blame = attempt.was_held_back or not self._is_thin
+        self._is_thin = tally.delivered.get(self.roster.me, 1.0) < THIN_SHARE and is_link_to_blame
         costs = committed.attempts, time.monotonic() - started, self._post.bytes_sent - sent_before
         result = RoundResult(plan, committed.digest, *costs, attempt.weights, attempt.clipped(), tally)
         result.uncredited = frozenset(attempt.uncredited())

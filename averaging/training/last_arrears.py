@@ -15,7 +15,7 @@ class LastArrears:
         self._session = parts.session
         self._worker = parts.worker
         self._samples = 1.0  # that its last round left out. With none, the round would change no position.
-        self._rounds = 0  # that have taken some of them
+        self._rounds = 0  # in a row that have taken some of them
 
     def completed(self, claim: Claim) -> Claim:
         if claim.samples or not (claim.remainder and self._session.arrears.tensors):
@@ -28,7 +28,7 @@ class LastArrears:
         if samples:
             self._samples = samples * (1 - result.delivered.get(me, 1.0)) or self._samples
             self._rounds = 0
-        elif result.weights.get(me):
-            self._rounds += 1
+        else:
+            self._rounds = self._rounds + 1 if result.weights.get(me) else 0
         if self._rounds >= self._worker.strategy.final_rounds():  # what is left is of tensors that no round carries
             self._session.arrears.tensors = {}

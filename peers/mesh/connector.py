@@ -16,7 +16,7 @@ from peers.admission import handshake
 from peers.admission.access import RunKey
 from peers.admission.gatekeeper import Gatekeeper
 from peers.admission.handshake import Busy, BusyError
-from peers.discovery.directory import Directory
+from peers.discovery.directory import Directory, Listing
 from peers.discovery.hints import LONG_AGO, Hints
 from peers.discovery.reach import Reach
 from peers.discovery.records import Records
@@ -105,7 +105,7 @@ class Connector:
         self._wanted_at: dict[Link, float] = {}  # for the links that we opened
         self._taken_since: float | None = None  # when peers began to say that somebody else has our id
         self._full_since: float | None = None  # when a peer first had no room for this newcomer
-        self._has_had_link = False
+        self._has_got_in = False
         self._is_closed = False
         self._tasks = Tasks()
 
@@ -121,11 +121,14 @@ class Connector:
     async def open(self) -> None:
         if self._profile.listens:
             await self._network.listen(self._protocol, self._on_stream)
-            await self._directory.look_up(with_strangers=False)
+            self._note_listings(await self._directory.look_up(with_strangers=False))
             await self._publish(is_needed=self._profile.role is not Role.MEMBER)
         self._check_admission()
         self._tasks.spawn(self._keep_dialing())
         await self.refresh()
+        if self.addresses and not (self._directory.has_entry or self._owner.links):  # the page is full of the dead
+            await self._publish(is_needed=True)
+            await self.refresh()
         self._tasks.spawn(self._keep_looking())
 
     async def close(self) -> None:
@@ -202,7 +205,11 @@ class Connector:
             self._tasks.spawn(self._directory.name_the_run())
 
     async def _look_up(self) -> None:
-        listings = await self._directory.look_up(with_strangers=not self._owner.links)
+        self._note_listings(await self._directory.look_up(with_strangers=not self._owner.links))
+        await self._check_reach(time.monotonic())
+        self.dial_due()
+
+    def _note_listings(self, listings: list[Listing]) -> None:
         now = time.monotonic()
         self.problems.listed = [each.peer for each in listings if each.addresses and each.is_recent]
         for each in listings:
@@ -212,8 +219,6 @@ class Connector:
                 self.hints.add(each.peer, each.addresses, seen, is_own_word=record.is_signed, record=record.expiration)
         locked = [each for each in listings if each.obstacle and each.is_recent and each.peer != self.me]
         self.problems.note_locked({each.peer: each.obstacle for each in locked}, self._run, self._profile.role)
-        await self._check_reach(now)
-        self.dial_due()
 
     async def _check_reach(self, now: float) -> None:
         """An initial peer that runs plain hivemind cannot dial back, so a peer of the run may have to."""
@@ -283,7 +288,7 @@ class Connector:
             busy = error.busy if isinstance(error, BusyError) else None
             if busy is Busy.DIALING and len(self._dialing_us) < MAX_HANDSHAKES:
                 self._dialing_us.add(peer)
-            if busy is Busy.FULL and self._profile.role is Role.MEMBER and not self._has_had_link:
+            if busy is Busy.FULL and self._profile.role is Role.MEMBER and not self._has_got_in:
                 self._full_since = self._full_since or time.monotonic()
             if busy is Busy.LINKED:
                 self._on_identity_taken(peer)
@@ -377,8 +382,9 @@ class Connector:
         self.gatekeeper.on_linked(link.peer, badge, profile.role)
         self.problems.forget(link.peer)
         self.hints.on_linked(link.peer, dialed=dialed)
-        self._taken_since = self._full_since = None
-        self._has_had_link = True
+        self._taken_since = None
+        if profile.role in (Role.MEMBER, Role.ASSISTANT):
+            self._full_since, self._has_got_in = None, True
         if dialed and own.role is not Role.OBSERVER:
             self._wanted_at[link] = time.monotonic()
         self._owner.adopt(link)

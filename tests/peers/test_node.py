@@ -232,5 +232,5 @@ def test_a_capped_node_holds_its_dht_to_the_cap(swarm):
         assert loop.run(capped.host.records.fetch("page")).keys() == page.keys()
     assert 40_000 < sum(call.args[0] for call in carry.call_args_list) < 45_000
     assert not capped.host.network._dht.protocol.cache
-    swarm.bootstrap.host.network.count_towards(Cap(40_000))
+    swarm.bootstrap.host.network.count_towards(Cap(30_000))
     assert [len(loop.run(capped.host.records.fetch("page"))) for _ in range(2)] == [20, 0]

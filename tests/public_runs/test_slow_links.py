@@ -118,3 +118,22 @@ def test_what_a_flush_delivers_takes_no_step_of_the_outer_momentum(public):
     expected = before - owed / 4
     together(lambda each: each.handle.flush(), team)
     torch.testing.assert_close(team[0].weight.detach(), expected)
+
+
+def test_a_distant_member_that_was_cut_off_once_is_waited_for_again(public):
+    team = warmed_up(public, 4, plain_diloco, size=1000)
+    public.swarm.shape(team[-1].node, delay=0.2)
+    public.swarm.stall(team[-1].node, at="contribute").add_done_callback(
+        lambda _: (time.sleep(4), public.swarm.resume(team[-1].node))
+    )
+    for _ in range(3):
+        together(Flat.step, team)
+    assert [result.delivered[team[-1].node.peer_id] for result in team[0].rounds[2::2]] == [0, 1]
+
+
+def test_a_thin_link_stays_full_through_a_long_round(public):
+    team = warmed_up(public, 3, plain_diloco, size=6 * SIZE)
+    public.swarm.shape(team[-1].node, mbit=5 * MBIT, up_mbit=MBIT / 4)
+    for _ in range(2):
+        together(Flat.step, team)
+    assert 0.2 < team[0].rounds[-1].delivered[team[-1].node.peer_id] < 0.28

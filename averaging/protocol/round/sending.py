@@ -64,6 +64,11 @@ class Sender:
     def has_thin_lane(self) -> bool:
         return any(lane.is_thin and lane.open for lane in self._lanes.values())
 
+    @property
+    def was_held_back(self) -> bool:
+        """Whether this peer's own link was full for much of the round."""
+        return 4 * sum(lane.busy_means for lane in self._lanes.values()) > len(self._division.order)
+
     def awaited(self) -> list[int]:
         return [reducer for reducer, lane in self._lanes.items() if lane.open]
 
@@ -94,6 +99,7 @@ class Sender:
                 continue
             if lane.is_thin:
                 chosen = [] if self._is_busy(reducer) else self._ahead_of_the_front(lane) or self._at_the_front(lane)
+                lane.thin_chunks += len(chosen)
             else:
                 reach = min(division.window, int(front * lane.total) + least - (lane.total - len(lane.open)))
                 chosen = self._unsent(lane, 0, reach)[: max(1, most // len(self._lanes))]
@@ -148,7 +154,6 @@ class Sender:
         stride = (lane.busy_means + FIRST_STRIDE * LEAST_THIN_WINDOW) / (lane.thin_chunks + LEAST_THIN_WINDOW)
         chosen = self._unsent(lane, lane.busy_means // (lane.thin_chunks + 1), int(window * max(1.0, stride)))[-1:]
         lane.ahead.update(chosen)
-        lane.thin_chunks += len(chosen)
         return chosen
 
     def _at_the_front(self, lane: _Lane) -> list[int]:
