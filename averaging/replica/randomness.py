@@ -67,6 +67,8 @@ def _seeded(seed: bytes, devices: Iterable[torch.device]) -> Iterator[None]:
     with _generators_lock, contextlib.ExitStack() as restoring:
         restoring.callback(random.setstate, random.getstate())
         random.seed(number)
+        restoring.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(number % (1 << 32))
         for generator in generators:
             restoring.callback(generator.set_state, generator.get_state())
             generator.manual_seed(number)

@@ -78,14 +78,16 @@ class Hints:
 
     def presumed_alive(self, now: float) -> set[str]:
         hints = self._hints.items()
-        return {peer for peer, hint in hints if now - hint.seemed_alive < ALIVE_SECONDS and self.addresses(peer)}
+        return {
+            peer for peer, hint in hints if now - hint.seemed_alive < ALIVE_SECONDS and (hint.own_word or hint.hearsay)
+        }
 
     def take_due(self, now: float, is_wanted: Callable[[str], bool], most: int) -> list[str]:
         """Return the peers to dial now. Dials of strangers come out of one allowance, which a success refunds."""
         due = [(peer, hint) for peer, hint in self._hints.items() if hint.tries_left > 0 and hint.due <= now]
         taken: list[str] = []
         for peer, hint in sorted(due, key=lambda item: (not item[1].was_linked, not item[1].own_word)):
-            if len(taken) < most and self.addresses(peer) and is_wanted(peer) and (hint.was_linked or self._spend(now)):
+            if len(taken) < most and is_wanted(peer) and self.addresses(peer) and (hint.was_linked or self._spend(now)):
                 taken.append(peer)
         return taken
 

@@ -35,11 +35,12 @@ class Introductions:
         _send([link], {**self._addresses_of(heapq.nsmallest(MAX_INTRODUCED, known, key=rank)), me: addresses})
 
     def recommend(self, peers: Collection[str]) -> None:
-        """Everyone hears of each one that is new among them."""
+        """The other peers hear of each one that is new among them. Those find each other in the DHT."""
         linked = {peer for peer in peers if peer in self._links and self._hints.addresses(peer)}
         fresh, self._recommended = linked - self._recommended, linked
         if fresh:
-            _send(self._links.values(), self._addresses_of(sorted(fresh)[:MAX_INTRODUCED]))
+            others = [link for peer, link in self._links.items() if peer not in linked]
+            _send(others, self._addresses_of(sorted(fresh)[:MAX_INTRODUCED]))
 
     def on_message(self, link: Link, packed: memoryview, *, is_greeting: bool) -> None:
         try:

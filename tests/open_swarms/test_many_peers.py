@@ -47,7 +47,8 @@ def test_16_peers_in_groups_of_4_reach_the_weighted_mean_and_regroup_when_some_l
         assert spread([*tensors, mean]) < before / 100
 
 
-def test_past_64_peers_groups_go_through_hubs_and_still_mix(run, swarm):
+def test_past_64_peers_groups_go_through_hubs_and_still_mix(run, swarm, monkeypatch):
+    monkeypatch.setattr("peers.mesh.connector.UNWANTED_SECONDS", 2)
     tensors = [random(50, seed=n, dtype=torch.float64) for n in range(80)]
     averagers = [run.averager([each], dht=swarm.add_node(), target_group_size=4) for each in tensors]
     mean, before = weighted_mean(tensors), spread(tensors)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import pytorch_optimizer
 import torch
@@ -73,7 +74,7 @@ class Learner:
         for step in steps:
             for _ in range(repeats):
                 if seed is not None:
-                    torch.manual_seed(seed + step), random.seed(seed + step)
+                    torch.manual_seed(seed + step), random.seed(seed + step), np.random.seed(seed + step)
                 self.optimizer.zero_grad()
                 inputs = batch(0, step).float()
                 (self.model(inputs) - inputs[:, :4].sin()).square().mean().backward()
@@ -189,3 +190,18 @@ def test_a_plateau_scheduler_stays_the_loop_s(run):
         [each.step(1.0) for each in plateaus]
     torch.testing.assert_close(trainee.weights, reference.weights, rtol=1e-12, atol=1e-12)
     assert trainee.optimizer.param_groups[0]["lr"] < 1e-4
+
+
+def test_an_optimizer_that_draws_from_numpy_draws_the_same_on_every_peer(run, caplog):
+    class Noisy(torch.optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["params"][0].data += np.random.random()
+
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    optimizers = [Noisy([each], {"lr": 1.0}) for each in weights]
+    for weight, optimizer in zip(weights, optimizers, strict=True):
+        weight.grad = torch.ones(1)
+        run.attach(optimizer, SyncGradients(), min_peers=2)
+    np.random.seed(0)
+    together(lambda each: each.step(), optimizers)
+    assert 0 < weights[0].item() == weights[1].item() and np.random.random() == np.random.RandomState(0).random()
