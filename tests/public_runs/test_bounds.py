@@ -16,6 +16,8 @@ from averaging.protocol.wire.messages import Offer, Plan, Seat
 from averaging.training.sizes import Sizes
 from tests.averaging.strategies.trainee import Trainee, assert_one_model, batch, decaying, finish
 from tests.helpers import all_same, copies, history_of, together, wait_for_company
+from tests.public_runs.conftest import PublicRun
+from tests.public_runs.flat import plain_diloco, warmed_up
 
 pytestmark = pytest.mark.simulated
 
@@ -177,3 +179,12 @@ def test_range_waits_through_a_pause_and_ends_on_one_model_when_the_run_is_stopp
 
     first, second, _ = together(train, [*team, None])
     assert 10 < first == second < 100 and all_same(each.weights for each in team)
+
+
+def test_the_bound_costs_honest_members_next_to_no_traffic(swarm, tmp_path):
+    sent = []
+    for aggregator in ("bounded", "unbounded"):
+        with PublicRun(swarm, tmp_path) as public:
+            team = warmed_up(public, 3, plain_diloco, size=10_000, aggregator=aggregator)
+            sent.append(team[0].rounds[-1].bytes_sent)
+    assert sent[0] < 1.01 * sent[1]
