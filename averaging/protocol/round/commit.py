@@ -334,6 +334,10 @@ class Commit:
     def _decide(self, value: Value | None, reason: str) -> None:
         self.decision = Decided(self._round, value, "" if value else reason[:MAX_REASON])
         self._broadcast(self.decision, self._contacts)
+        if self.awaits_result and (self.roll.lagging or not self.roll.is_confirmed):
+            # No more echoes will be read, and the decision shows that a quorum knew of this version.
+            self.roll = self.roll._replace(lagging=frozenset(), is_confirmed=True)
+            self._on_roll(self.roll)
 
     def _ask_around(self) -> None:
         for peer in self._contacts:
