@@ -31,6 +31,7 @@ MAX_BALLOT = 1 << 32  # so that a peer cannot use up the numbers
 MAX_EARLY_BYTES = 128 << 20  # of chunks that come before their plan: several members' windows
 WINDOW_BYTES = 16 << 20  # of contributions that wait at one reducer, which keeps a fast link busy
 MAX_ASSISTED_BYTES = 16 << 30  # of tensors that an assistant lays out on a member's word
+DEBTS_SHARE_OF_MEMORY = 0.5  # of its machine's, that an assistant fills with what it has rounded away
 MAX_PLAN_BYTES = 24 << 20  # of a large plan, packed or not
 THIN_WINDOW_BYTES = 512 << 10  # of a slow member's contributions that wait at one reducer, ahead of the others'
 RETAINED_BYTES = 256 << 20  # of contributions that a reducer keeps, so that it can take out a leaver's by itself

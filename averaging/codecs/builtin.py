@@ -10,6 +10,7 @@ from torch.nn import functional
 from averaging.codecs.base import Codec
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+FIRST_SPLIT = 0.78  # times the mean of the sizes, each weighted by itself. That is best for normal values.
 
 
 class Blockwise(Codec):
@@ -75,6 +76,44 @@ class Integers(Blockwise):
         if self.bits == 4:
             codes = torch.cat([(codes << 4) >> 4, codes >> 4], dim=1)
         return codes.to(headers.dtype).mul_(headers)
+
+
+@dataclass(frozen=True)
+class Int2(Blockwise):
+    """A sign, and one of two magnitudes: the means of the block's small values and of its large ones.
+
+    If a block holds a zero, its small magnitude is zero. The header has the upper half of each magnitude's bits.
+    """
+
+    name = "int2"
+    bits = 2
+    block = 256
+    header_values = 1
+
+    def _encode(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        limits = torch.finfo(blocks.dtype)
+        sizes = blocks.abs()
+        has_no_zero = sizes.amin(1, keepdim=True) > 0
+        unit = sizes.amax(1, keepdim=True).clamp_(min=limits.tiny)
+        sizes /= unit  # so that no sum overflows
+        split = FIRST_SPLIT * sizes.norm(dim=1, keepdim=True).square_() / sizes.sum(1, keepdim=True).clamp_(min=1e-30)
+        is_large, scratch = torch.empty_like(sizes), torch.empty_like(sizes)  # floats are much faster than booleans
+        for _ in range(2):  # steps of Lloyd's algorithm
+            count = torch.gt(sizes, split, out=is_large).sum(1, keepdim=True)
+            large = torch.mul(sizes, is_large, out=scratch).sum(1, keepdim=True) / count.clamp(min=1)
+            small = scratch.sub_(sizes).sum(1, keepdim=True).abs_() / (self.block - count).clamp_(min=1) * has_no_zero
+            split = (small + large) / 2
+        half = 4 * blocks.dtype.itemsize
+        magnitudes = (torch.cat([small, large], dim=1) * unit).clamp_(max=0.99 * limits.max)
+        low, high = ((magnitudes.view(_BITS[blocks.dtype]) + (1 << half - 1)) >> half).chunk(2, dim=1)
+        one, two, three, four = torch.lt(blocks, 0, out=scratch).add_(is_large, alpha=2).chunk(4, dim=1)
+        return (high << half) | low, one.add(two, alpha=4).add_(three, alpha=16).add_(four, alpha=64).to(torch.uint8)
+
+    def _decode(self, headers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        half, both = 4 * headers.dtype.itemsize, headers.view(_BITS[headers.dtype])
+        small, large = (both << half).view(headers.dtype), (both >> half << half).view(headers.dtype)
+        choices = torch.cat([codes, codes >> 2, codes >> 4, codes >> 6], dim=1).bitwise_and_(3)
+        return torch.cat([small, -small, large, -large], dim=1).gather(1, choices.long())
 
 
 @dataclass(frozen=True)
@@ -145,5 +184,6 @@ class Int4(Integers):
 
 
 CODECS: dict[str, Codec] = {
-    each.name: each for each in (Fp16(torch.float16), Bf16(torch.bfloat16), Int8(8, block=256), Int4(4, block=128))
+    each.name: each
+    for each in (Fp16(torch.float16), Bf16(torch.bfloat16), Int8(8, block=256), Int4(4, block=128), Int2())
 }

@@ -55,7 +55,7 @@ class DecentralizedAverager:
     :param allow_state_sharing: let others download this peer's state. On by default, except for auxiliary peers,
         and for clients in a run that has no assisting node.
     :param client_mode: accept no connections and reduce nothing. The default is the node's mode.
-    :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
+    :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"`, `"int2"` or a `Codec`, the same on every peer.
     :param aggregator: `"clip"` keeps a minority with wild values or weights from dragging the mean.
     :param access_key: the run's key, or the path of a key file. The default is `PEERMEAN_ACCESS_KEY`.
     :param open: take part without a key although other machines can reach this peer, so that anyone can join.

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import time
 
+from averaging.codecs.base import Codec
 from averaging.codecs.sparse import codec_described_as
 from averaging.errors import AveragingError
-from averaging.limits import MAX_REASON
+from averaging.limits import DEBTS_SHARE_OF_MEMORY, MAX_REASON
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
@@ -22,7 +24,7 @@ from averaging.rounds.records import record_of
 from averaging.rounds.specs import slots_from
 from averaging.services import Service
 from averaging.tensors.buffers import BufferPool
-from averaging.tensors.slots import digest_of, pack_flags
+from averaging.tensors.slots import Slot, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
 from peers.roles import Role
@@ -42,6 +44,8 @@ class Assistant(Service):
         self._notary = notary
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
+        self._prepared = b""  # the digest of the tensors that `_compression` is for
+        self._compression: Compression | None = None
 
     async def serve(self) -> None:
         current: tuple[Begin, Snapshot] | None = None
@@ -93,7 +97,9 @@ class Assistant(Service):
         codec = codec_described_as(spec.codec)
         if spec.codec and not codec:
             raise ValueError(f"the members use a codec of their own, {spec.codec}, and an assistant has no such code")
-        compression = Compression(codec) if codec else None
+        if digest != self._prepared:  # otherwise it keeps its debts
+            self._prepared, self._compression = digest, _compression_for(codec, slots) if codec else None
+        compression = self._compression
         self._driver.settings = RoundSettings(ANY_SIZE, compression, aggregator_named(spec.aggregator), spec.audits)
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
         return Begin(offer, ANY_SIZE, spec.schema, digest), Snapshot(slots, BufferPool(), has_values=False)
@@ -122,3 +128,16 @@ class Assistant(Service):
             async with asyncio.timeout(1):
                 await self._news.wait()
         self._news.clear()
+
+
+def _compression_for(codec: Codec, slots: list[Slot]) -> Compression:
+    # A round's new debts wait beside the old ones until it commits.
+    needed = 2 * sum(slot.nbytes for slot in slots if not slot.is_spare) / DEBTS_SHARE_OF_MEMORY
+    has_room = needed <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not has_room:
+        logger.warning(
+            "This assistant cannot keep what %s rounds away for the next round. That needs a machine with %.1f GB.",
+            codec.name,
+            needed / 1e9,
+        )
+    return Compression(codec, has_room_for_debts=has_room)

@@ -17,6 +17,7 @@ from averaging.protocol.round.manifest import Tally
 from averaging.protocol.round.rates import lead_seconds, limiting_rate
 from averaging.protocol.round.roll import Roll
 from averaging.protocol.round.topology import ANY_SIZE, Topology
+from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire.audit_messages import AuditMessage, Held
 from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, Plan
 from averaging.rounds.aggregators import Aggregator
@@ -201,6 +202,12 @@ class Attempt:
         findings = self._auditor.audit.findings.values() if self._auditor else ()
         return [each.blame.peer for each in findings if each.is_lie]
 
+    async def keep_debts(self) -> None:
+        """On a peer with values, that waits until the round is applied."""
+        coder = self._workshop.coder
+        if coder.result is None and coder.layout.with_feedback:
+            await compute(functools.partial(coder.commit, b""), coder.layout.nbytes)
+
     def average(self, digest: bytes) -> Average | None:
         """Return the result of an attempt that has committed. An auxiliary peer has none."""
         coder = self._workshop.coder
@@ -221,6 +228,9 @@ class Attempt:
     def _prepare(self, audited: Collection[int]) -> Workshop:
         snapshot, settings = self._work.snapshot, self._settings
         layout = Layout(snapshot.slots, self._terms())
+        positions = [seat.offer.claim.position for seat in self.plan.seats if seat.offer.claim]
+        if settings.compression and positions and not snapshot.has_values:
+            settings.compression.assist_at(best_of(positions), layout)
         division = Division(
             self.plan,
             [chunk.reducer for chunk in layout.chunks],

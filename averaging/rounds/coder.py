@@ -7,7 +7,7 @@ import blake3
 import torch
 
 from averaging.codecs.base import Codec, decoded, encoded, wide
-from averaging.codecs.feedback import encoded_with_feedback
+from averaging.codecs.feedback import encoded_with_feedback, mean_with_feedback
 from averaging.rounds import recording
 from averaging.rounds.arrears import Arrears
 from averaging.rounds.compression import Compression, fitting
@@ -76,8 +76,9 @@ class Coder:
             self._snapshot.stream.join()
             self._take_back_what_was_dropped()
             self._compression.commit(digest, slots, self.layout, (self.result, self.delivered()), self._residuals)
+        if self._compression:
             for index, debts in self._debts.items():
-                self._compression.note_debts(slots, self.layout.chunks[index], debts)
+                self._compression.note_debts(self._snapshot.slots, self.layout.chunks[index], debts)
 
     def _carry_what_came_too_late(self, result: Buffer) -> None:
         slots = self._snapshot.slots
@@ -243,6 +244,8 @@ class Coder:
     def _coded_mean(self, index: int, codec: Codec, fill: Fill, missing: Collection[int]) -> memoryview:
         chunk = self.layout.chunks[index]
         fill(total := torch.empty(chunk.shape, dtype=wide(chunk.dtype), device="cpu"))
+        if self.result is None:
+            return self._auxiliary_mean(index, codec, total)
         # Shards move between rounds, so a reducer's error joins its own as a sender. On a device it waits here instead.
         # An audited mean must follow from the contributions alone, so its error goes to the device after all.
         keeps_debts = chunk.has_feedback and not self._is_on_host and not self._is_audited
@@ -250,9 +253,8 @@ class Coder:
         if keeps_debts and self._compression:
             total += self._gather(self._compression.debts, chunk)
         mean = encoded(codec, total.nan_to_num_()).numpy().data
-        if self.result:
-            self.store(index, mean, missing)
-        if self.result and chunk.has_feedback:
+        self.store(index, mean, missing)
+        if chunk.has_feedback:
             result = self.result.tensor(chunk.start, chunk.dtype, chunk.shape).to(total.dtype)
             total -= (result - self._gather(self._references, chunk)) if chunk.is_change else result
             if exact is not None:
@@ -263,6 +265,18 @@ class Coder:
                 with self._snapshot.stream.entered():
                     self._residual_of(chunk).add_(next(devices.moved([total], self._device))).nan_to_num_()
         return mean
+
+    def _auxiliary_mean(self, index: int, codec: Codec, total: torch.Tensor) -> memoryview:
+        """A peer that sends no values of its own can repay what it rounds away only in later means."""
+        chunk = self.layout.chunks[index]
+        if not (chunk.has_feedback and self._compression and self._compression.has_room_for_debts):
+            return encoded(codec, total.nan_to_num_()).numpy().data
+        owed = self._gather(self._compression.debts, chunk)
+        mean, debts = mean_with_feedback(
+            codec, total, owed, is_taken_back=chunk.is_taken_back, is_audited=self._is_audited
+        )
+        self._debts[index] = debts.to(chunk.dtype).nan_to_num_()
+        return mean.numpy().data
 
     def _residual_of(self, chunk: Chunk) -> torch.Tensor:
         return self._residuals.tensor(chunk.start, chunk.dtype, chunk.shape)

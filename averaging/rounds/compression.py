@@ -7,6 +7,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from averaging.codecs.base import Codec
+from averaging.protocol.run.positions import Position
 from averaging.rounds.layout import Chunk, Layout
 from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.devices import HOST, moved
@@ -17,14 +18,15 @@ from averaging.tensors.snapshot import is_finite
 class Compression:
     """A codec, its residuals, and the last common average, from which the changes of parameters are measured."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, *, has_room_for_debts: bool = True) -> None:
         self.codec = codec
+        self.has_room_for_debts = has_room_for_debts
         self.residuals: dict[str, torch.Tensor] = {}  # by tensor, as of the last round that was accepted
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
-        # Where the rest is on a device: the references again, and what this peer has rounded away as a reducer.
-        self.mirrors: dict[str, torch.Tensor] = {}
-        self.debts: dict[str, torch.Tensor] = {}
+        self.mirrors: dict[str, torch.Tensor] = {}  # the references again, where the rest is on a device
+        self.debts: dict[str, torch.Tensor] = {}  # what a reducer has rounded away, if it has no residuals on the host
+        self._assisted: Position | None = None  # where the last round began that it took part in with no values
         self.scratch = BufferPool()  # for an attempt's residuals
         self._homes: dict[str, Buffer] = {}  # of each residual: the buffer of the last round that changed it
 
@@ -60,6 +62,12 @@ class Compression:
         self.scratch.clear()
         for buffer in earlier - set(self._homes.values()):
             self.scratch.give(buffer)
+
+    def assist_at(self, position: Position, layout: Layout) -> None:
+        """Debts are void if they come from a history that was undone, or were measured from weights that are gone."""
+        last, self._assisted = self._assisted, position
+        if layout.rebases or not (last and position.descends_from(last) and position.generation == last.generation):
+            self.debts = {}
 
     def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:
         width = chunk.dtype.itemsize

@@ -124,6 +124,7 @@ class Driver(Service):
         result.uncredited = frozenset(attempt.uncredited())
         self._telemetry.note_round(plan, result)
         self._telemetry.link_rate = self._meter.rate
+        await attempt.keep_debts()
         return attempt, result
 
     def neighbourhood(self, listeners: set[str]) -> Callable[[str], bool]:

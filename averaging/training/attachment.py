@@ -75,7 +75,7 @@ def attach(
         of torch that were made for this optimizer.
     :param min_peers: the fewest peers in a round. With 1, a peer that is alone trains on.
     :param extra_tensors: more tensors to average and to give to joiners.
-    :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"` or a `Codec`, the same on every peer.
+    :param compression: `"fp16"`, `"bf16"`, `"int8"`, `"int4"`, `"int2"` or a `Codec`, the same on every peer.
     :param aggregator: the same on every peer. `"mean"` is `"bounded"` in a run that has an organiser, so that a broken
         member cannot wreck the model, and otherwise `"unbounded"`. `"clip"` also resists a hostile minority.
     :param access_key: the run's key, an invitation, or the path of either. The default is `PEERMEAN_ACCESS_KEY`.

@@ -40,7 +40,7 @@ class Flat:
         """Return how far the model has moved."""
         before = self.weight.detach().clone()
         self.uploads.clear()
-        self.weight.grad = torch.full_like(before, -(self.change if change is None else change))
+        self.weight.grad = torch.zeros_like(before) - (self.change if change is None else change)
         self.handle.record(samples=1)
         self.optimizer.step()
         return self.weight.detach() - before

@@ -62,7 +62,7 @@ def test_volunteers_send_each_chunk_once_whenever_another_goes(public, strategy,
     assert how == "freeze" or others[0].rounds[-1].seconds < 2.2 * usual
 
 
-@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "int4", "int2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_that_holds_with_every_codec(public, strategy, codec):
     *others, leaver = warmed_up(public, 4, STRATEGIES[strategy], compression=codec)

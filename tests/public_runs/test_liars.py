@@ -66,7 +66,7 @@ def assert_named(caplog, liars):
     assert named == {str(each.handle.peer_id) for each in liars}
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "int4"}, {"aggregator": "clip"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"compression": "int2"}, {"aggregator": "clip"}], ids=str)
 def test_a_false_mean_is_never_applied_and_its_reducer_is_named_and_left_out(public, caplog, options):
     *honest, liar = public.team(SyncGradients(), NAMES, WIDE, min_peers=3, min_matchmaking_time=10, **options)
     public.swarm.corrupt(liar.handle.node)

@@ -12,12 +12,13 @@ import blake3
 import torch
 
 from averaging.background import compute
-from averaging.codecs.base import decoded, encoded
+from averaging.codecs.feedback import AUDIT_MARGIN, allowed_error
 from averaging.limits import WINDOW_BYTES
 from averaging.protocol.round.audit import Audit, Finding, Section
 from averaging.protocol.round.bans import Blame
 from averaging.protocol.round.division import AttemptError
 from averaging.protocol.wire.audit_messages import AskEvidence, AuditMessage, Evidence
+from averaging.protocol.wire.messages import AveragingMode
 from averaging.rounds.aggregators import NonFiniteContributionError
 from averaging.rounds.audit.sketching import MIXES, WIDTH, Projection, tolerance_for
 from averaging.rounds.audit.transcript import by_seat, hash_of
@@ -26,7 +27,6 @@ from averaging.rounds.layout import Chunk
 from averaging.timeouts import CONFIRM_SECONDS
 
 ROUNDING_STEPS = 4  # that another machine's sum may differ by
-CODEC_MARGIN = 1.1  # times the error that the codec makes here
 
 
 class _Recheck:
@@ -227,9 +227,8 @@ class Auditor:
         unit = max(1.0, float(sizes.max()) / 1e150)  # so that no square overflows
         mean = chunk.values_in([arrived[None]])
         if chunk.codec:
-            coded = encoded(chunk.codec, total.to(mean.dtype, copy=True).nan_to_num_())
-            own = decoded(chunk.codec, coded, *chunk.shape, mean.dtype)
-            allowance += CODEC_MARGIN * (own - total).abs()
+            may_repay = chunk.has_feedback and self._plan.seats[chunk.reducer].offer.mode is AveragingMode.AUX
+            allowance += allowed_error(chunk.codec, total.to(mean.dtype), AUDIT_MARGIN, may_repay=may_repay)
         recheck.squared_error += float(((mean - total) / unit).square().sum())
         recheck.squared_allowance += float((allowance / unit).square().sum())
 

@@ -9,8 +9,8 @@ from tests.helpers import all_same, copies, random, start_steps, step_all, toget
 
 pytestmark = pytest.mark.simulated
 
-BITS = {"fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
-ERRORS = {"fp16": 0.001, "bf16": 0.005, "int8": 0.015, "int4": 0.25}
+BITS = {"fp16": 16, "bf16": 16, "int8": 8, "int4": 4, "int2": 2}
+ERRORS = {"fp16": 0.001, "bf16": 0.005, "int8": 0.015, "int4": 0.25, "int2": 0.5}
 each_compression = pytest.mark.parametrize("compression", BITS)
 
 
@@ -63,9 +63,12 @@ def test_values_past_the_range_of_fp16_are_not_clamped(run, compression):
     assert relative_error(parameters[0].grad, torch.full([1000], 1.5e38)) < 0.01
 
 
+@pytest.mark.parametrize(("compression", "left"), [("int4", 0.012), ("int2", 0.1)])
 @pytest.mark.parametrize("with_retries", [False, True])
-def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, shared_swarm, with_retries):
-    parameters, averagers = gradient_peers(run, 3, 50_000, compression="int4")
+def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(
+    run, shared_swarm, with_retries, compression, left
+):
+    parameters, averagers = gradient_peers(run, 3, 50_000, compression=compression)
     gradients = [random(50_000, seed=rank) for rank in range(3)]
     received, owed, attempts = 0, 0, []
     for number in range(30):
@@ -77,7 +80,7 @@ def test_rounding_errors_are_repaid_once_whatever_the_weights_and_retries(run, s
         attempts.append(step_all(averagers, weights)[1].attempts)
         received, owed = received + parameters[0].grad, owed + weighted_mean(gradients, weights)
     # Without feedback the errors would add up. With it, only those of the last rounds remain.
-    assert relative_error(received, owed) < 0.012
+    assert relative_error(received, owed) < left
     assert (max(attempts) > 1) == with_retries
 
 
@@ -135,8 +138,9 @@ def test_different_settings_get_a_clear_error(run):
 @pytest.mark.parametrize(
     "strategy", [SyncGradients(), LocalSGD(4, max_delay=2), DiLoCo(4, outer_momentum=0.5)], ids=repr
 )
-def test_attached_peers_learn_under_int4_and_end_on_one_model(run, strategy):
-    trainees = team(run, strategy, 2, options={"compression": "int4"})
+@pytest.mark.parametrize("compression", ["int4", "int2"])
+def test_attached_peers_learn_under_few_bits_and_end_on_one_model(run, strategy, compression):
+    trainees = team(run, strategy, 2, options={"compression": compression})
     before = trainees[0].loss(batch(9, 9, 200))
     together(lambda each: (each.train(range(60), 16), each.handle.flush()), trainees)
     assert_one_model(trainees)

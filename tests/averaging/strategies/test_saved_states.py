@@ -11,7 +11,7 @@ from tests.helpers import all_same, eventually, history_of, together
 
 pytestmark = pytest.mark.simulated
 
-COMPRESSED = {"options": {"compression": "int4"}, "scheduler": decaying}
+COMPRESSED = {"options": {"compression": "int2"}, "scheduler": decaying}
 
 
 @pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2, max_delay=0), DiLoCo(2, delay=1)], ids=repr)
