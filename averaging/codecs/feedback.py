@@ -47,7 +47,7 @@ def mean_with_feedback(
 
 
 def allowed_error(codec: Codec, mean: torch.Tensor, margin: float, *, may_repay: bool) -> torch.Tensor:
-    """Return `margin` times the error that the codec makes here. A debt adds another rounding to the values it keeps."""
+    """Return `margin` times the error that the codec makes here. A debt adds a second rounding to what it keeps."""
     result = decoded(codec, encoded(codec, mean.nan_to_num()), len(mean), mean.dtype)
     error = (result - mean).abs_().mul_(margin)
     if not may_repay:

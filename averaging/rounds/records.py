@@ -1,6 +1,7 @@
 """What a committed round means for the history of its run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from averaging.limits import MAX_VOTERS
@@ -36,6 +37,13 @@ def record_of(plan: Plan, result: RoundResult, authority: Authority | None = Non
         voters, clients, any(seat.offer.is_assistant and seat.peer in voters for seat in plan.seats)
     )
     guide = guide_of(claims, authority.organisers_among(claims) if authority else None)
-    return RoundRecord(
-        claims, samples, bytes.fromhex(result.digest), plan.is_partial, earned, order, electorate, plan.outranks, guide
-    )
+    digest, peers = bytes.fromhex(result.digest), _effective_count(result.weights.values())
+    return RoundRecord(claims, samples, digest, plan.is_partial, earned, order, electorate, plan.outranks, guide, peers)
+
+
+def _effective_count(weights: Collection[float]) -> float:
+    """Kish's formula. `sum` rounds differently from Python 3.12 on, and `fsum` does not."""
+    heaviest = max(weights, default=0.0)
+    parts = [each / heaviest for each in weights if each]
+    total = math.fsum(parts)
+    return max(1.0, total * total / math.fsum(each * each for each in parts)) if parts else 1.0

@@ -1,6 +1,7 @@
 """Peers train on their own, and the mean of their changes moves the common weights."""
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,19 +12,18 @@ from averaging.limits import USUAL_PERIODS
 from averaging.strategies.base import Outcome, Payload
 from averaging.strategies.batch import Batch
 from averaging.strategies.outer import OuterOptimizer
+from averaging.strategies.outer_rules import OuterRule
 from averaging.strategies.periodic import Periodic
 
 
 class Anchored(Periodic):
     work_on = "host"
 
-    outer_lr: float
     fragments: int
     delay: int
 
     def _check_rounds(self) -> None:
         self._check_period()
-        self.outer_lr = arguments.positive(self.outer_lr, "outer_lr")
         self.fragments = arguments.count(self.fragments, "fragments")
         self.delay = arguments.count(self.delay, "delay", least=0)
         if not isinstance(self.every, int):
@@ -37,10 +37,11 @@ class Anchored(Periodic):
             )
 
     @abc.abstractmethod
-    def _outer_optimizer(self) -> OuterOptimizer: ...
+    def _outer_rule(self) -> OuterRule: ...
 
     def setup(self) -> None:
-        self._outer = self._outer_optimizer()
+        self._outer = OuterOptimizer(self.host)
+        self._rule = self._outer_rule()
         self._fragment = 0
         self._was_rebased = False  # by the round that is being applied
         self._overdue: list[float] = []  # the periods of work in each of the next rounds, after an outage
@@ -75,20 +76,23 @@ class Anchored(Periodic):
             self._sent = self._outer.copies(fragment) if self.delay else fragment  # which training then waits for
             self._sent_batch += self._unsent[self._fragment]
             self._unsent[self._fragment] = Batch()
-        return self._outer.changes(self._sent, self._sent_batch)
+        is_void = self._sent_batch.steps and not self._sent_batch.samples
+        values = {name: self._outer.anchors[name] for name in self._sent} if is_void else self._sent
+        return self._outer.changes(values, self._sent_batch)
 
     def rebase(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._outer.restart_from(parameters)
         self._was_rebased = True
 
     def apply(self, outcome: Outcome) -> None:
-        # A codec of the method's own has residuals to deliver even in a round with no samples.
-        moves = bool(outcome.samples or self.codec())
         if (periods := 1 + (outcome.periods - 1) / self.fragments) > USUAL_PERIODS:
             self._overdue = [periods] * self.fragments
         periods = self._overdue.pop() if self._overdue else min(1.0, outcome.periods)
+        if not outcome.samples:  # the mean holds only what earlier rounds have rounded away
+            periods = 0.0
         if not self._was_rebased:
-            self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, moves=moves, periods=periods)
+            step = self._rule.step(dataclasses.replace(outcome, periods=periods), self._fragment)
+            self._outer.step(outcome.means, {} if outcome.is_excluded else self._sent, step, periods)
         self._was_rebased = False
         self._fragment = (self._fragment + 1) % self.fragments
         self._sent = {}
@@ -98,12 +102,14 @@ class Anchored(Periodic):
         self._sent = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fragment": self._fragment, "overdue": list(self._overdue), **self._outer.state_dict()}
+        counters = {"fragment": self._fragment, "overdue": list(self._overdue), "outer_step": self._rule.state_dict()}
+        return counters | self._outer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._fragment = arguments.count(state["fragment"], "its fragment", least=0) % self.fragments
         self._overdue = [max(1.0, arguments.amount(each, "its periods")) for each in state.get("overdue", ())]
         self._outer.load_state_dict(state)
+        self._rule = self._outer_rule().loaded(state["outer_step"])
 
     def common_parameters(self) -> dict[str, torch.Tensor]:
         return self._outer.anchors

@@ -86,12 +86,17 @@ class Outcome:
     :ivar is_excluded: whether this peer's values were left out, because they held NaN or infinity.
     :ivar periods: how many times as long as usual the members have trained since the last round, as after an outage.
         It is 0 in a round of a flush that only delivers what slow members still owe.
+    :ivar peers: how many equal members would give so steady a mean. Four with equal weights count as 4, and a light
+        one adds little. It is at least 1.
+    :ivar is_final: whether every member is in `flush`, so that nobody may train on from this round.
     """
 
     means: dict[str, torch.Tensor]
     samples: float
     is_excluded: bool
     periods: float = 1.0
+    peers: float = 1.0
+    is_final: bool = False
 
 
 class Strategy(Named, abc.ABC):

@@ -7,6 +7,7 @@ import torch
 
 from averaging.strategies.base import Payload, StrategyHost
 from averaging.strategies.batch import Batch
+from averaging.strategies.outer_rules import Step
 from averaging.tensors import devices
 from averaging.tensors.buffers import empty_on
 from averaging.tensors.slots import AVERAGED, rounded_like
@@ -19,11 +20,9 @@ DEVICE_BLOCK = 1 << 24  # which only bounds the temporary memory
 
 
 class OuterOptimizer:
-    def __init__(self, host: StrategyHost, rate: float, momentum: float) -> None:
+    def __init__(self, host: StrategyHost) -> None:
         self._parameters = host.parameters
         self._device = host.device
-        self._rate = rate
-        self._momentum = momentum
         self.anchors: Tensors = {}
         self._velocities: Tensors = {}
 
@@ -56,8 +55,8 @@ class OuterOptimizer:
         return Payload(tensors, batch=batch, origins={name: self.anchors[name] for name in sent})
 
     @torch.no_grad()
-    def step(self, changes: Tensors, sent: Tensors, *, moves: bool, periods: float = 1.0) -> None:
-        """Take a Nesterov step, and use `changes` up. A parameter keeps what it has moved since a copy was `sent`."""
+    def step(self, changes: Tensors, sent: Tensors, step: Step, periods: float) -> None:
+        """Take the step, and use `changes` up. A parameter keeps what it has moved since a copy was `sent`."""
         parameters = self._parameters()
         self._anchor(changes)  # some may train only on other peers
         copied = [name for name in changes if name in sent and sent[name] is not parameters[name]]
@@ -65,8 +64,7 @@ class OuterOptimizer:
 
         def new_value(name: str) -> torch.Tensor:
             anchor = self.anchors[name]
-            if moves:
-                self._descend(name, changes[name].to(self._device), periods)
+            self._descend(name, changes[name].to(self._device), step, periods)
             if name not in sent or sent[name] is parameters[name]:
                 return anchor.to(parameters[name].dtype)
             progress = next(now).to(anchor.dtype, copy=True).sub_(sent[name])
@@ -98,23 +96,25 @@ class OuterOptimizer:
             raise ValueError("the round that it was in does not fit this model")
         return self._here(sent)
 
-    def _descend(self, name: str, change: torch.Tensor, periods: float) -> None:
+    def _descend(self, name: str, change: torch.Tensor, step: Step, periods: float) -> None:
         anchor = self.anchors[name]
-        if not self._momentum:
-            anchor.sub_(change.mul_(self._rate))
-            return
-        if not periods:  # nobody has trained, so the momentum has no step to carry on
-            anchor.sub_(change)
+        if step.retreat and name in self._velocities:
+            for position, velocity in _in_blocks(anchor, self._velocities[name]):
+                position.add_(velocity * step.retreat)
+        if step.momentum == 0:
+            self._velocities.pop(name, None)
+        if not step.momentum:
+            anchor.sub_(change.mul_(step.rate))
             return
         if periods > 1:  # momentum would repeat all of a long stretch, so the rest of it is only averaged
             anchor.sub_(change * (1 - 1 / periods))
             change.mul_(1 / periods)
         if name not in self._velocities:
             self._velocities[name] = empty_on(self._device, anchor.shape, anchor.dtype).zero_()
-        for position, velocity, step in _in_blocks(anchor, self._velocities[name], change):
+        for position, velocity, part in _in_blocks(anchor, self._velocities[name], change):
             # No fused multiply-add, which would round differently on different processors.
-            velocity.mul_(self._momentum).add_(step)
-            position.sub_(step.add_(velocity * self._momentum).mul_(self._rate))
+            velocity.mul_(step.momentum).add_(part)
+            position.sub_(part.add_(velocity * step.lead).mul_(step.rate))
 
     def _anchor(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self.anchors]:

@@ -6,7 +6,7 @@ from averaging import arguments
 from averaging.codecs.base import Codec
 from averaging.codecs.sparse import BLOCK, TopK
 from averaging.strategies.anchored import Anchored
-from averaging.strategies.outer import OuterOptimizer
+from averaging.strategies.outer_rules import Fixed
 from averaging.strategies.periodic import Period
 
 
@@ -35,6 +35,7 @@ class SparseLoCo(Anchored):
 
     def __post_init__(self) -> None:
         self._check_rounds()
+        self.outer_lr = arguments.positive(self.outer_lr, "outer_lr")
         self.density = arguments.positive(self.density, "density")
         self.error_decay = arguments.amount(self.error_decay, "error_decay")
         for name in ("density", "error_decay"):
@@ -44,5 +45,5 @@ class SparseLoCo(Anchored):
     def codec(self) -> Codec:
         return TopK(max(1, round(self.density * BLOCK)), self.error_decay)
 
-    def _outer_optimizer(self) -> OuterOptimizer:
-        return OuterOptimizer(self.host, self.outer_lr, 0.0)
+    def _outer_rule(self) -> Fixed:
+        return Fixed(self.outer_lr)

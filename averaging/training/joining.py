@@ -19,7 +19,7 @@ from averaging.protocol.run.progress import Progress
 from averaging.replica import optimizer_state, param_groups
 from averaging.roles.orders import check_generation
 from averaging.rounds import recording
-from averaging.strategies import Batch
+from averaging.strategies import Batch, Outcome
 from averaging.tensors.slots import write_means
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
 from averaging.training import saved_state
@@ -182,7 +182,8 @@ class Joining:
             raise
         self._common.on_round(means)
         changes = write_means(tensors, slots, means, logged.templates)
-        worker.apply(tensors, changes, logged.samples, logged.progress.position.id, logged.periods, logged.clips)
+        outcome = Outcome(changes, logged.samples, False, logged.periods, logged.peers, logged.is_final)
+        worker.apply(tensors, outcome, logged.progress.position.id, logged.clips)
         param_groups.set_options(worker.replica.optimizer, logged.groups)
         has_stepped = worker.end_idle_step(self._checked(logged.progress).order.lr_scale)
         self.move_to(replace(logged.progress, steps=logged.progress.steps + has_stepped))

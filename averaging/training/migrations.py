@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from averaging.replica import names, schedule
 from averaging.replica.replica import Replica
-from averaging.strategies import Batch
-from averaging.strategies.anchored import steps_before
+from averaging.strategies import Batch, DiLoCo, Strategy
+from averaging.strategies.anchored import Anchored, steps_before
+from averaging.strategies.outer_rules import ORIGINAL
 from averaging.transfer.state import State
 
 Part = dict[str, Any]
@@ -48,6 +49,17 @@ def from_version_1(metadata: Part, unsent: Part) -> tuple[Part, Part]:
     samples, rounds, digest = metadata["position"]
     position = [samples, rounds, digest, "", metadata["step"] if rounds else int(samples)]  # of no known origin
     return {**metadata, "settings": settings, "strategy": shared, "counters": counters, "position": position}, own
+
+
+def with_its_outer_step(state: State, own: Strategy) -> State:
+    """In formats 1 and 2 the outer step was fixed. A run that had the defaults of that time goes on with them."""
+    if not isinstance(own, Anchored) or "outer_step" in state.strategy:
+        return state
+    values, old_defaults = state.settings.values, {"outer_lr": ORIGINAL.rate, "outer_momentum": ORIGINAL.momentum}
+    if isinstance(own, DiLoCo) and own.outer_lr is None and old_defaults.items() <= values.items():
+        values = values | dict.fromkeys(old_defaults)
+    strategy = state.strategy | {"outer_step": ORIGINAL.state_dict()}  # which explicit settings ignore
+    return replace(state, settings=replace(state.settings, values=values), strategy=strategy)
 
 
 def with_the_models_names(state: State, replica: Replica) -> tuple[State, Callable[[Any], Any] | None]:

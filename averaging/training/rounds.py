@@ -9,7 +9,7 @@ from averaging.protocol.wire.messages import Offer
 from averaging.replica import param_groups
 from averaging.rounds.pending import RoundRequest
 from averaging.rounds.result import RoundResult
-from averaging.strategies import Batch
+from averaging.strategies import Batch, Outcome
 from averaging.tensors import trees
 from averaging.tensors.slots import checked_slots
 from averaging.tensors.snapshot import Storage
@@ -92,7 +92,9 @@ class Rounds:
             seed = record.position.id if entry or len(record.claims) > 1 else b""
             clips = record.claims[record.guide].clips
             self._last_arrears.on_round(result, worker.sent.samples)
-            worker.apply(running.tensors, changes, record.samples, seed, record.periods, clips, me in result.excluded)
+            is_excluded = me in result.excluded
+            outcome = Outcome(changes, record.samples, is_excluded, record.periods, record.peers, record.is_final)
+            worker.apply(running.tensors, outcome, seed, clips)
             self._own_data.on_round(record)
             self._late_work.begin()
             worker.agree_on_step(record, str(me))

@@ -76,6 +76,8 @@ class RunningRound:
             plan.round_id,
             dict(result.tally.gaps),
             sorted(result.tally.void),
+            record.peers,
+            record.is_final,
         )
         nbytes = recording.recorded_bytes(means) + sum(map(len, [*before.credit, *logged.gaps.values()]))
         names = len(before.credit) + len(logged.gaps)

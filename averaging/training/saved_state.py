@@ -66,7 +66,7 @@ def check_sendable(worker: Worker) -> None:
 
 def validate(worker: Worker, state: State) -> None:
     """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
-    theirs, own = state.settings, _settings_of(worker.settings)
+    theirs, own = migrations.with_its_outer_step(state, worker.settings).settings, _settings_of(worker.settings)
     if theirs.name == own.name:  # a setting that is newer than the state had its default then
         theirs = msgspec.structs.replace(theirs, values=_defaults(worker.settings) | theirs.values)
     with as_value_error():
@@ -79,6 +79,7 @@ def fitted(worker: Worker, state: State, unsent: Unsent | None = None) -> State:
     """Return it as this peer would load it. Raises ValueError if it is not one for this peer."""
     with as_value_error():
         state, rename = migrations.with_the_models_names(state, worker.replica)
+        state = migrations.with_its_outer_step(state, worker.settings)
         if unsent and unsent.strategy and rename:
             unsent.strategy = rename(unsent.strategy)
         if unsent and unsent.compression and rename:

@@ -9,10 +9,10 @@ from averaging.protocol.run.positions import Claim, RoundRecord
 from averaging.replica import param_groups
 from averaging.replica.replica import Replica
 from averaging.replica.script import Script
-from averaging.strategies import Batch, Payload, Strategy, StrategyHost
+from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
 from averaging.torch_glue import clipping
 from averaging.torch_glue.gradients import Hidden
-from averaging.training.round_tensors import Means, RoundTensors
+from averaging.training.round_tensors import RoundTensors
 from averaging.training.worker import Worker
 from peers.text import printable
 
@@ -73,19 +73,10 @@ class SynchronousWorker(Worker):
             claim, options=options, arithmetic=self.replica.arithmetic(), new_samples=claim.samples, clips=self._clips
         )
 
-    def apply(
-        self,
-        tensors: RoundTensors,
-        changes: Means,
-        samples: float,
-        seed: bytes,
-        periods: float,
-        clips: bytes,
-        is_excluded: bool = False,
-    ) -> None:
-        clipping.clip(list(self.replica.named_parameters().values()), clips if samples else b"")
-        super().apply(tensors, changes, samples, seed, periods, clips, is_excluded)
-        self.is_stepping = bool(samples)
+    def apply(self, tensors: RoundTensors, outcome: Outcome, seed: bytes, clips: bytes) -> None:
+        clipping.clip(list(self.replica.named_parameters().values()), clips if outcome.samples else b"")
+        super().apply(tensors, outcome, seed, clips)
+        self.is_stepping = bool(outcome.samples)
         self._seed = seed
         self._had_round = True
 

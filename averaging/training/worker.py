@@ -1,6 +1,7 @@
 """A strategy at work on a replica: its steps, what it sends, and what it makes of a mean."""
 
 import copy
+import dataclasses
 
 import torch
 from msgspec.structs import replace
@@ -134,16 +135,7 @@ class Worker:
             complex_ = {name: torch.complex(*found[name].unbind(-1)) for name in found if named[name].is_complex()}
             self.strategy.rebase(found | complex_)
 
-    def apply(
-        self,
-        tensors: RoundTensors,
-        changes: Means,
-        samples: float,
-        seed: bytes,
-        periods: float,
-        clips: bytes,
-        is_excluded: bool = False,
-    ) -> None:
+    def apply(self, tensors: RoundTensors, outcome: Outcome, seed: bytes, clips: bytes) -> None:
         """Let the strategy finish a round, live or replayed, whose means are in the replica's tensors.
 
         :param seed: for the coming step, which other peers take too. It is empty if none will.
@@ -152,7 +144,7 @@ class Worker:
         self._sent = Batch()
         self.rewrites.on_applied()
         with torch.no_grad():
-            self.strategy.apply(Outcome(tensors.as_given(changes), samples, is_excluded, periods))
+            self.strategy.apply(dataclasses.replace(outcome, means=tensors.as_given(outcome.means)))
 
     def abort(self) -> None:
         self.restart(self.unapplied)

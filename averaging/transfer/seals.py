@@ -34,7 +34,8 @@ def state_digests(state: State) -> list[bytes]:
 
 
 def round_digest(logged: LoggedRound) -> bytes:
-    return _digest([msgspec.msgpack.encode(logged.progress.position), logged.samples, logged.means])
+    terms = [logged.samples, logged.periods, logged.peers, logged.is_final]
+    return _digest([msgspec.msgpack.encode(logged.progress.position), terms, logged.means])
 
 
 def chain_of(round_digests: Sequence[bytes]) -> bytes:

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.structs import asdict, replace
 
+from averaging.limits import MAX_SEATS
 from averaging.protocol.run.progress import Progress, progress_entries, progress_in
 from averaging.protocol.wire.fields import Amount, Count
 from averaging.settings import describe
@@ -74,6 +75,8 @@ class LoggedRound(Struct):
     round_id: bytes = b""
     gaps: dict[str, bytes] = {}  # by member, a bit for each chunk that lacks its values
     void: list[str] = []  # members that are in no chunk
+    peers: Annotated[float, Meta(ge=1, le=MAX_SEATS)] = 1.0
+    is_final: bool = False
 
 
 class Tail(Struct):

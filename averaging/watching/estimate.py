@@ -35,7 +35,7 @@ class _Method(NamedTuple):
 _METHODS = (
     _Method("SyncGradients", None, 1, 18, 4, 12),
     _Method("LocalSGD", None, 2, 36, 16, 12),
-    _Method("DiLoCo", CODECS["int4"], 1, 30, 20, 20, "int4"),
+    _Method("DiLoCo", CODECS["int2"], 1, 40, 20, 20, "int2"),
     _Method("SparseLoCo", SparseLoCo(1).codec(), 1, 130, 16, 16),
 )
 _SERIAL_SHARE = 0.2  # of the processor's time, which comes before or after the transfer
@@ -60,13 +60,13 @@ class Forecast(msgspec.Struct):
 
 def forecast(parameters: int, step_seconds: float, mbit: float, peers: int) -> Forecast:
     estimates = [_estimate(method, parameters, step_seconds, mbit * 1e6 / 8 * LINK_SHARE, peers) for method in _METHODS]
-    sync, _, diloco, sparse = estimates
+    sync, _, diloco, _ = estimates
     advice = []
     if sync.compute_share >= WANTED_SHARE:
         best = sync
         advice.append("If the peers differ in speed, add target_batch_size.")
     else:
-        best = diloco if diloco.every <= max(MOST_EVERY // 5, sparse.every) else sparse
+        best = diloco  # for the same bytes, SparseLoCo learns less
         advice.append(
             f"If the peers differ in speed, use every=timedelta(seconds={math.ceil(best.every * step_seconds)})."
         )

@@ -31,7 +31,8 @@ def expected(release):
 
 
 def test_no_name_argument_or_flag_has_gone(release):
-    assert sorted(set((release / "surface.txt").read_text().splitlines()) - surface()) == []
+    new_defaults = {"averaging.DiLoCo(2: outer_lr=0.7)", "averaging.DiLoCo(3: outer_momentum=0.9)"}  # see the changelog
+    assert set((release / "surface.txt").read_text().splitlines()) - surface() == new_defaults
 
 
 def test_the_dashboard_keeps_its_routes():

@@ -3,11 +3,13 @@
 import os
 
 import pytest
+import safetensors.torch
 import torch
 
 from averaging import SparseLoCo, SyncGradients
 from averaging.roles.helper import Helper
-from tests.helpers import all_same, driver_of, eventually, random, together
+from tests.averaging.cli.tools import invoke
+from tests.helpers import all_same, copies_in, driver_of, eventually, random, together
 from tests.public_runs.flat import Flat, plain_diloco
 
 pytestmark = pytest.mark.simulated
@@ -90,3 +92,16 @@ def test_an_assistant_with_too_little_memory_says_so_and_goes_on(public, monkeyp
     mean = move(team, 0)
     assert (team[0].weight - mean).norm() < 0.55 * mean.norm() and not debts_of(public.server).any()
     assert "cannot keep what int2 rounds away" in caplog.text
+
+
+def test_a_flush_applies_what_was_rounded_away_and_the_keeper_holds_the_result(public, tmp_path):
+    public.serve(keep_dir=tmp_path / "backups", keep_every=0.1)
+    team = team_of(public, "changes")
+    moved = move(team, 0)
+    error = (team[0].weight - moved).norm()
+    eventually(lambda: copies_in(tmp_path / "backups"))
+    together(lambda each: each.handle.flush(), team)
+    assert_nothing_is_lost(team, [public.server], moved)
+    assert (team[0].weight - moved).norm() < error / 2
+    invoke("checkpoint", "--from", tmp_path / "backups", "-o", tmp_path / "model.safetensors")
+    assert all_same([[team[0].weight], safetensors.torch.load_file(tmp_path / "model.safetensors").values()])

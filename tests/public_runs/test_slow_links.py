@@ -111,7 +111,7 @@ def test_a_member_that_was_cut_off_for_a_hiccup_takes_the_slow_one_s_place_in_th
 
 
 def test_what_a_flush_delivers_takes_no_step_of_the_outer_momentum(public):
-    team = warmed_up(public, 4, lambda: DiLoCo(1))
+    team = warmed_up(public, 4, lambda: DiLoCo(1, outer_momentum=0.9))
     public.swarm.shape(team[-1].node, mbit=MBIT, up_mbit=MBIT / 20)
     together(Flat.step, team)
     before, (owed,) = team[0].weight.detach().clone(), session_of(team[-1].handle).arrears.tensors.values()

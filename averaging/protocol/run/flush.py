@@ -45,7 +45,7 @@ def _final_rounds(history: History, deadline: float, needed: int) -> Procedure[N
             history.insists_on_all = False
             repeats += all(history.known.others.latest[peer].is_flushing for peer in awaited)
             continue
-        is_final = all(claim.is_flushing for claim in record.claims.values())
+        is_final = record.is_final
         repeats = repeats + 1 if is_final else 0
         finals = finals + 1 if is_final and awaited.keys() <= record.claims.keys() else 0
         # Each round without a straggler would put it behind again, and shorten the wait for it.
@@ -78,7 +78,7 @@ def _wait_for_keepers(history: History, deadline: float, is_held: Callable[[], b
 
     def is_coming(status: Status | None) -> bool:
         """A keeper that has not begun by now has failed, or wants no such state."""
-        if status is None or is_held() or status.position.is_after(own) or status.position.has_the_work_of(own):
+        if status is None or is_held() or status.position.is_after(own) or status.position.label == own.label:
             return False
         return status.is_copying or history.known.now < began + KEEPER_START_SECONDS
 

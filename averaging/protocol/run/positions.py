@@ -186,10 +186,15 @@ class RoundRecord:
     electorate: Electorate = NOBODY_YET  # for the next position
     outranks: int = 0  # the rounds that it has given up, if it makes a break
     guide: str = ""  # the member whose rates and other settings all take
+    peers: float = 1.0  # how many equal members would give so steady a mean
 
     @property
     def arithmetics(self) -> set[str]:
         return {claim.arithmetic for claim in self.claims.values()}
+
+    @property
+    def is_final(self) -> bool:
+        return all(claim.is_flushing for claim in self.claims.values())
 
     @property
     def periods(self) -> float:

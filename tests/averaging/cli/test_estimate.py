@@ -11,7 +11,7 @@ def figures(*arguments):
     return json.loads(invoke("estimate", *arguments, "--json").stdout)
 
 
-def test_on_home_links_a_round_takes_what_its_bytes_do_and_sparse_rounds_are_recommended():
+def test_on_home_links_a_round_takes_what_its_bytes_do_and_two_bits_are_recommended():
     result = figures("--parameters", "100M", *HOME)
     sync, local, diloco, sparse = result["strategies"]
     assert sync["round_seconds"] == pytest.approx(400 * 8 * 1.5 / 20 / 0.92, rel=0.01)
@@ -19,7 +19,7 @@ def test_on_home_links_a_round_takes_what_its_bytes_do_and_sparse_rounds_are_rec
     assert sync["bytes_a_day"] == pytest.approx(20e6 / 8 * 0.92 * 86_400, rel=0.01)
     assert sync["join_seconds"] == pytest.approx(1200 * 8 / 20 / 0.92, rel=0.01)
     assert min(each["compute_share"] for each in (local, diloco, sparse)) >= 0.9
-    assert result["recommended"] == f"strategy=SparseLoCo(every={sparse['every']})"
+    assert result["recommended"] == f'strategy=DiLoCo(every={diloco["every"]}), compression="int2"'
 
 
 def test_fast_links_get_synchronous_training():

@@ -102,7 +102,7 @@ class DiLoCoReference:
     ("fragments", "delay"), [([[0, 1, 2, 3]], 0), ([[0, 1, 2, 3]], 4), ([[0], [1, 2, 3]], 0), ([[0], [1, 2, 3]], 1)]
 )
 def test_diloco_matches_the_reference(run, fragments, delay):
-    trainees = team(run, DiLoCo(every=4, fragments=len(fragments), delay=delay), 2)
+    trainees = team(run, DiLoCo(every=4, outer_lr=0.7, fragments=len(fragments), delay=delay), 2)
     reference = DiLoCoReference(fragments, 4, delay)
     for step in range(1, 15):
         together(lambda each, step=step: each.train([step], SIZES[each.rank]), trainees)
@@ -116,7 +116,8 @@ def test_diloco_matches_the_reference(run, fragments, delay):
 
 
 def test_a_failed_diloco_round_loses_no_local_work(run, caplog):
-    trainees, reference = team(run, DiLoCo(every=2), 2, options={"timeout": 0.3}), DiLoCoReference([range(4)], 2, 0)
+    trainees = team(run, DiLoCo(every=2, outer_momentum=0.9), 2, options={"timeout": 0.3})
+    reference = DiLoCoReference([range(4)], 2, 0)
     for each in trainees:  # one after the other, so that both time out
         each.train([1, 2], SIZES[each.rank])
         history_of(each.handle).known.rules.timeout = None
