@@ -26,7 +26,7 @@ LINGER_SECONDS = 120.0  # a voter that has given up still helps the others to de
 # A history
 FIRST_STATUS_SECONDS = 10.0  # for the linked peers to say where they stand: by then a silent one has lost its link
 ECHO_SECONDS = 2.0  # for the members to confirm that they know of a newcomer: a few round trips
-STATUS_SECONDS = 0.25  # between two statuses with no news in them, which are a sign of training
+STATUS_SECONDS = 0.25  # between two statuses with no news in them, where the others follow its steps
 TAKEN_SECONDS = 0.02  # that news of a sampler waits for more, since a small dataset gives some with every index
 MAX_STRAGGLER_SECONDS = 300.0  # however slow a peer claims to be
 APPROACH_SECONDS = 1.0  # a joiner whose last fetch took less will be level in a moment, so rounds wait for it

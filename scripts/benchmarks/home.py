@@ -95,7 +95,7 @@ def estimates() -> None:
         count, mbit = ((250_000, 5), (250_000, 10), (400_000, 2), (400_000, 0.5))[place]
         guess = forecast(count, step_seconds, mbit, 4).strategies[place]
         strategy = makers[name](guess.every) if place else averaging.SyncGradients()
-        options = {"strategy": strategy, "compression": "int4" if name == "DiLoCo" else None}
+        options = {"strategy": strategy, "compression": "int2" if name == "DiLoCo" else None}
         with LocalSwarm(5) as swarm:
             for node in swarm.nodes:
                 swarm.shape(node, mbit=mbit)

@@ -11,7 +11,7 @@ from averaging.protocol.round import audit
 from averaging.rounds.audit.auditor import Auditor
 from averaging.testing import LocalSwarm, Peer
 from scripts.benchmarks.home import Sleeper, at_once, run_one
-from scripts.benchmarks.training import Recipe, Trainee, loopback_bytes
+from scripts.benchmarks.recipes import Recipe, Trainee, loopback_bytes
 
 SYNC = averaging.SyncGradients()
 
@@ -81,10 +81,10 @@ def liars(steps: int = 300) -> None:
     """Eight peers train the small transformer under clipping. Two send zeros for their means."""
     with LocalSwarm(8) as swarm:
         for count, audits in ((0, False), (2, False), (2, True)):
-            team = [Trainee(Recipe(SYNC, steps=steps, peers=8)) for _ in swarm.nodes]
+            team = [Trainee(Recipe(SYNC, steps=steps)) for _ in swarm.nodes]
             options = {"strategy": averaging.LocalSGD(10, max_delay=0), "aggregator": "clip", "audit": audits}
             handles = [
-                averaging.attach(each.optimizer, run=f"{count} {audits}", node=node, min_peers=6, **options)
+                averaging.attach(each.optimizers, run=f"{count} {audits}", node=node, min_peers=6, **options)
                 for each, node in zip(team, swarm.nodes, strict=True)
             ]
             for node in swarm.nodes[:count]:

@@ -1,4 +1,4 @@
-"""Two small tasks for `scripts/benchmark training`. Each has data to train on, to tune on and to report on."""
+"""Small tasks for `scripts/benchmark training`. Only the first has a split to tune on."""
 
 import sysconfig
 from pathlib import Path
@@ -71,6 +71,37 @@ class Photos(nn.Module):
 
     def forward(self, pairs: torch.Tensor) -> torch.Tensor:
         return nn.functional.mse_loss(self.layers(pairs[:, 0]), pairs[:, 1])
+
+
+class Digits(nn.Module):
+    """A convolutional network reads scikit-learn's digits, shifted and in noise. Every fourth image is held out."""
+
+    batch = 16
+
+    def __init__(self) -> None:
+        from sklearn.datasets import load_digits
+
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)
+        )
+        digits = load_digits()
+        images = nn.functional.pad(torch.tensor(digits.images).float() / 16, (1, 1, 1, 1))
+        shifted = images.unfold(1, 8, 1).unfold(2, 8, 1).reshape(len(images), 9, 64)
+        rows = torch.cat([shifted, torch.tensor(digits.target).view(-1, 1, 1).expand(-1, 9, 1)], dim=2)
+        is_held_out = torch.arange(len(rows)) % 4 == 0
+        self._rows = {"training": rows[~is_held_out].flatten(0, 1), "report": rows[is_held_out].flatten(0, 1)}
+
+    def examples(self, split: str, count: int, generator: torch.Generator) -> torch.Tensor:
+        rows = self._rows[split][torch.randint(len(self._rows[split]), [count], generator=generator)]
+        rows[:, :-1] += NOISE * torch.randn(count, 64, generator=generator)
+        return rows
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(self.layers(rows[:, :-1].reshape(-1, 1, 8, 8)), rows[:, -1].long())
+
+
+Task = Code | Photos | Digits
 
 
 def _text(paths: list[Path]) -> torch.Tensor:

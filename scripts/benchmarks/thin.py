@@ -11,7 +11,7 @@ import averaging
 from averaging.roles.helper import Helper
 from averaging.testing import Internet, LocalSwarm
 from scripts.benchmarks.home import at_once
-from scripts.benchmarks.training import SEEDS, Recipe, Trainee
+from scripts.benchmarks.recipes import SEEDS, Recipe, Trainee
 from tests.simulation.virtual_time import VirtualTime
 
 FAST, THIN, STEPS = 4, 2, 1200
@@ -21,7 +21,7 @@ STRATEGIES = {"DiLoCo": averaging.DiLoCo(30), "LocalSGD": averaging.LocalSGD(30,
 
 def train(strategy: averaging.Strategy, seed: int, thin: int) -> tuple[float, float]:
     """Return the held-out loss, and the part of their values that the thin peers have delivered."""
-    team = [Trainee(Recipe(strategy, steps=STEPS, seed=seed, peers=FAST + THIN)) for _ in range(FAST + thin)]
+    team = [Trainee(Recipe(strategy, steps=STEPS, seed=seed)) for _ in range(FAST + thin)]
     rounds: list[averaging.RoundResult] = []
     with VirtualTime(seed), LocalSwarm(0, internet=(internet := Internet())) as swarm:
         nodes = [swarm.add_node(network=internet.home()) for _ in team]
@@ -30,7 +30,7 @@ def train(strategy: averaging.Strategy, seed: int, thin: int) -> tuple[float, fl
 
         def work(rank: int) -> None:
             me, options = team[rank], {"node": nodes[rank], "on_round": rounds.append if rank == 0 else None}
-            with averaging.attach(me.optimizer, run="thin", strategy=strategy, min_peers=len(team), **options) as run:
+            with averaging.attach(me.optimizers, run="thin", strategy=strategy, min_peers=len(team), **options) as run:
                 for _ in run.range(STEPS):
                     time.sleep(0.01)
                     me.backward(rank)

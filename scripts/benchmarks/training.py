@@ -1,205 +1,184 @@
-"""Loss against bytes. It counts all that crosses loopback, so `scripts/benchmark` gives it a network of its own."""
+"""Loss against bytes and peers. It counts all that crosses loopback, so it needs a network of its own."""
 
 import argparse
-import itertools
-import logging
+import json
+import multiprocessing
 import statistics
-import time
-from dataclasses import dataclass, replace
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
-import averaging
-from averaging.testing import LocalSwarm, Peer
-from scripts.benchmarks.tasks import Code, Photos
+from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
+from averaging.testing import LocalSwarm
+from scripts.benchmarks.recipes import POINTS, SEEDS, Curve, Recipe, train, train_pooled
+from scripts.benchmarks.tasks import Digits, Photos
 
-PEERS = 4
-WARM_UP = 50
-POINTS = 10
-HELD_OUT = 2048
-TUNING_SEED = 100
-SEEDS = (0, 1, 2)
-EVERY = 50
+EVERY = 30
+THERE_AND_BACK = (2, 4, 8, 16, 16, 8, 4, 2)
 
-Curve = list[tuple[float, float]]  # bytes that one peer has sent, and the held-out loss
-
-
-@dataclass(frozen=True)
-class Recipe:
-    strategy: averaging.Strategy
-    compression: str | None = None
-    task: type[Code | Photos] = Code
-    lr: float = 5e-3
-    weight_decay: float = 0.1
-    steps: int = 6000
-    split: str = "report"
-    seed: int = TUNING_SEED
-    peers: int = PEERS
-    has_slow_peer: bool = False
+# The baseline is tuned for each number of peers. DiLoCo has one setting for all, as a run of volunteers must.
+SYNC = Recipe(SyncGradients(), lr=1.4e-2, weight_decay=0.14, warm_up=1500)
+DEFAULTS = Recipe(DiLoCo(EVERY), lr=7e-3, weight_decay=0.07, warm_up=1500)
+SYNC_BY_PEERS = {
+    (2,): replace(SYNC, lr=1e-2, weight_decay=0.1),
+    (4,): SYNC,
+    (16,): replace(SYNC, lr=1e-2, weight_decay=0.2, warm_up=300),
+    THERE_AND_BACK: replace(SYNC, lr=1e-2, weight_decay=0.2, warm_up=300),
+}
+BY_BYTES = {
+    "SyncGradients": SYNC,
+    "LocalSGD(30)": replace(DEFAULTS, strategy=LocalSGD(EVERY, statistics_every=90, max_delay=1), lr=1.2e-2),
+    "DiLoCo(30), int2": replace(DEFAULTS, compression="int2"),
+    "SparseLoCo(80), tuned": replace(
+        DEFAULTS, strategy=SparseLoCo(80, error_decay=0.85, outer_lr=2.5), lr=9e-3, weight_decay=0.06
+    ),
+    "DiLoCo(185), int2": replace(DEFAULTS, strategy=DiLoCo(185), compression="int2", lr=1.2e-2, weight_decay=0.05),
+}
 
 
-class Trainee:
-    def __init__(self, recipe: Recipe) -> None:
-        torch.manual_seed(recipe.seed)
-        self.model = recipe.task()
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True
+class Bench:
+    """It keeps each finished run in a file, so that an interrupted benchmark goes on and the plot can use them all."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._curves: dict[str, Curve] = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def curves(self, recipes: list[Recipe]) -> list[Curve]:
+        missing = [each for each in recipes if repr(each) not in self._curves]
+        if pooled := [each for each in missing if each.strategy.is_synchronous]:
+            with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+                for recipe, curve in zip(pooled, pool.map(train_pooled, pooled), strict=True):
+                    self._keep(repr(recipe), curve)
+        self._on_real_peers({repr(each): each for each in missing if each not in pooled})
+        return [self._curves[repr(each)] for each in recipes]
+
+    def seeded(self, recipe: Recipe, *, counts_bytes: bool = False) -> list[Curve]:
+        """`SyncGradients` sends as much in every step, so a part of them tells its bytes."""
+        curves = self.curves([replace(recipe, seed=seed) for seed in SEEDS])
+        if not (counts_bytes and recipe.strategy.is_synchronous):
+            return curves
+        if (key := f"bytes of {recipe!r}") not in self._curves:
+            self._on_real_peers({key: replace(recipe, steps=recipe.steps // POINTS)})
+        sent, _ = self._curves[key][-1]
+        return [[(point * sent, loss) for point, (_, loss) in enumerate(curve, 1)] for curve in curves]
+
+    def compare(self, name: str, recipe: Recipe, baseline: Recipe, *, counts_bytes: bool = False) -> list[float]:
+        """Print it against the baseline, and return how much higher its loss is with each seed."""
+        (sent, losses), (base_sent, base_losses) = (
+            zip(*(curve[-1] for curve in self.seeded(each, counts_bytes=counts_bytes)), strict=True)
+            for each in (recipe, baseline)
         )
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: max(0, min((step + 1) / WARM_UP, 1 - step / recipe.steps))
+        gaps = [loss / base - 1 for loss, base in zip(losses, base_losses, strict=True)]
+        text = (
+            f"{name}: loss {statistics.mean(losses):.4f} against {statistics.mean(base_losses):.4f}, "
+            f"{statistics.mean(gaps):+.1%} ({min(gaps):+.1%} to {max(gaps):+.1%})"
         )
-        self._held_out = self.model.examples(recipe.split, HELD_OUT, torch.Generator().manual_seed(0))
-        self._batches = [
-            torch.Generator().manual_seed(PEERS * recipe.seed + rank + 1) for rank in range(max(PEERS, recipe.peers))
-        ]
+        if counts_bytes:
+            text += f", {statistics.mean(sent) / 1e6:.2f} MB a peer, {sum(base_sent) / sum(sent):.0f} times fewer"
+        print(text, flush=True)
+        return gaps
 
-    def backward(self, *ranks: int) -> None:
-        self.optimizer.zero_grad()
-        batches = [self.model.examples("training", self.model.batch, self._batches[rank]) for rank in ranks]
-        self.model(torch.cat(batches)).backward()
+    def _on_real_peers(self, recipes: dict[str, Recipe]) -> None:
+        if recipes:
+            with LocalSwarm(max(max(each.peers) for each in recipes.values()), processes=True) as swarm:
+                for number, (key, recipe) in enumerate(recipes.items()):
+                    self._keep(key, swarm.run(train, recipe, f"run {number}", timeout=None)[0])
 
-    def step(self) -> None:
-        self.optimizer.step()
-        self.schedule.step()
-
-    @torch.no_grad()
-    def loss(self) -> float:
-        return self.model(self._held_out).item()
+    def _keep(self, key: str, curve: Curve) -> None:
+        self._curves[key] = curve
+        if self._path:
+            self._path.write_text(json.dumps(self._curves))
 
 
-def train(peer: Peer, recipe: Recipe, run: str) -> Curve:
-    logging.getLogger("averaging").setLevel(logging.ERROR)
-    trainee = Trainee(recipe)
-    options = {"strategy": recipe.strategy, "compression": recipe.compression, "scheduler": trainee.schedule}
-    is_slow = recipe.has_slow_peer and peer.rank == PEERS - 1
-    curve: Curve = []
-    began = loopback_bytes()
-    peer.barrier()
-    if peer.rank >= recipe.peers:
-        return curve
-    with averaging.attach(trainee.optimizer, run=run, node=peer.node, min_peers=recipe.peers, **options) as averager:
-        for point in range(1, POINTS + 1):
-            while averager.steps < point * recipe.steps // POINTS:
-                started = time.monotonic()
-                trainee.backward(peer.rank)
-                time.sleep(4 * (time.monotonic() - started) * is_slow)
-                trainee.step()
-            if point == POINTS:
-                averager.flush()
-            if peer.rank == 0:
-                curve.append(((loopback_bytes() - began) / recipe.peers, trainee.loss()))
-    return curve
-
-
-def train_pooled(peer: Peer, recipes: list[Recipe]) -> list[list[float]]:
-    """One process on the pooled batch equals `SyncGradients`, and is quicker. Each peer takes some of the recipes."""
-    losses: list[list[float]] = []
-    for recipe in recipes[peer.rank :: PEERS]:
-        trainee = Trainee(recipe)
-        losses.append([])
-        for _ in range(POINTS):
-            for _ in range(recipe.steps // POINTS):
-                trainee.backward(*range(PEERS))
-                trainee.step()
-            losses[-1].append(trainee.loss())
-    return losses
-
-
-def loopback_bytes() -> int:
-    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-
-
-class Bench(LocalSwarm):
-    _runs = itertools.count()
-
-    def curve(self, recipe: Recipe) -> Curve:
-        return self.run(train, recipe, f"run {next(self._runs)}", timeout=None)[0]
-
-    def curves(self, recipe: Recipe) -> list[Curve]:
-        """Return one for each seed. `SyncGradients` sends as much in every step, so a tenth of them tell its bytes."""
-        seeded = [replace(recipe, seed=seed) for seed in SEEDS]
-        if not recipe.strategy.is_synchronous:
-            return [self.curve(each) for each in seeded]
-        sent, _ = self.curve(replace(recipe, steps=recipe.steps // POINTS))[-1]
-        by_peer = self.run(train_pooled, seeded, timeout=None)
-        return [[(point * sent, loss) for point, loss in enumerate(losses, 1)] for (losses,) in by_peer[: len(SEEDS)]]
-
-    def compare(self, recipes: dict[str, Recipe]) -> dict[str, Curve]:
-        """Print each against the first, seed by seed, and return the mean curves."""
-        curves: dict[str, list[Curve]] = {}
-        for name, recipe in recipes.items():
-            curves[name] = self.curves(recipe)
-            sent, losses = zip(*(curve[-1] for curve in curves[name]), strict=True)
-            first_sent, first_losses = zip(*(curve[-1] for curve in next(iter(curves.values()))), strict=True)
-            gaps = [loss / first - 1 for loss, first in zip(losses, first_losses, strict=True)]
-            print(
-                f"{name}: loss {statistics.mean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f}), "
-                f"{statistics.mean(gaps):+.1%} ({min(gaps):+.1%} to {max(gaps):+.1%}), "
-                f"{statistics.mean(sent) / 1e6:.2f} MB a peer, {sum(first_sent) / sum(sent):.0f} times fewer",
-                flush=True,
-            )
-        return {name: torch.tensor(each).mean(0).tolist() for name, each in curves.items()}
-
-
-def tuning(bench: Bench, _: argparse.Namespace) -> None:
-    """Eight trials for each side, at half the length, on a split and a seed that no report uses."""
-    base = Recipe(averaging.SyncGradients(), steps=3000, split="tuning")
-    trials = [replace(base, lr=lr, weight_decay=decay) for lr in (3e-3, 5e-3, 1e-2, 2e-2) for decay in (0.01, 0.1)]
-    by_peer = bench.run(train_pooled, trials, timeout=None)
-    losses = {trial: by_peer[index % PEERS][index // PEERS][-1] for index, trial in enumerate(trials)}
-    for trial, loss in losses.items():
-        print(f"SyncGradients, lr {trial.lr}, weight decay {trial.weight_decay}: {loss:.4f}", flush=True)
-    best = min(trials, key=losses.__getitem__)
-    for lr, outer_lr, decay in itertools.product((5e-3, 1e-2), (1.5, 2.0), (0.95, 1.0)):
-        strategy = averaging.SparseLoCo(EVERY, error_decay=decay, outer_lr=outer_lr)
-        sent, loss = bench.curve(replace(best, strategy=strategy, lr=lr))[-1]
-        print(f"SparseLoCo, lr {lr}, outer_lr {outer_lr}, error_decay {decay}: {loss:.4f}, {sent:,.0f} B", flush=True)
-
-
-def code(bench: Bench, options: argparse.Namespace) -> None:
-    recipes = {
-        "SyncGradients": Recipe(averaging.SyncGradients(), lr=2e-2),
-        "SparseLoCo": Recipe(averaging.SparseLoCo(EVERY)),
-        "DiLoCo, int4": Recipe(averaging.DiLoCo(every=30, outer_lr=0.9, outer_momentum=0.6), "int4"),
-        "LocalSGD": Recipe(averaging.LocalSGD(every=30, statistics_every=90, max_delay=1)),
+def by_bytes(bench: Bench) -> dict[str, Curve]:
+    for name, recipe in BY_BYTES.items():
+        bench.compare(name, recipe, SYNC, counts_bytes=True)
+    return {
+        name: torch.tensor(bench.seeded(each, counts_bytes=True)).mean(0).tolist() for name, each in BY_BYTES.items()
     }
-    curves = bench.compare(recipes)
-    if options.plot:
-        plot(curves, options.plot)
 
 
-def photos(bench: Bench, _: argparse.Namespace) -> None:
-    """Nothing was tuned on this task, so it has AdamW's defaults too."""
-    base = Recipe(averaging.SyncGradients(), task=Photos, lr=1e-3, weight_decay=0.01, steps=2000)
-    bench.compare({"SyncGradients": base, "SparseLoCo": replace(base, strategy=averaging.SparseLoCo(EVERY))})
+def by_peers(bench: Bench) -> dict[int, list[float]]:
+    gaps = {
+        peers: bench.compare(f"{peers} peers", replace(DEFAULTS, peers=peers), replace(baseline, peers=peers))
+        for peers, baseline in SYNC_BY_PEERS.items()
+    }
+    return {peers[0]: each for peers, each in gaps.items() if len(peers) == 1}
 
 
-def slow_peer(bench: Bench, _: argparse.Namespace) -> None:
-    base = Recipe(averaging.SparseLoCo(target_batch_size=3 * EVERY), steps=3000, peers=3)
-    bench.compare({"Three peers": base, "With one five times slower": replace(base, peers=4, has_slow_peer=True)})
+def other_tasks(bench: Bench) -> dict[str, dict[int, list[float]]]:
+    """Nothing was tuned on these, so they have AdamW's defaults too."""
+    gaps: dict[str, dict[int, list[float]]] = {}
+    for task in (Photos, Digits):
+        for peers in (2, 4, 8):
+            baseline = Recipe(SyncGradients(), task=task, lr=1e-3, weight_decay=0.01, steps=2000, peers=(peers,))
+            recipe, name = replace(baseline, strategy=DiLoCo(EVERY)), f"{task.__name__}, {peers} peers"
+            gaps.setdefault(task.__name__, {})[peers] = bench.compare(name, recipe, baseline)
+    return gaps
 
 
-def plot(curves: dict[str, Curve], path: Path) -> None:
+def tuning(bench: Bench) -> None:
+    """Try the neighbours of each chosen setting, on a split and a seed that no report uses."""
+    for chosen in [
+        *(replace(each, peers=peers) for peers, each in SYNC_BY_PEERS.items()),
+        *list(BY_BYTES.values())[1:],
+    ]:
+        trials = [chosen, replace(chosen, warm_up=chosen.warm_up // 4)]
+        trials += [replace(chosen, lr=chosen.lr * factor) for factor in (0.5, 2)]
+        trials += [replace(chosen, weight_decay=chosen.weight_decay * factor) for factor in (0.5, 2)]
+        for trial, curve in zip(trials, bench.curves([replace(each, split="tuning") for each in trials]), strict=True):
+            print(f"{curve[-1][1]:.4f}: {trial}", flush=True)
+
+
+def muon(bench: Bench) -> None:
+    baseline = replace(SYNC, has_muon=True)
+    bench.compare("DiLoCo(185), int2, Muon", replace(BY_BYTES["DiLoCo(185), int2"], has_muon=True), baseline)
+
+
+def slow_peer(bench: Bench) -> None:
+    three = Recipe(DiLoCo(target_batch_size=3 * EVERY), steps=3000, peers=(3,))
+    bench.compare("With one five times slower", replace(three, peers=(4,), has_slow_peer=True), three)
+
+
+def plot(bench: Bench) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((6.5, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for name, curve in curves.items():
-        axes.plot([sent / 1e6 for sent, _ in curve], [loss for _, loss in curve], ".-", label=name)
-    axes.set(xscale="log", xlabel="MB sent by each peer", ylabel="held-out loss, nats a character")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=110)
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for name, curve in by_bytes(bench).items():
+        left.plot([sent / 1e6 for sent, _ in curve], [loss for _, loss in curve], ".-", label=name)
+    left.set(xscale="log", xlabel="MB sent by each of 4 peers", ylabel="held-out loss, nats a character")
+    for task, gaps in {"Code": by_peers(bench), **other_tasks(bench)}.items():
+        percent = 100 * torch.tensor(list(gaps.values()))
+        right.plot(list(gaps), percent.mean(1), "o-", label=task)
+        right.fill_between(list(gaps), percent.amin(1), percent.amax(1), alpha=0.2)
+    right.axhline(0, color="black", linewidth=0.8)
+    right.set_xscale("log", base=2)
+    right.set_xticks([2, 4, 8, 16], ["2", "4", "8", "16"])
+    right.set(xlabel="peers", ylabel="loss of DiLoCo(30) above SyncGradients, %")
+    for axes in (left, right):
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    figure.savefig("docs/images/training.png", dpi=100)
 
 
-SCENARIOS = {"code": code, "photos": photos, "slow-peer": slow_peer, "tuning": tuning}
+SCENARIOS = {
+    "bytes": by_bytes,
+    "peers": by_peers,
+    "tasks": other_tasks,
+    "muon": muon,
+    "slow-peer": slow_peer,
+    "tuning": tuning,
+    "plot": plot,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark training", description=__doc__)
-    parser.add_argument("scenario", choices=SCENARIOS, nargs="?", default="code")
-    parser.add_argument("--plot", type=Path, metavar="FILE.png")
+    parser.add_argument("scenario", choices=SCENARIOS, nargs="?", default="bytes")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FILE.json", help="Keep finished runs here, and do not repeat them."
+    )
     arguments = parser.parse_args()
-    with Bench(PEERS, processes=True) as swarm:
-        SCENARIOS[arguments.scenario](swarm, arguments)
+    SCENARIOS[arguments.scenario](Bench(arguments.keep))

@@ -219,7 +219,9 @@ class History:
     def status_to_post(self, *, is_sign_of_life: bool) -> Status | None:
         """Return our status if it has changed. A trainer that is at work also repeats it now and then."""
         status, now = self.status, self.known.now
-        quiet = max(STATUS_SECONDS, len(self.known.others.members) ** 2 / STATUSES_A_SECOND)
+        rules = self.known.rules
+        least = STATUS_SECONDS if rules.steps_at_own_pace else max(STATUS_SECONDS, rules.straggler_wait / 2)
+        quiet = max(least, len(self.known.others.members) ** 2 / STATUSES_A_SECOND)
         is_due = is_sign_of_life and now >= self._posted_at + quiet
         if self._posted and not is_due and status == replace(self._posted, period=status.period, steps=status.steps):
             return None
