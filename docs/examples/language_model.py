@@ -42,7 +42,7 @@ def held_out_loss() -> float:
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-strategy = averaging.DiLoCo(every=10, outer_lr=1.0, outer_momentum=0.3)  # a short run has no use for more momentum
+strategy = averaging.DiLoCo(every=10)
 if options.sparse_every:
     strategy = averaging.SparseLoCo(every=timedelta(seconds=options.sparse_every))
 batches = torch.Generator()

@@ -69,7 +69,7 @@ def loss_on(tokens: torch.Tensor) -> torch.Tensor:
 with averaging.attach(
     [muon, adamw],
     run="several-gpus",
-    strategy=averaging.DiLoCo(every=10, outer_lr=1.0, outer_momentum=0.5),
+    strategy=averaging.DiLoCo(every=10),
     model=model,
     scheduler=schedulers,
     process_group=dist.group.WORLD,  # None in a plain process

@@ -6,8 +6,11 @@ import statistics
 import torch
 from torch import nn
 
+from averaging.strategies import Outcome
+from averaging.strategies.outer_rules import Fixed, Following
+
 PEERS, PERIOD, STRIKE, SEEDS = 4, 20, 20, 3
-OUTER = {"DiLoCo": (0.7, 0.9), "LocalSGD": (1.0, 0.0)}  # rate and momentum
+OUTER = {"DiLoCo": Following(1), "LocalSGD": Fixed(1.0)}
 
 flat = nn.utils.parameters_to_vector
 
@@ -26,7 +29,7 @@ class Play:
             each *= 3
         self.models = [copy.deepcopy(first) for _ in range(PEERS)]
         self.optimizers = [torch.optim.AdamW(each.parameters(), 3e-3) for each in self.models]
-        self.rate, self.momentum = OUTER[strategy]
+        self.rule = copy.deepcopy(OUTER[strategy])
         self.anchor = flat(first.parameters()).detach()
         self.velocity = torch.zeros_like(self.anchor)
         self.held_out = torch.randn(4096, 32)
@@ -42,8 +45,10 @@ class Play:
 
     def round(self, changes: list[torch.Tensor], weights: list[float], outer_part: float = 1.0) -> None:
         mean = sum(each * weight for each, weight in zip(changes, weights, strict=True)) / sum(weights)
-        self.velocity = self.momentum * self.velocity + outer_part * mean
-        self.anchor = self.anchor - self.rate * (outer_part * mean + self.momentum * self.velocity)
+        peers = sum(weights) ** 2 / sum(each**2 for each in weights)
+        step = self.rule.step(Outcome({}, sum(weights), False, peers=peers), 0)
+        self.velocity = (step.momentum or 0.0) * self.velocity + outer_part * mean
+        self.anchor = self.anchor - step.rate * (outer_part * mean + step.lead * self.velocity)
         self.anchor -= (1 - outer_part) * mean
 
     def rounds(self, count: int, peers: range = range(PEERS)) -> "Play":
