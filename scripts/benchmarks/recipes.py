@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 from dataclasses import dataclass
 
@@ -9,14 +10,17 @@ import psutil
 import torch
 
 import averaging
-from averaging.testing import Peer
+from averaging.testing import Internet, LocalSwarm, Peer
 from scripts.benchmarks.tasks import Code, Task
+from tests.simulation.virtual_time import VirtualTime
 
 POINTS = 8
 HELD_OUT = 2048
 TUNING_SEED = 100
 SEEDS = (0, 1, 2)
 MOST_PEERS = 16
+
+_SEEDING = threading.Lock()  # peers in memory share one generator
 
 Curve = list[tuple[float, float]]  # bytes that one peer has sent, and the held-out loss
 
@@ -45,8 +49,9 @@ class Recipe:
 
 class Trainee:
     def __init__(self, recipe: Recipe) -> None:
-        torch.manual_seed(recipe.seed)
-        self.model = recipe.task()
+        with _SEEDING:
+            torch.manual_seed(recipe.seed)
+            self.model = recipe.task()
         named, options = dict(self.model.named_parameters()), {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
         hidden = [name for name, each in named.items() if recipe.has_muon and "layers" in name and each.ndim == 2]
         self.optimizers: list[torch.optim.Optimizer] = [
@@ -110,9 +115,16 @@ def train(peer: Peer, recipe: Recipe, run: str) -> Curve:
     return curve
 
 
-def train_pooled(recipe: Recipe) -> Curve:
-    """One process on the pooled batch equals `SyncGradients`, and is quicker. It sends nothing."""
+def train_in_one_process(recipe: Recipe) -> Curve:
+    """Rounds give the same bits on the network in memory, and the pooled batch equals `SyncGradients`."""
     torch.set_num_threads(1)
+    if recipe.strategy.is_synchronous:
+        return _train_pooled(recipe)
+    with VirtualTime(recipe.seed), LocalSwarm(max(recipe.peers), internet=Internet()) as swarm:
+        return [(0.0, loss) for _, loss in swarm.run(train, recipe, "training", timeout=None)[0]]
+
+
+def _train_pooled(recipe: Recipe) -> Curve:
     trainee = Trainee(recipe)
     curve: Curve = []
     for point in range(1, POINTS + 1):

@@ -12,7 +12,7 @@ import torch
 
 from averaging import DiLoCo, LocalSGD, SparseLoCo, SyncGradients
 from averaging.testing import LocalSwarm
-from scripts.benchmarks.recipes import POINTS, SEEDS, Curve, Recipe, train, train_pooled
+from scripts.benchmarks.recipes import POINTS, SEEDS, Curve, Recipe, train, train_in_one_process
 from scripts.benchmarks.tasks import Digits, Photos
 
 EVERY = 30
@@ -41,15 +41,16 @@ BY_BYTES = {
 class Bench:
     """It keeps each finished run in a file, so that an interrupted benchmark goes on and the plot can use them all."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, most_real: int) -> None:
+        self._most_real = most_real
         self._path = path
         self._curves: dict[str, Curve] = json.loads(path.read_text()) if path and path.exists() else {}
 
     def curves(self, recipes: list[Recipe]) -> list[Curve]:
         missing = [each for each in recipes if repr(each) not in self._curves]
-        if pooled := [each for each in missing if each.strategy.is_synchronous]:
+        if pooled := [each for each in missing if each.strategy.is_synchronous or max(each.peers) > self._most_real]:
             with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-                for recipe, curve in zip(pooled, pool.map(train_pooled, pooled), strict=True):
+                for recipe, curve in zip(pooled, pool.map(train_in_one_process, pooled), strict=True):
                     self._keep(repr(recipe), curve)
         self._on_real_peers({repr(each): each for each in missing if each not in pooled})
         return [self._curves[repr(each)] for each in recipes]
@@ -180,5 +181,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--keep", type=Path, metavar="FILE.json", help="Keep finished runs here, and do not repeat them."
     )
+    parser.add_argument(
+        "--processes", type=int, default=4, metavar="N", help="Runs of more peers go over a network in memory."
+    )
     arguments = parser.parse_args()
-    SCENARIOS[arguments.scenario](Bench(arguments.keep))
+    SCENARIOS[arguments.scenario](Bench(arguments.keep, arguments.processes))
