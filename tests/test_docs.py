@@ -89,7 +89,8 @@ def test_the_nano_gpt_script_needs_two_lines_and_keeps_a_late_joiner_on_the_sche
         is_late.wait()
         return run(timed, lambda step, optimizer: rates.update({step: optimizer.param_groups[0]["lr"]}))
 
-    assert run(alone)[0] == run(source)[0]
+    plain, attached = ([float(each) for each in re.findall(r"\d+\.\d+", run(script)[0])] for script in (alone, source))
+    assert attached == pytest.approx(plain, rel=1e-3)  # the norm for clipping is summed in another order
     with Helper(swarm.bootstrap, "nano", None):
         (printed, rate_at), (same, _) = together(lambda each: each(), [first, late])
     first_step, *later = rates  # in its first pass it may still catch up

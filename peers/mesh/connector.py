@@ -281,6 +281,9 @@ class Connector:
     async def _dial(self, peer: str) -> None:
         try:
             stream = await self._network.dial(peer, self.hints.addresses(peer), self._protocol)
+            if self.me < peer and (peer in self._accepting or peer in self._owner.links):  # its dial came first
+                self.hints.on_busy(peer, time.monotonic())
+                return await stream.close()
             self._answering.add(peer)
             own = self._credentials()
             await self._adopt(stream, own.profile, await handshake.dial(stream, own, self._network.direct), True)
@@ -345,9 +348,9 @@ class Connector:
         except (LinkError, TimeoutError) as error:
             self._note_rejection(peer, error)
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
-            if (
-                not (busy or isinstance(error, BusyError)) or isinstance(error, handshake.VersionError)
-            ) and not is_outsider:
+            if (not (busy or isinstance(error, BusyError)) or isinstance(error, handshake.VersionError)) and not (
+                is_outsider or peer in self._owner.links
+            ):
                 self.problems.note(peer, error)
         finally:
             self._handshakes[peer] -= 1
@@ -360,7 +363,8 @@ class Connector:
         # A link is never replaced: both ends must see the old one close before a new one opens.
         if peer in self._owner.links or peer in self._accepting:
             return Busy.LINKED
-        return Busy.DIALING if peer in self._dialing and self.me < peer else None
+        # A dial of ours that has not reached it may never do so, because of its router.
+        return Busy.DIALING if peer in self._answering and self.me < peer else None
 
     def _if_full(self, role: Role) -> Busy | None:
         if self._room_for(role) >= 0:  # the one who asks is counted already

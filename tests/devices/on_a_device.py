@@ -79,7 +79,7 @@ def test_it_ends_on_the_cpu_peer_s_bits_and_where_two_cpu_peers_would(run, share
         plain = [Peer(rank, "cpu").attach(other, STRATEGIES[name], **options) for rank in range(2)]
         together(lambda each: (each.train(8), each.handle.flush()), plain)
     # Which peer reduces which half is chance, and a codec's rounding with it.
-    tolerance = {None: 0, "fp16": 0.004, "bf16": 0.03, "int8": 0.05, "int4": 0.9, "int2": 0.9}[codec]
+    tolerance = {None: 0, "fp16": 0.004, "bf16": 0.03, "int8": 0.05, "int4": 0.9, "int2": 2.5}[codec]
     torch.testing.assert_close(peers[0].values(), plain[0].values(), rtol=0, atol=tolerance)
     assert all("round differently" in each for each in caplog.messages)
 

@@ -105,7 +105,8 @@ def test_the_organiser_s_own_trainer_takes_part_from_the_server_s_private_networ
     assert_one_model(team, reference)
 
 
-def test_a_dial_back_that_goes_unanswered_proves_nothing(public):
+@pytest.mark.parametrize("draw", range(4))  # of peer ids, which decide whose dial wins
+def test_a_dial_back_that_goes_unanswered_proves_nothing(public, draw):
     del public.swarm.bootstrap.host.network.handlers[reach.PROTOCOL]
     team = [Volunteer(public, rank, SyncGradients()) for rank in range(2)]
     together(lambda each: each.train([0]), team)

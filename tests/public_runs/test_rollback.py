@@ -42,7 +42,9 @@ def folder(public, tmp_path):
     return tmp_path / "backups"
 
 
-@pytest.mark.parametrize("strategy", [SyncGradients(), LocalSGD(2, max_delay=0), DiLoCo(2)], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "strategy", [SyncGradients(), LocalSGD(2, max_delay=0), DiLoCo(2, outer_lr=0.7)], ids=lambda each: each.name
+)
 def test_all_go_back_to_the_copy_with_its_steps_schedule_and_credit(public, folder, strategy, caplog):
     team = public.team(strategy, ["Ada", "Bob"], {"scheduler": decaying})
     kept = train_and_keep(team, range(8), folder, period=2)

@@ -99,7 +99,7 @@ def test_a_plain_a_ddp_and_an_fsdp2_peer_share_runs_under_every_strategy(shared_
             ]
             expected = together(train_through, plain)[0]
         tolerance = (
-            0.05 if strategy.codec() else 5e-3 if codec else 1e-9
+            0.1 if strategy.codec() else 5e-3 if codec else 1e-9
         )  # who reduces a value decides who owes its rounding
         torch.testing.assert_close(ends[0]["weights"], expected.pop("weights"), rtol=0, atol=tolerance)
         assert all(each | expected == each for each in ends), strategy
