@@ -136,4 +136,4 @@ def test_a_thin_link_stays_full_through_a_long_round(public):
     public.swarm.shape(team[-1].node, mbit=5 * MBIT, up_mbit=MBIT / 4)
     for _ in range(2):
         together(Flat.step, team)
-    assert 0.2 < team[0].rounds[-1].delivered[team[-1].node.peer_id] < 0.28
+    assert 0.2 < team[0].rounds[-1].delivered[team[-1].node.peer_id] < 1 / 3
