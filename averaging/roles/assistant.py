@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import time
 
 from averaging.codecs.base import Codec
 from averaging.codecs.sparse import codec_described_as
 from averaging.errors import AveragingError
-from averaging.limits import DEBTS_SHARE_OF_MEMORY, MAX_REASON
+from averaging.limits import MAX_DEBTS_IN_MEMORY, MAX_REASON
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
@@ -23,6 +22,7 @@ from averaging.rounds.driver import Driver
 from averaging.rounds.records import record_of
 from averaging.rounds.specs import slots_from
 from averaging.services import Service
+from averaging.tensors import on_disk
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import Slot, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
@@ -132,12 +132,12 @@ class Assistant(Service):
 
 def _compression_for(codec: Codec, slots: list[Slot]) -> Compression:
     # A round's new debts wait beside the old ones until it commits.
-    needed = 2 * sum(slot.nbytes for slot in slots if not slot.is_spare) / DEBTS_SHARE_OF_MEMORY
-    has_room = needed <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if not has_room:
-        logger.warning(
-            "This assistant cannot keep what %s rounds away for the next round. That needs a machine with %.1f GB.",
-            codec.name,
-            needed / 1e9,
+    needed = 2 * sum(slot.nbytes for slot in slots if not slot.is_spare)
+    if needed <= MAX_DEBTS_IN_MEMORY:
+        return Compression(codec)
+    if needed > on_disk.free_bytes():
+        raise ValueError(
+            f"it needs {needed / 1e9:.1f} GB free in its cache folder, for what {codec.name} rounds away. "
+            "Make room there, or set XDG_CACHE_HOME"
         )
-    return Compression(codec, has_room_for_debts=has_room)
+    return Compression(codec, has_debts_on_disk=True)

@@ -228,8 +228,8 @@ class Attempt:
     def _prepare(self, audited: Collection[int]) -> Workshop:
         snapshot, settings = self._work.snapshot, self._settings
         layout = Layout(snapshot.slots, self._terms())
-        positions = [seat.offer.claim.position for seat in self.plan.seats if seat.offer.claim]
-        if settings.compression and positions and not snapshot.has_values:
+        if settings.compression and self.plan.has_history and not snapshot.has_values:
+            positions = [seat.offer.claim.position for seat in self.plan.seats if seat.offer.claim]
             settings.compression.assist_at(best_of(positions), layout)
         division = Division(
             self.plan,

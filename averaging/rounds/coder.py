@@ -55,6 +55,7 @@ class Coder:
         self._prepared: dict[int, memoryview] = {}  # contributions that have left the device
         self._encoded: set[int] = set()  # or stored, so that coding them unasked would reset their residuals
         self._debts: dict[int, torch.Tensor] = {}
+        self._new_debts: torch.Tensor | None = None  # which holds those, on an auxiliary peer
         self._travelled: dict[int, torch.Tensor] = {}  # the coded means, for the device
         self._sent: dict[int, torch.Tensor] = {}  # our sparse contributions, of which a mean may drop some
         self._delivered: Buffer | None = None
@@ -269,13 +270,15 @@ class Coder:
     def _auxiliary_mean(self, index: int, codec: Codec, total: torch.Tensor) -> memoryview:
         """A peer that sends no values of its own can repay what it rounds away only in later means."""
         chunk = self.layout.chunks[index]
-        if not (chunk.has_feedback and self._compression and self._compression.has_room_for_debts):
+        if not (chunk.has_feedback and self._compression):
             return encoded(codec, total.nan_to_num_()).numpy().data
         owed = self._gather(self._compression.debts, chunk)
         mean, debts = mean_with_feedback(
             codec, total, owed, is_taken_back=chunk.is_taken_back, is_audited=self._is_audited
         )
-        self._debts[index] = debts.to(chunk.dtype).nan_to_num_()
+        if self._new_debts is None:
+            self._new_debts = self._compression.room_for_debts(self.layout.nbytes, torch.uint8)
+        self._debts[index] = self._new_debts[chunk.start : chunk.stop].view(chunk.dtype).copy_(debts).nan_to_num_()
         return mean.numpy().data
 
     def _residual_of(self, chunk: Chunk) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What compression carries from one accepted round to the next."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ from torch.utils.dlpack import from_dlpack
 from averaging.codecs.base import Codec
 from averaging.protocol.run.positions import Position
 from averaging.rounds.layout import Chunk, Layout
-from averaging.tensors.buffers import Buffer, BufferPool
+from averaging.tensors import on_disk
+from averaging.tensors.buffers import LEAST_MAPPED_BYTES, Buffer, BufferPool
 from averaging.tensors.devices import HOST, moved
 from averaging.tensors.slots import FLOATS, Slot, pack_flags
 from averaging.tensors.snapshot import is_finite
@@ -18,9 +20,9 @@ from averaging.tensors.snapshot import is_finite
 class Compression:
     """A codec, its residuals, and the last common average, from which the changes of parameters are measured."""
 
-    def __init__(self, codec: Codec, *, has_room_for_debts: bool = True) -> None:
+    def __init__(self, codec: Codec, *, has_debts_on_disk: bool = False) -> None:
         self.codec = codec
-        self.has_room_for_debts = has_room_for_debts
+        self._has_debts_on_disk = has_debts_on_disk
         self.residuals: dict[str, torch.Tensor] = {}  # by tensor, as of the last round that was accepted
         self.round = b""  # peers that name the same one hold the same references
         self.references: dict[str, torch.Tensor] = {}
@@ -69,13 +71,18 @@ class Compression:
         if layout.rebases or not (last and position.descends_from(last) and position.generation == last.generation):
             self.debts = {}
 
+    @torch.inference_mode(False)
+    def room_for_debts(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._has_debts_on_disk and count * dtype.itemsize >= LEAST_MAPPED_BYTES:
+            return on_disk.zeros(count, dtype)
+        return torch.zeros(count, dtype=dtype, device="cpu")
+
     def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:
         width = chunk.dtype.itemsize
         counts = [(stop - start) // width for _, start, stop in chunk.pieces]
         for (index, start, stop), part in zip(chunk.pieces, debts.split(counts), strict=True):
             if fitting(self.debts, slot := slots[index]) is None:
-                with torch.inference_mode(False):
-                    self.debts[slot.name] = torch.zeros(slot.shape, dtype=slot.dtype, device="cpu")
+                self.debts[slot.name] = self.room_for_debts(math.prod(slot.shape), slot.dtype).view(slot.shape)
             self.debts[slot.name].view(-1)[start // width : stop // width] = part
 
     def bring_to(self, device: torch.device) -> None:

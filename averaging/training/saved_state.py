@@ -64,9 +64,9 @@ def check_sendable(worker: Worker) -> None:
     trees.pack([worker.replica.export().entries(), worker.replica.schedule.entries()], [])
 
 
-def validate(worker: Worker, state: State) -> None:
+def _validate(worker: Worker, state: State) -> None:
     """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
-    theirs, own = migrations.with_its_outer_step(state, worker.settings).settings, _settings_of(worker.settings)
+    theirs, own = state.settings, _settings_of(worker.settings)
     if theirs.name == own.name:  # a setting that is newer than the state had its default then
         theirs = msgspec.structs.replace(theirs, values=_defaults(worker.settings) | theirs.values)
     with as_value_error():
@@ -85,7 +85,7 @@ def fitted(worker: Worker, state: State, unsent: Unsent | None = None) -> State:
         if unsent and unsent.compression and rename:
             unsent.compression = unsent.compression.restored(rename(unsent.compression.state_dict()))
         state = worker.script.adapted(state, is_return=_is_return(state, unsent))
-    validate(worker, state)
+    _validate(worker, state)
     return state
 
 

@@ -18,6 +18,7 @@ from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Progress, progress_entries, progress_in
 from averaging.tensors import trees
+from averaging.transfer.state import as_value_error
 from peers import files
 from peers.text import printable
 
@@ -40,16 +41,16 @@ class Weights:
             metadata = _metadata_of(path)
             if metadata["peermean_version"] not in ("1", FORMAT_VERSION):
                 raise ValueError(f"it has format version {printable(metadata['peermean_version'])}. Upgrade peermean")
-            step = int(metadata["step"])
-            place = progress_in(json.loads(metadata["place"])) if "place" in metadata else Progress(unplaced(step))
-            schedule = _schedule_in(metadata)
-            return cls(metadata["run"], step, place.position, schedule=schedule, order=place.order)
-        except (OSError, zlib.error, safetensors.SafetensorError) as error:
+            run, step = metadata["run"], int(metadata["step"])
+        except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"it cannot be read ({printable(error)})") from error
         except KeyError:
             raise ValueError(
                 "`peermean checkpoint` did not write it. Load it into the model yourself, and pass trained_steps="
             ) from None
+        with as_value_error():
+            place = progress_in(json.loads(metadata["place"])) if "place" in metadata else Progress(unplaced(step))
+            return cls(run, step, place.position, schedule=_schedule_in(metadata), order=place.order)
 
     @classmethod
     def load(cls, path: Path) -> "Weights":

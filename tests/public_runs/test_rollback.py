@@ -19,6 +19,7 @@ from averaging.watching.timeline import Timeline
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import decaying, finish
 from tests.helpers import all_same, copies, copies_in, eventually, history_of, rot, saved_step, together
+from tests.public_runs.conftest import PublicRun
 from tests.public_runs.month import Month
 
 pytestmark = pytest.mark.simulated
@@ -59,6 +60,18 @@ def test_all_go_back_to_the_copy_with_its_steps_schedule_and_credit(public, fold
     assert history_of(team[0].handle).known.progress.credit == {"Ada": 16, "Bob": 16}
     assert files < set(folder.glob("*.state"))
     assert "rolled it back to step 4" in public.command("status").stdout
+
+
+def test_the_default_outer_step_goes_on_as_if_the_undone_rounds_had_never_been(public, folder, tmp_path):
+    team = public.team(DiLoCo(2), ["Ada", "Bob"])
+    train_and_keep(team, range(8), folder, period=2)
+    public.command("control", "--rollback", 4)
+    eventually(lambda: all(history_of(each.handle).catch_up.donors() for each in team))
+    finish(team, [])
+    (tmp_path / "other").mkdir()
+    with PublicRun(public.swarm, tmp_path / "other") as other:
+        finish(reference := other.team(DiLoCo(2), ["Ada", "Bob"]), range(4))
+    assert all_same(each.weights for each in team + reference)
 
 
 def test_it_reaches_a_peer_that_was_away_and_a_file_that_comes_back(public, folder):

@@ -1,6 +1,6 @@
 """What an assistant rounds away comes back in later rounds."""
 
-import os
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -8,6 +8,7 @@ import torch
 
 from averaging import SparseLoCo, SyncGradients
 from averaging.roles.helper import Helper
+from averaging.tensors import on_disk
 from tests.averaging.cli.tools import invoke
 from tests.helpers import all_same, copies_in, driver_of, eventually, random, together
 from tests.public_runs.flat import Flat, plain_diloco
@@ -86,12 +87,25 @@ def test_a_rollback_cancels_the_debts_of_the_spike(public, tmp_path):
     assert team[0].weight.abs().max() < 10
 
 
-def test_an_assistant_with_too_little_memory_says_so_and_goes_on(public, monkeypatch, caplog):
-    monkeypatch.setattr(os, "sysconf", lambda name, real=os.sysconf: 1 if name == "SC_PHYS_PAGES" else real(name))
+@pytest.fixture
+def large_debts(monkeypatch):
+    monkeypatch.setattr("averaging.roles.assistant.MAX_DEBTS_IN_MEMORY", 0)
+    monkeypatch.setattr("averaging.rounds.compression.LEAST_MAPPED_BYTES", 1)
+
+
+def test_large_debts_lie_on_disk_and_leave_no_file(public, large_debts):
     team = team_of(public, "changes")
-    mean = move(team, 0)
-    assert (team[0].weight - mean).norm() < 0.55 * mean.norm() and not debts_of(public.server).any()
-    assert "cannot keep what int2 rounds away" in caplog.text
+    assert_nothing_is_lost(team, [public.server], sum(move(team, seed) for seed in range(3)))
+    debts = public.server.roster.listener.services[0].settings.compression.debts.values()
+    assert [Path(each.untyped_storage().filename).parent for each in debts] == [on_disk.folder()]
+    assert not list(on_disk.folder().iterdir())
+
+
+def test_an_assistant_with_no_room_for_its_debts_declines_and_says_why(public, large_debts, monkeypatch, caplog):
+    monkeypatch.setattr(on_disk, "free_bytes", lambda: 1000)
+    together(Flat.step, team := team_of(public, "changes", timeout=5))
+    assert "GB free in its cache folder, for what int2 rounds away" in caplog.text
+    assert not team[0].rounds
 
 
 def test_a_flush_applies_what_was_rounded_away_and_the_keeper_holds_the_result(public, tmp_path):

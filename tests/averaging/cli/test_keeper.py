@@ -1,5 +1,4 @@
 import errno
-import itertools
 import json
 import os
 import signal
@@ -370,8 +369,13 @@ def test_no_flipped_bit_changes_what_a_checkpoint_file_loads_as(tmp_path):
     weights = backup.Weights("run", 3, Position(3.0, 3, b"id", b"origin", 3), {"w": torch.arange(4.0)})
     weights.save(path := tmp_path / "model.safetensors")
     whole = path.read_bytes()
-    for place in range(len(whole)):
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+    end = 8 + int.from_bytes(whole[:8], "little")  # of the header, whose entries come in another order each time
+    header = json.dumps(json.loads(whole[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    path.write_bytes(whole := whole[:8] + header.ljust(end - 8) + whole[end:])
+    assert backup.Weights.load(path).step == 3
+    digit = whole.index(b'"schedule":"') + len('"schedule":"')  # with which the schedule becomes a number
+    for place, bit in [(digit, 3), *((place, place % 8) for place in range(len(whole)))]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
         with pytest.raises(ValueError):
             backup.Weights.load(path)
 

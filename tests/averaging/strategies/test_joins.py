@@ -115,7 +115,7 @@ def test_the_run_goes_on_during_a_slow_download_and_the_joiner_replays_its_way_t
     assert traffic["bytes"] < 2.5e6, "the base came once"
 
 
-@pytest.mark.parametrize("compression", [None, "int2"])
+@pytest.mark.parametrize("compression", [None, "int4", "int2"])
 @pytest.mark.parametrize("strategy", [SyncGradients(max_grad_norm=0.1), DiLoCo(2), LocalSGD(2, max_delay=0)], ids=repr)
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_replay_ends_on_the_bits_of_those_who_were_there(run, strategy, compression, size, traffic, monkeypatch):
