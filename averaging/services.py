@@ -36,6 +36,8 @@ class Service:
 
     def on_rerouted(self, peer: str) -> None: ...
 
+    def on_pair_down(self, peer: str, is_gone: bool) -> None: ...
+
     def on_link_up(self, link: Link) -> None: ...
 
     def on_link_down(self, link: Link, reason: str) -> None: ...
@@ -66,6 +68,7 @@ class Switchboard:
         self.on_peer_down = self._to_all("on_peer_down")
         self.on_peer_gone = self._to_all("on_peer_gone")
         self.on_rerouted = self._to_all("on_rerouted")
+        self.on_pair_down = self._to_all("on_pair_down")
         self.on_link_up = self._to_all("on_link_up")
         self.on_link_down = self._to_all("on_link_down")
         self.on_decree = self._to_all("on_decree")

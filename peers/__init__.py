@@ -3,14 +3,11 @@
 from typing import TYPE_CHECKING
 
 from peers.errors import NodeError
-from peers.transport.guest import disable_grpc_fork_handlers
 
 if TYPE_CHECKING:
     from peers.node import Node
 
 __all__ = ["Node", "NodeError"]
-
-disable_grpc_fork_handlers()
 
 
 def __getattr__(name: str) -> object:

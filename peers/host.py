@@ -173,7 +173,7 @@ class Host:
                 await self.records.publish(self._identity_key, msgspec.msgpack.encode(holder))
 
     async def _refuse_duplicate_identity(self) -> None:
-        """libp2p cannot dial its own id, so we knock on the gRPC port of the identity's last holder."""
+        """libp2p cannot dial its own id, so we knock on the port for tensors of the identity's last holder."""
         try:
             record = (await self.records.fetch(self._identity_key))[str(self.network.peer_id)]
             holder = msgspec.msgpack.decode(record.value, type=_Holder)

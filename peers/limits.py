@@ -14,7 +14,18 @@ SPARE_LINKS = 32  # that members cannot take, so that assistants, keepers and ob
 SPARE_DESCRIPTORS = 256  # that links cannot take: for handshakes, files and the dashboard
 MAX_HANDSHAKES = 64  # at once, each way. More who dial wait their turn, up to MAX_LINKS.
 MAX_HANDSHAKES_WITH_ONE_PEER = 2  # each way: a new one may overlap one that is failing
-MAX_CONNECTIONS = 16_384  # of the daemon, and of gRPC: the links of several runs
+MAX_CONNECTIONS = 16_384  # of the daemon: the links of several runs
+MAX_STRANGERS = 256  # connections to the port for tensors that have yet to show a token. The oldest gives way.
+MAX_STRIPES = 32  # TCP connections of one link: enough for 50 Mbit/s at 0.5% loss and 100 ms
+MAX_UNREAD = 16 << 20  # bytes that one link may send ahead of what has been read: twice the largest window
+
+# Pairs, which are links between two members through a broker
+MAX_PAIRS = 1024  # of one member, each a descriptor if it is direct
+FIRST_HOMES = 8  # that are all paired at once. In a larger run, pairs are made as rounds and joins need them.
+MAX_BROKERED = 64  # punches at once, each two descriptors of the broker
+MOST_PUNCHES = 128  # of one member at once, each at up to three addresses
+PUNCHES_A_SECOND = 8.0  # once those are used up
+MAX_PUNCH_DIALS = 4  # of one address in one punch
 
 # Invitations
 MAX_PERSON_NAME = 64  # characters

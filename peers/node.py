@@ -21,11 +21,11 @@ class Node:
     :param host_maddrs: where to listen. The default is loopback, or every interface if an initial peer is remote.
     :param announce_maddrs: the addresses to tell others, where they differ from those listened on.
     :param identity_path: a file that keeps the peer id across restarts. It is created if it is missing.
-    :param client_mode: only dial out. The default asks a peer to dial back, and only dials out if that fails.
+    :param client_mode: only dial out, and punch no holes. The default asks a peer to dial back.
     :param nat_port_map: ask the local router to forward a port.
     :param auto_nat: let libp2p probe whether this machine can be reached.
-    :param direct: carry tensors over gRPC where it connects. With False they always take the slower libp2p route.
-    :param grpc_port: the TCP port for gRPC. The default is any free one.
+    :param direct: carry tensors over TLS sockets where they connect. With False they take the slower libp2p route.
+    :param grpc_port: the TCP port for those sockets. The default is any free one.
     :param listed: let the DHT hand out this node's id and addresses, so that it stores a share of the entries.
     :param start: start now. Otherwise call `run_in_background`.
     :param network: for tests, a machine of `averaging.testing.Internet` to use in place of the real network.

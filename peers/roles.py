@@ -4,7 +4,7 @@ import enum
 
 import msgspec
 
-PROTOCOL_VERSION = 3  # covers everything that travels on a link
+PROTOCOL_VERSION = 4  # covers everything that travels on a link
 
 
 class Role(enum.Enum):
@@ -24,3 +24,4 @@ class Profile(msgspec.Struct, frozen=True, array_like=True):
     role: Role = Role.MEMBER
     listens: bool = True
     keeps: bool = False  # an assistant may be a keeper too
+    punches: bool = False  # other members may learn its address

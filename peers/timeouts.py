@@ -36,6 +36,7 @@ VERSION_MEMORY_SECONDS = 120.0  # a peer of another version is remembered across
 REJECTION_SECONDS = 2 * MAX_REDIAL_SECONDS  # a peer that turned us away counts against us until after the next try
 
 # A link
+KEEPALIVE_SECONDS = 20  # on an idle socket, well before the hastiest router forgets it
 BURST_SECONDS = 0.02  # of a cap's traffic that may be made up for at once, because timers are late
 SMALL_PACKET_DEBT_SECONDS = 0.5  # that acknowledgements may run ahead of a cap, so that data does not hold them up
 STRANGERS_DEBT_SECONDS = 10.0  # that the DHT's callers may run ahead of their share of a cap
@@ -49,3 +50,19 @@ DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier l
 QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
 IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 PACKET_SECONDS = 0.008  # the least that a paced packet lasts, because each costs processor time whatever its size
+
+# A link's paths
+ECHO_SECONDS = 1.0  # until a path confirms what it has got, if nothing else goes back on it
+PATH_SILENCE_SECONDS = 5.0  # before another path takes over, which is before the link would time out
+FLOW_SECONDS = 0.05  # between two looks at TCP's state, while a link has much to send
+LEAST_EPOCH_SECONDS = 0.4  # over which those looks are judged
+LEAST_QUEUE_SECONDS = 0.003  # less delay than this is noise
+SPARE_STRIPE_SECONDS = 20.0  # of sending with no lack of stripes, before a link tries one fewer
+FIRST_STRIPING_PAUSE_SECONDS = 15.0  # after more stripes have brought nothing
+MAX_STRIPING_PAUSE_SECONDS = 1800.0  # the pause doubles up to this
+
+# Punching
+PUNCH_SECONDS = 4.0  # for two of TCP's retries, and TLS
+IPV6_LEAD_SECONDS = 0.3  # before IPv4 is dialed too
+FIRST_REPUNCH_SECONDS = 15.0  # after a punch that failed
+MAX_REPUNCH_SECONDS = 3600.0  # the pause doubles up to this, because a strict router stays strict

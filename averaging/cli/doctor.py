@@ -19,7 +19,7 @@ STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red", "skip": "dim"}
 @click.option(
     "--port", type=PORT, metavar="PORT", default=0, help="The libp2p port that you have opened for a trainer."
 )
-@click.option("--grpc-port", type=PORT, metavar="PORT", default=0, help="The gRPC port that you have opened.")
+@click.option("--grpc-port", type=PORT, metavar="PORT", default=0, help="The port for tensors that you have opened.")
 def doctor(join: tuple[str, ...], run: str | None, key_file: Path | None, port: int, grpc_port: int) -> None:
     """Check the daemon, bootstrap, reachability, direct link, round trip, clock, version and key.
 

@@ -14,6 +14,7 @@ from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.messages import AveragingMode, Decline, MatchMessage, Offer
+from averaging.roles.homes import Homes
 from averaging.roles.notary import Notary
 from averaging.rounds.aggregators import aggregator_named
 from averaging.rounds.attempt import RoundSettings, Work
@@ -38,10 +39,11 @@ class Assistant(Service):
 
     hears = RoundSpec | MatchMessage
 
-    def __init__(self, driver: Driver, notary: Notary) -> None:
+    def __init__(self, driver: Driver, notary: Notary, homes: Homes) -> None:
         super().__init__(driver.roster)
         self._driver = driver
         self._notary = notary
+        self._homes = homes
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
         self._prepared = b""  # the digest of the tensors that `_compression` is for
@@ -102,7 +104,9 @@ class Assistant(Service):
         compression = self._compression
         self._driver.settings = RoundSettings(ANY_SIZE, compression, aggregator_named(spec.aggregator), spec.audits)
         offer = Offer(AveragingMode.AUX, 0.0, active=pack_flags([False] * len(slots)), is_assistant=True)
-        return Begin(offer, ANY_SIZE, spec.schema, digest), Snapshot(slots, BufferPool(), has_values=False)
+        return Begin(offer, ANY_SIZE, spec.schema, digest, divide=self._homes.divide), Snapshot(
+            slots, BufferPool(), has_values=False
+        )
 
     async def _take_part(self, request: Begin, snapshot: Snapshot) -> None:
         """Hold one round, unless the members turn to other tensors first."""
@@ -121,6 +125,7 @@ class Assistant(Service):
             await asyncio.wait([step])
             if not step.cancelled():
                 attempt, result = step.result()
+                self._homes.on_round(attempt.plan, attempt.layout.wire_bytes)
                 self._notary.on_committed(record_of(attempt.plan, result), len(self.roster.peers(Role.MEMBER)))
 
     async def _wait_for_news(self) -> None:

@@ -13,6 +13,7 @@ from averaging import arguments
 from averaging.limits import KEPT_COPIES
 from averaging.roles.assistant import Assistant
 from averaging.roles.gossip import Gossip
+from averaging.roles.homes import Homes
 from averaging.roles.keeper import Keeper
 from averaging.roles.notary import Notary
 from averaging.roles.orders import Orders
@@ -82,7 +83,7 @@ class Helper:
         jobs: list[Callable[[], Coroutine[None, None, None]]] = []
         if self._terms.profile.role is Role.ASSISTANT:
             driver = Driver(roster, RoundSettings(), telemetry, votes.VoteKeeping(path=self._vote_file))
-            services += [driver, assistant := Assistant(driver, notary)]
+            services += [driver, homes := Homes(driver), assistant := Assistant(driver, notary, homes)]
             jobs.append(assistant.serve)
         if keeper:
             gossip, downloader = Gossip(roster, keeper.on_news), Downloader(roster)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from averaging.background import compute
-from averaging.limits import MAX_ASSISTED_BYTES
+from averaging.limits import MAX_ASSISTED_BYTES, MAX_EARLY_BYTES
 from averaging.protocol.round import events
 from averaging.protocol.round.audit import audited_reducers
 from averaging.protocol.round.bans import Blame
 from averaging.protocol.round.division import AttemptError, Division
 from averaging.protocol.round.manifest import Tally
 from averaging.protocol.round.rates import lead_seconds, limiting_rate
-from averaging.protocol.round.roll import Roll
+from averaging.protocol.round.roll import Roll, in_bits
 from averaging.protocol.round.topology import ANY_SIZE, Topology
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.wire.audit_messages import AuditMessage, Held
@@ -25,8 +25,9 @@ from averaging.rounds.arrears import Arrears
 from averaging.rounds.audit.auditor import Auditor
 from averaging.rounds.audit.transcript import Transcript
 from averaging.rounds.coder import Coder
-from averaging.rounds.collective import Collective, Links, Mail, Workshop
+from averaging.rounds.collective import Chunked, Collective, Links, Mail, Workshop
 from averaging.rounds.compression import Compression
+from averaging.rounds.early import BYTES_PER_ENTRY
 from averaging.rounds.layout import Layout, Terms
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
@@ -89,6 +90,8 @@ class Attempt:
         self._auditor: Auditor | None = None
         self._is_being_audited = False
         self._early: list[Mail] = []  # until the collective exists
+        self._ahead: list[Chunked] = []  # of the roll that this peer knows
+        self._ahead_bytes = 0
         self._held: dict[str, Held] = {}  # each member's latest, which is all of an audit that can come before ours
         self._is_reopened = asyncio.Event()
 
@@ -96,7 +99,7 @@ class Attempt:
         if (seat_id := self.plan.seat_ids.get(peer)) is None:
             return
         if isinstance(message, Contribution | Mean):
-            return self._post((seat_id, message, payload))
+            return self._post_in_turn((seat_id, message, payload))
         if isinstance(message, Held):
             self._held[peer] = message
         if self._auditor and peer in self._held and self._held[peer].dropped == self._auditor.dropped:
@@ -109,6 +112,9 @@ class Attempt:
             if self._auditor:
                 self._auditor.stop()
         self._post(roll)
+        ahead, self._ahead, self._ahead_bytes = self._ahead, [], 0
+        for mail in ahead:
+            self._post_in_turn(mail)
         asyncio.get_running_loop().call_soon(self._drop_those_who_cannot_be_audited)
 
     async def run(self, is_trusted: Callable[[str], bool], round_trip: float) -> None:
@@ -167,6 +173,20 @@ class Attempt:
             self.on_message(peer, held, memoryview(b""))
         return await self._auditor.run(stall_seconds, report)
 
+    def _post_in_turn(self, mail: Chunked) -> None:
+        """A chunk waits until a voter has said what its sender already knows."""
+        seat_id, message, _ = mail
+        is_behind_a_voter = self.plan.peers[seat_id] in self.plan.voters or not self.plan.home_reducers
+        if is_behind_a_voter or in_bits(message.dropped) <= self._roll.dropped:
+            return self._post(mail)
+        self._ahead.append(mail)
+        self._ahead_bytes += len(mail[2]) + BYTES_PER_ENTRY
+        if self._ahead_bytes > MAX_EARLY_BYTES:
+            self._ahead = []
+            self._tell(
+                events.ReduceFailed(self.plan.round_id, f"an amendment reached {self._me} too long after the data")
+            )
+
     def _post(self, mail: Mail) -> None:
         if self._collective:
             self._collective.on_mail(mail)
@@ -178,6 +198,10 @@ class Attempt:
             self._tell(events.Lacking(self.plan.round_id, absent))
 
     # Once it has committed
+
+    @property
+    def layout(self) -> Layout:
+        return self._workshop.coder.layout
 
     def tally(self) -> Tally:
         assert self._collective is not None

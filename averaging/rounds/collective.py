@@ -26,7 +26,8 @@ BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
 BUSY_BYTES = 32 << 10  # that wait to leave on a link which has enough to do
 
 Parts = Sequence[memoryview]
-Mail = tuple[int, Contribution | Mean, memoryview] | Roll
+Chunked = tuple[int, Contribution | Mean, memoryview]  # with its sender's seat
+Mail = Chunked | Roll
 
 
 class Links(Protocol):
@@ -157,7 +158,8 @@ class Collective:
             if reducer == self._seat_id:
                 self._reducer.on_contribution(reducer, index, values, time.monotonic())
             else:
-                self._links.send(self._plan.peers[reducer], Contribution(self._plan.round_id, index), values)
+                message = Contribution(self._plan.round_id, index, as_bits(self.roll.dropped))
+                self._links.send(self._plan.peers[reducer], message, values)
         return True
 
     def _sort_mail(self) -> dict[int, tuple[Listing, memoryview]]:
@@ -203,7 +205,9 @@ class Collective:
         for index, (listing, mean) in (await compute(work, nbytes)).items():
             self.sender.on_mean(index, listing)
             self._hurry(listing.missing)
-            message = Mean(self._plan.round_id, index, listing.clipped, as_bits(listing.missing))
+            message = Mean(
+                self._plan.round_id, index, listing.clipped, as_bits(listing.missing), as_bits(self.roll.dropped)
+            )
             for seat_id, seat in enumerate(self._plan.seats):
                 if seat_id != self._seat_id and seat_id not in self.roll.out:
                     self._links.send(seat.peer, message, () if seat.offer.mode is AveragingMode.AUX else [mean])

@@ -20,9 +20,11 @@ from averaging.protocol.wire.messages import (
     AskVote,
     AveragingMode,
     CommitMessage,
+    Contribution,
     Hubs,
     Join,
     MatchMessage,
+    Mean,
     Offer,
     PackedPlan,
     Plan,
@@ -66,7 +68,7 @@ class _Step:
 
 
 class Driver(Service):
-    """One step runs at a time. Rounds go only over links, so it ignores relayed peers."""
+    """One step runs at a time. Rounds go over links, and their chunks over pairs too."""
 
     hears = Heard
 
@@ -148,6 +150,12 @@ class Driver(Service):
             self._telemetry.note_departure(link.peer, reason)
             self.handle(events.PeerDown(link.peer, reason))
 
+    def on_pair_down(self, peer: str, is_gone: bool) -> None:
+        if peer not in self.linked:
+            self._early.forget(peer)
+        if peer in self._post.unpaired():
+            self.handle(events.PairDown(peer, is_gone))
+
     def on_peer_gone(self, peer: str, is_certain: bool) -> None:
         self.handle(events.PeerGone(peer, is_certain))
 
@@ -171,6 +179,7 @@ class Driver(Service):
             measured_rate=min(filter(None, [self._meter.trusted_rate, max_rate]), default=None),
             max_rate=max_rate,
             is_thin=self._is_thin and offer.allows_gaps,
+            uplink=self._meter.uplink.rate,
             measured_lag=self._meter.lag,
             last_round=last_round,
             references=references,
@@ -179,7 +188,10 @@ class Driver(Service):
 
     def on_message(self, peer: str, message: Heard, data: memoryview) -> None:
         step = self._step
-        if peer not in self.linked or (isinstance(message, AskVote) and not self._votes.may_lend(message.position)):
+        is_paired = isinstance(message, Contribution | Mean) and self.roster.pairs.link_to(peer)
+        if not (peer in self.linked or is_paired) or (
+            isinstance(message, AskVote) and not self._votes.may_lend(message.position)
+        ):
             return
         if isinstance(message, Join):
             self._post.on_join(peer, message.offer.last_group)
@@ -251,6 +263,7 @@ class Driver(Service):
         logger.debug("Round %s starts with %d members", plan.round_id.hex(), len(plan.seats))
         attempt = step.attempt = Attempt(self.roster.me, plan, step.work, self.settings, self._post, self.handle)
         step.attempt_began = time.monotonic()
+        self._post.begin_attempt(plan)
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():
@@ -262,10 +275,14 @@ class Driver(Service):
         if lost_chunks:
             reason = f"the plan reached {roster.me} too long after the data"
             return self.handle(events.ReduceFailed(plan.round_id, reason))
-        trusted = {peer for peer in plan.voters if not self.settings.audits or roster.is_organisers(peer)}
+        if unpaired := self._post.unpaired():
+            self.handle(events.PairDown(unpaired[0], is_gone=False))
+        trusted = {peer for peer in plan.peers if not self.settings.audits or roster.is_organisers(peer)}
         try:
             await self._votes.store(self.participant.voter.cast)
-            await attempt.run(trusted.__contains__, roster.round_trip(plan.contacts(roster.me)))
+            await attempt.run(
+                trusted.__contains__, roster.round_trip([*plan.contacts(roster.me), *plan.partners(roster.me)])
+            )
         except Exception as error:  # such as running out of memory, which a retry would not mend
             if not step.outcome.done():
                 failure = AveragingError(

@@ -155,6 +155,7 @@ class Layout:
         self.rebases = any(slots[index].is_spare for index in self.offsets)  # after a script has rewritten weights
         if self.nbytes > terms.most_bytes:
             raise ValueError(f"the round's tensors take {self.nbytes} bytes, and the limit is {terms.most_bytes}")
+        self.wire_bytes = wire_bytes
         self._shard_ends = _shard_ends(self.nbytes, terms.shares)
         wanted = min(self.nbytes / CHUNKS_PER_SHARD, MAX_CHUNK * MAX_GROUP) / len(terms.shares)
         self.least_seconds = wire_bytes / max(1.0, terms.slowest_rate) if terms.slowest_rate else 0.0  # 0 if unknown

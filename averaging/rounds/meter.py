@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from averaging.protocol.round.rates import Sample, expected_rates, link_rate, slack
-from averaging.protocol.wire.messages import Plan
+from averaging.protocol.round.rates import Sample, Uplink, expected_rates, link_rate, slack
+from averaging.protocol.wire.messages import Plan, Seat
 from peers.mesh.roster import Roster
 
 FIRST_INTERVAL = 0.01
@@ -18,13 +18,16 @@ class Meter:
         self.rate: float | None = None  # of the latest round that could tell
         self.trusted_rate: float | None = None
         self.lag = self._total_lag = 0.0
+        self.uplink = Uplink()
         self._roster = roster
+        self._seat: Seat | None = None
         self._samples: list[Sample] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self, plan: Plan) -> None:
         self.stop()
         self._roster.expect(expected_rates(plan, self._roster.me), slack(plan))
+        self._seat = plan.seats[plan.seat_ids[self._roster.me]]
         self._samples = []
         self._total_lag = 0.0
         self._sample()
@@ -34,7 +37,10 @@ class Meter:
             self._timer.cancel()
             self._timer = None
             self._roster.expect({}, 0.0)
-            if learn and (rate := link_rate([*self._samples, (time.monotonic(), *self._roster.traffic())])):
+            samples = [*self._samples, (time.monotonic(), *self._roster.traffic())]
+            if learn and self._seat:
+                self.uplink.on_round(samples, self._seat)
+            if learn and (rate := link_rate(samples)):
                 # A link that has recovered shows only what its small shard asks of it, so we measure afresh.
                 has_leapt = self.trusted_rate is not None and rate > LEAP * self.trusted_rate
                 self.rate = rate

@@ -9,6 +9,7 @@ from averaging.protocol.wire.messages import Contribution, Mean, Message, Packed
 from peers.errors import LinkError
 from peers.mesh.roster import Roster
 from peers.text import printable
+from peers.transport.link import Link
 from peers.transport.packets import Buffer
 
 
@@ -18,6 +19,8 @@ class Post:
     def __init__(self, roster: Roster) -> None:
         self.bytes_sent = 0
         self._roster = roster
+        self._partners: frozenset[str] = frozenset()  # in the latest attempt
+        self._broker = ""
         self._encoded: tuple[Message | None, bytes] = None, b""  # most messages go to many
         self._base = b"", b""  # the id and the table of our last round's plan, if that was large
         self._bases: dict[str, bytes] = {}  # the last round of each follower
@@ -31,19 +34,31 @@ class Post:
         header = self._encoded[1]
         is_bulk = isinstance(message, Contribution | Mean | Evidence)
         tag = (getattr(message, "round_id", b""), isinstance(message, Mean)) if is_bulk else None
-        self._roster.send(peer, [header, *data], tag)
+        if link := self._link_to(peer) if isinstance(message, Contribution | Mean) else self._roster.links.get(peer):
+            self._roster.send_on(link, [header, *data], tag)
         self.bytes_sent += len(header) + sum(map(len, data))
 
     def backlog(self, peer: str) -> int:
-        return link.bulk_backlog if (link := self._roster.links.get(peer)) else 0
+        return link.bulk_backlog if (link := self._link_to(peer)) else 0
 
     def withdraw(self, peer: str, round_id: bytes) -> None:
-        if link := self._roster.links.get(peer):
+        if link := self._link_to(peer):
             link.discard((round_id, False))
 
     def hurry(self, peer: str) -> None:
-        if link := self._roster.links.get(peer):
+        if link := self._link_to(peer):
             link.hurry()
+
+    def begin_attempt(self, plan: Plan) -> None:
+        self._partners, self._broker = plan.partners(self._roster.me), plan.peers[0]
+
+    def unpaired(self) -> list[str]:
+        return [peer for peer in sorted(self._partners) if not self._link_to(peer)]
+
+    def _link_to(self, peer: str) -> Link | None:
+        return (
+            self._roster.pairs.link_to(peer, self._broker) if peer in self._partners else self._roster.links.get(peer)
+        )
 
     def end_attempt(self, round_id: bytes, *, has_committed: bool) -> None:
         """The means of a round that has committed go on to the members that still lack them."""

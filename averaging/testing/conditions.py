@@ -13,7 +13,7 @@ from averaging.protocol.round.shares import BYTES_A_MEGABIT
 from averaging.protocol.wire import encoding, messages, state_messages
 from averaging.timeouts import DRAIN_SECONDS
 from peers.errors import LinkError
-from peers.transport.link import Connection, Ends, Link
+from peers.transport.link import RELAY, Connection, Ends, Link
 from peers.transport.network import Handler, Network, Stream
 from peers.transport.packets import Buffer
 
@@ -64,6 +64,7 @@ class Conditions:
 
     def link(self, connection: Connection, ends: Ends) -> Link:
         self._connections[shaped := _Shaped(self, ends.peer, connection)] = None
+        shaped.is_pair = ends.is_pair
         return _WatchedLink(self, shaped, ends)
 
     def shape(self, up: float | None, down: float | None, delay: float) -> None:
@@ -117,11 +118,11 @@ class Conditions:
 
     async def carry(self, link: "_Shaped", direction: str, nbytes: int) -> None:
         """Wait as TCP would: for the way to be open, and for this peer's share of the link."""
-        while link.is_broken or not self._admits(link.peer):
+        while link.is_broken or not self._admits("" if link.is_pair else link.peer):
             if link.is_broken or self._is_dead:
                 raise LinkError("its connection closed")
             await self._changed.wait()
-        if rate := self._rates.get(direction):
+        if (rate := self._rates.get(direction)) and link.route != RELAY:
             now = time.monotonic()
             self._busy_until[direction] = max(now, self._busy_until[direction]) + nbytes / rate
             await asyncio.sleep(self._busy_until[direction] - now)
@@ -155,15 +156,19 @@ class _WatchedLink(Link):
 
 class _Shaped:
     def __init__(self, conditions: Conditions, peer: str, inner: Connection) -> None:
-        self.route = inner.route
         self.peer = peer
         self.is_broken = False
+        self.is_pair = False  # which a partition leaves alone, as it does the tunnel through the broker
         self._conditions = conditions
         self._inner = inner
         self._on_their_way: collections.deque[tuple[float, bytes]] = collections.deque()
         self._courier: asyncio.Task[None] | None = None
 
-    async def read(self) -> bytes:
+    @property
+    def route(self) -> str:
+        return self._inner.route
+
+    async def read(self) -> Buffer:
         packet = await self._inner.read()
         await self._conditions.carry(self, "down", len(packet))
         return packet

@@ -16,7 +16,6 @@ from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
 from peers.roles import PROTOCOL_VERSION
-from peers.transport import grpc_link
 
 SLOW_ROUND_TRIP = 0.5
 NO_HELPER = "no initial peer runs peermean, so none could tell"
@@ -112,7 +111,7 @@ class Examination:
             return Check("key", Verdict.FAIL, str(error), remedy)
         observer = self._observer = loop.run(Observer.opened(host, self._run, key))
         if not observer.watched:
-            loop.run(observer.roster.refresh())  # a blocked gRPC port takes a while to give up on
+            loop.run(observer.roster.refresh())  # a blocked port for tensors takes a while to give up on
         if observer.roster.exclusion:
             return Check("key", Verdict.FAIL, observer.roster.exclusion, "Ask the organiser for a new invitation.")
         if observer.watched:
@@ -137,18 +136,16 @@ class Examination:
 
     async def _direct_link(self, host: Host) -> Check:
         slower = "so tensors take the slower libp2p route"
-        if obstacle := grpc_link.obstacle():
-            return Check("direct link", Verdict.WARN, f"gRPC cannot be used, {slower}", obstacle)
         routes = [link.route for link in self._observer.roster.links.values()] if self._observer else []
         answer = self._answer
         remedy = "Fix that port with --grpc-port or grpc_port=, and open it."
         if "libp2p" in routes:
-            finding = f"the gRPC port of {routes.count('libp2p')} of {len(routes)} peers is blocked, {slower}"
+            finding = f"the port for tensors of {routes.count('libp2p')} of {len(routes)} peers is blocked, {slower}"
             return Check("direct link", Verdict.WARN, finding, remedy)
         if answer and answer.open_ports and not answer.is_grpc_open:
-            return Check("direct link", Verdict.WARN, f"this machine's gRPC port is blocked, {slower}", remedy)
-        if routes or (answer and await host.reach.knock_on_grpc(self._helper_host, answer.own_grpc_port)):
-            return Check("direct link", Verdict.OK, "gRPC connects")
+            return Check("direct link", Verdict.WARN, f"this machine's port for tensors is blocked, {slower}", remedy)
+        if routes or (answer and await host.reach.knock_on_tensor_port(self._helper_host, answer.own_grpc_port)):
+            return Check("direct link", Verdict.OK, "TLS sockets connect")
         return Check("direct link", Verdict.SKIP, "there is no peer of a run to try it with")
 
     def _latency(self) -> Check:

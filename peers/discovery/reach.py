@@ -107,14 +107,16 @@ class Reach:
                 async with asyncio.timeout(DIAL_BACK_SECONDS):
                     request = msgspec.msgpack.decode(await stream.read(MAX_DIAL_BACK_BYTES), type=Request)
                     knocks = [self._network.knock(host, port, is_libp2p=True) for port in request.libp2p_ports]
-                    is_grpc_open, *are_open = await asyncio.gather(self.knock_on_grpc(host, request.grpc_port), *knocks)
+                    is_grpc_open, *are_open = await asyncio.gather(
+                        self.knock_on_tensor_port(host, request.grpc_port), *knocks
+                    )
                     ports = [port for port, is_open in zip(request.libp2p_ports, are_open, strict=True) if is_open]
                     answer = Answer(host, ports, is_grpc_open, PROTOCOL_VERSION, time.time(), self.grpc_port)
                     await stream.write(msgspec.msgpack.encode(answer))
                     await stream.read(limit=0)  # with no half-close, closing first could lose the answer
         await stream.close()
 
-    async def knock_on_grpc(self, host: str, port: int | None) -> bool:
+    async def knock_on_tensor_port(self, host: str, port: int | None) -> bool:
         return port is not None and await self._network.knock(host, port, is_libp2p=False)
 
     async def _ask_several(self, helpers: list[tuple[str, Iterable[str]]]) -> list[Answer]:

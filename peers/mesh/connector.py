@@ -118,6 +118,12 @@ class Connector:
     def _may_be_reached(self) -> bool:
         return self._profile.listens and self._reach.is_reachable is not False
 
+    @property
+    def _punches(self) -> bool:
+        settings = self._network.settings
+        is_able = settings.direct and settings.identity is not None
+        return is_able and self._profile.role is Role.MEMBER and self._profile.listens and not settings.client_mode
+
     async def open(self) -> None:
         if self._profile.listens:
             await self._network.listen(self._protocol, self._on_stream)
@@ -273,7 +279,7 @@ class Connector:
         return sum(link.profile.role is not Role.OBSERVER for link in self._owner.links.values())
 
     def _credentials(self) -> handshake.Credentials:
-        profile = Profile(self._profile.role, self.listens, self._profile.keeps)
+        profile = Profile(self._profile.role, self.listens, self._profile.keeps, self._punches)
         return handshake.Credentials(
             self.me, profile, self._key, self.gatekeeper, len(self._owner.links) >= CROWDED_LINKS
         )

@@ -86,11 +86,15 @@ class Forwarder:
 
     def forward(self, sender: str, envelope: memoryview) -> None:
         target, message = _opened(envelope)
-        if target in self._told.get(sender, ()) and self._has_room(self._links[target], len(message)):
+        if self.knows_of(sender, target) and self.has_room(self._links[target], len(message)):
             # A copy, because a view would pin its whole packet.
             self._links[target].send([FORWARDED, _addressed(sender), bytes(message)], bulk_tag=self)
 
-    def _has_room(self, link: Link, nbytes: int) -> bool:
+    def knows_of(self, peer: str, other: str) -> bool:
+        """Return whether `other` has been offered to `peer`."""
+        return other in self._told.get(peer, ())
+
+    def has_room(self, link: Link, nbytes: int) -> bool:
         if link.bulk_backlog + nbytes <= ALWAYS_ROOM:  # so that others' downloads cannot crowd out a status
             return True
         total = sum(self._links[peer].bulk_backlog for peer in self._told)

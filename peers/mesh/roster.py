@@ -17,10 +17,12 @@ from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError
 from peers.limits import MAX_DECREES
 from peers.loop import Tasks
-from peers.mesh import relay
+from peers.mesh import pair_messages, relay
+from peers.mesh.broker import Broker
 from peers.mesh.connector import Connector, Terms
 from peers.mesh.departures import Departures
 from peers.mesh.introductions import INTRODUCTIONS, Introductions
+from peers.mesh.pairs import Pairs
 from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
@@ -55,6 +57,9 @@ class RosterListener(Protocol):
     def on_rerouted(self, peer: str) -> None:
         """The way to it has changed, and messages that were on the old one may be lost."""
 
+    def on_pair_down(self, peer: str, is_gone: bool) -> None:
+        """Messages on a pair with it may be lost. If it `is_gone`, the broker has lost it too."""
+
     def on_link_up(self, link: Link) -> None: ...
 
     def on_link_down(self, link: Link, reason: str) -> None: ...
@@ -82,6 +87,9 @@ class Roster:
         self.me = self._connector.me
         self.problems = self._connector.problems
         self._forwarder = relay.Forwarder(self.links, terms.profile.role)
+        self.broker = Broker(self.links, network, self._forwarder, self._may_broker)
+        self.pairs = Pairs(network, terms.cap, self._on_paired_message, self._on_pair_down)
+        self._role = terms.profile.role
         self._routes = relay.Routes(self.links, self.me, terms.profile.role)
         self._introductions = Introductions(self.links, self._connector.hints)
         self._ways: dict[str, relay.Route] = {}  # replaced as a whole, so that any thread may read it
@@ -102,7 +110,7 @@ class Roster:
         if not self.closed:
             self.closed = True
             await asyncio.gather(self._connector.close(), *(link.leave() for link in list(self.links.values())))
-            await self._tasks.cancel()
+            await asyncio.gather(self._tasks.cancel(), self.pairs.close(), self.broker.close())
 
     async def refresh(self) -> None:
         await self._connector.refresh()
@@ -138,18 +146,35 @@ class Roster:
     def send(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
         """Queue a message. With no way to `peer` it is lost, as it would be on a link that then closed."""
         if link := self.links.get(peer):
-            link.send([_FOR_MEMBER, *parts], bulk_tag)
+            self.send_on(link, parts, bulk_tag)
         elif way := self._ways.get(peer):
             relay.send_through(way.link, peer, parts, bulk_tag)
 
+    def send_on(self, link: Link, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """Queue a message on a link or a pair."""
+        link.send([_FOR_MEMBER, *parts], bulk_tag)
+
+    def ask_for_pair(self, peer: str) -> None:
+        """Have the relay to it, if any, open a pair."""
+        if peer not in self.links and (way := self._ways.get(peer)) and self._trusts_as_broker(way.link):
+            self.pairs.ask(way.link, peer)
+
+    def link_or_pair(self, peer: str) -> Link | None:
+        return self.links.get(peer) or self.pairs.link_to(peer)
+
+    def routes(self) -> dict[str, str]:
+        """Return what carries each link and pair, but for those to observers."""
+        links = [*self.pairs.links(), *self.links.values()]
+        return {link.peer: link.route for link in links if link.profile.role is not Role.OBSERVER}
+
     def discard(self, bulk_tag: object) -> None:
-        for link in self.links.values():
+        for link in [*self.links.values(), *self.pairs.links()]:
             link.discard(bulk_tag)
 
     def expect(self, rates: Mapping[str, float], slack: float) -> None:
         """Tell the links how many bytes a second they are about to carry, where that is known."""
-        for peer, link in self.links.items():
-            link.expect(rates.get(peer), slack)
+        for link in [*self.links.values(), *self.pairs.links()]:
+            link.expect(rates.get(link.peer), slack)
 
     def recommend(self, peers: Collection[str]) -> None:
         """Name the few that everyone must be able to find. A peer that is not among them spares the DHT."""
@@ -158,16 +183,16 @@ class Roster:
 
     def round_trip(self, peers: Iterable[str]) -> float:
         """Return the longest round trip to any of `peers`, as far as it is known."""
-        return max((link.round_trip for peer in peers if (link := self.links.get(peer))), default=0.0)
+        return max((link.round_trip for peer in peers if (link := self.link_or_pair(peer))), default=0.0)
 
     def traffic(self) -> tuple[int, int]:
         """Return the bulk bytes that have been uploaded and downloaded on the present links."""
-        totals = [link.traffic for link in self.links.values()]
+        totals = [self.pairs.count_traffic(), *(link.traffic for link in self.links.values())]
         return sum(up for up, _ in totals), sum(down for _, down in totals)
 
     def total_traffic(self) -> tuple[int, int]:
         """The same, with the links that have closed. Any thread."""
-        totals = [self._past_traffic, *(link.traffic for link in list(self.links.values()))]
+        totals = [self._past_traffic, self.pairs.direct_traffic, *(link.traffic for link in list(self.links.values()))]
         return sum(up for up, _ in totals), sum(down for _, down in totals)
 
     @property
@@ -219,6 +244,7 @@ class Roster:
         self._pass_on([link], list(self.decrees.values()))
         self._forwarder.on_linked(link)  # first, so that a newcomer that has our greeting knows of all our guests
         self._introductions.greet(link, self.me, self._connector.addresses)
+        self.broker.on_linked(link)
         logger.debug("Linked to %s over %s", link.peer, link.route)
         self._update_ways()
         self.listener.on_link_up(link)
@@ -251,6 +277,8 @@ class Roster:
             if not self.closed:
                 self.listener.on_link_down(link, reason)
                 self._forwarder.on_unlinked(link)
+                self.broker.on_unlinked(link)
+                self.pairs.on_unlinked(link)
                 self._update_ways({link.peer: link.departure}, reason)
                 if link.profile.role is not Role.OBSERVER:
                     self._departures.on_unlinked(link, hints.addresses(link.peer), is_barred=is_barred)
@@ -273,8 +301,31 @@ class Roster:
             self._on_forwarded(link, body)
         elif kind == relay.GUESTS:
             self._update_ways(self._routes.on_guests(link, body))
+        elif kind == pair_messages.TO_BROKER:
+            self.broker.on_message(link, body)
+        elif kind == pair_messages.INTO_TUNNEL:
+            self.broker.on_frame(link, body)
+        elif kind == pair_messages.FROM_BROKER and self._trusts_as_broker(link):
+            self.pairs.on_message(link, body)
+        elif kind == pair_messages.OUT_OF_TUNNEL:
+            self.pairs.on_frame(link, body)
         else:
             raise LinkError("it sent a message of an unknown kind")
+
+    def _may_broker(self) -> bool:
+        return self._role is Role.ASSISTANT and (self.badge is None or self.is_organisers(self.me))
+
+    def _trusts_as_broker(self, link: Link) -> bool:
+        """A broker says whom to dial, and could speak for others in its tunnels."""
+        return link.profile.role is Role.ASSISTANT and (self.badge is None or self.is_organisers(link.peer))
+
+    def _on_paired_message(self, peer: str, message: memoryview) -> None:
+        if not self.closed:
+            self.listener.on_message(peer, message[len(_FOR_MEMBER) :])
+
+    def _on_pair_down(self, peer: str, is_gone: bool) -> None:
+        if not self.closed:
+            self.listener.on_pair_down(peer, is_gone)
 
     def _on_decrees(self, packed: memoryview) -> None:
         try:

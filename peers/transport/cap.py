@@ -4,9 +4,10 @@ import asyncio
 import time
 
 from peers.timeouts import BURST_SECONDS, SMALL_PACKET_DEBT_SECONDS, STRANGERS_DEBT_SECONDS
-from peers.transport.link import Connection
+from peers.transport.link import RELAY, Connection
+from peers.transport.packets import Buffer
 
-PAYLOAD_SHARE = 0.97  # of the bytes on the wire. The rest are the headers of TLS, HTTP/2 and TCP.
+PAYLOAD_SHARE = 0.97  # of the bytes on the wire. The rest are the headers of frames, TLS and TCP.
 SMALL_PACKET = 256  # a heartbeat or an acknowledgement
 STRANGERS_SHARE = 0.1  # for the DHT's callers, who could otherwise crowd out the links
 
@@ -42,18 +43,25 @@ class Cap:
 
 
 class Capped:
+    """What goes through a relay counts on the link to that relay."""
+
     def __init__(self, inner: Connection, cap: Cap) -> None:
-        self.route = inner.route
         self._inner = inner
         self._cap = cap
 
-    async def read(self) -> bytes:
+    @property
+    def route(self) -> str:
+        return self._inner.route
+
+    async def read(self) -> Buffer:
         packet = await self._inner.read()
-        await self._cap.down.carry(len(packet))
+        if self.route != RELAY:
+            await self._cap.down.carry(len(packet))
         return packet
 
     async def write(self, packet: bytes) -> None:
-        await self._cap.up.carry(len(packet))
+        if self.route != RELAY:
+            await self._cap.up.carry(len(packet))
         await self._inner.write(packet)
 
     async def close(self) -> None:

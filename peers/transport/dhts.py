@@ -44,7 +44,7 @@ class OwnNetwork(Libp2pNetwork):
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
         assert self.settings.identity is not None
-        await self._start_grpc()
+        await self._start_sockets()
         with tempfile.NamedTemporaryFile(prefix="peermean-identity-") as key_file:
             key_file.write(self.settings.identity.stored)
             key_file.flush()
@@ -143,6 +143,6 @@ class BorrowedNetwork(Libp2pNetwork):
         self._daemon_maddr = dht.run_coroutine(HivemindDHT._get_p2p_daemon_listen_maddr)
 
     async def start(self, is_reachable: Callable[[], Awaitable[bool]]) -> None:
-        await self._start_grpc()
+        await self._start_sockets()
         await self._attach(self._daemon_maddr)
         await is_reachable()

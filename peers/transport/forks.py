@@ -7,14 +7,20 @@ import contextlib
 import os
 import socket
 import stat
+import weakref
 
-Endpoint = str | tuple[str, int] | int  # a Unix socket's path, a remote TCP address, or a local TCP port
+_ours: dict[object, tuple[str, ...]] = {}
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
-_ours: dict[object, tuple[Endpoint, ...]] = {}
+
+def owned(made: socket.socket) -> socket.socket:
+    _sockets.add(made)
+    return made
 
 
-def claim(owner: object, *endpoints: Endpoint) -> None:
-    _ours[owner] = endpoints
+def claim(owner: object, *paths: str) -> None:
+    """Claim the Unix sockets that a library opens to these paths, or from them."""
+    _ours[owner] = paths
 
 
 def release(owner: object) -> None:
@@ -22,18 +28,20 @@ def release(owner: object) -> None:
 
 
 def _let_go_in_child() -> None:
-    endpoints = {endpoint for claimed in _ours.values() for endpoint in claimed}
+    paths = {path for claimed in _ours.values() for path in claimed}
+    descriptors = {each.fileno() for each in _sockets}
     _ours.clear()
-    if not endpoints:
+    _sockets.clear()
+    if not (paths or descriptors):
         return
     with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
         for descriptor in map(int, os.listdir("/dev/fd")):
-            if endpoints.intersection(_endpoints_of(descriptor)):
+            if descriptor in descriptors or paths.intersection(_paths_of(descriptor)):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)  # its owner may still close that number
 
 
-def _endpoints_of(descriptor: int) -> list[Endpoint]:
-    found: list[Endpoint] = []
+def _paths_of(descriptor: int) -> list[str]:
+    found: list[str] = []
     with contextlib.suppress(OSError):
         if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
             was_blocking = os.get_blocking(descriptor)
@@ -42,10 +50,6 @@ def _endpoints_of(descriptor: int) -> list[Endpoint]:
                 if probe.family == socket.AF_UNIX:
                     found += [probe.getsockname()]
                     found += [probe.getpeername()]
-                elif probe.family in (socket.AF_INET, socket.AF_INET6) and probe.type == socket.SOCK_STREAM:
-                    found += [probe.getsockname()[1]]
-                    host, port, *_ = probe.getpeername()
-                    found += [(host.removeprefix("::ffff:"), port)]
             finally:
                 probe.detach()
                 os.set_blocking(descriptor, was_blocking)  # a default timeout would change it, in the parent too

@@ -2,18 +2,13 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import importlib.util
 import logging
 import multiprocessing
-import os
 import sys
 import types
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
-
-FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 
 @contextlib.contextmanager
@@ -64,27 +59,3 @@ def import_deferred(name: str) -> Iterator[None]:
     finally:
         if placeholder is empty:
             del sys.modules[name]
-
-
-@functools.cache
-def disable_grpc_fork_handlers() -> bool:
-    """Switch off the handlers that crash forked DataLoader workers, and return whether that worked.
-
-    gRPC reads the setting when it is first used, not when it is imported.
-    """
-    if FORK_SUPPORT not in os.environ:
-        if _grpc_is_running():
-            return False
-        os.environ[FORK_SUPPORT] = "0"
-    return os.environ[FORK_SUPPORT].lower() in ("0", "f", "false", "n", "no")
-
-
-def _grpc_is_running() -> bool:
-    """gRPC has no call that tells, but on Linux its threads do."""
-    if "grpc" not in sys.modules:
-        return False
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            if name.read_bytes().startswith((b"event_engine", b"grpc_global")):
-                return True
-    return False

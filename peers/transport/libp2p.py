@@ -1,8 +1,7 @@
-"""Streams through a libp2p daemon, with gRPC beside them. `dhts` provides the daemon and the DHT."""
+"""Streams through a libp2p daemon, with TLS sockets beside them. `dhts` provides the daemon and the DHT."""
 
 import asyncio
 import contextlib
-import logging
 import struct
 import time
 from collections.abc import Iterable
@@ -13,11 +12,11 @@ from peers.errors import LinkError, NodeError
 from peers.limits import MAX_PACKET
 from peers.text import printable
 from peers.timeouts import CONNECT_SECONDS, DHT_SECONDS, DIAL_SECONDS
-from peers.transport import forks, grpc_link
+from peers.transport import forks
 from peers.transport.hivemind_parts import P2P, Multiaddr, PeerID, p2pd_pb2, read_pbmsg_safe, write_pbmsg
-from peers.transport.network import Handler, Network
-
-logger = logging.getLogger(__name__)
+from peers.transport.network import Handler, Hole, Network, Sighting
+from peers.transport.punching import TcpHole
+from peers.transport.sockets import SocketRoute
 
 _LENGTH = struct.Struct("!I")
 _GREETING = b"\x13/multistream/1.0.0\n"
@@ -68,13 +67,13 @@ class _LiveCalls(dict[Any, asyncio.Future[bytes]]):
 
 class Libp2pNetwork(Network):
     _p2p: Any = None
-    _grpc: grpc_link.GrpcRoute | None = None
+    _sockets: SocketRoute | None = None
     _dht: Any = None
     _dht_options: ClassVar[dict[str, bool]] = {}  # what its `store` and `get` need, to be awaited
 
     async def stop(self) -> None:
-        if self._grpc is not None:
-            await self._grpc.stop()
+        if self._sockets is not None:
+            await self._sockets.stop()
         forks.release(self)
         if self._p2p is not None:
             await self._p2p.shutdown()
@@ -165,13 +164,17 @@ class Libp2pNetwork(Network):
                     await stream.reader.readexactly(32)
         return time.monotonic() - sent
 
-    async def _start_grpc(self) -> None:
-        if self.settings.direct and (obstacle := grpc_link.obstacle()):
-            logger.warning("Tensors take the slower libp2p route: %s", obstacle)
-        elif self.settings.direct:
+    def hole(self) -> Hole | None:
+        return TcpHole(self._sockets.certificate) if self._sockets else None
+
+    def sighting(self) -> Sighting:
+        return self._sockets.sighting() if self._sockets else contextlib.nullcontext((None, []))
+
+    async def _start_sockets(self) -> None:
+        if self.settings.direct:
             hosts = [] if self.settings.client_mode else addresses.ips_in(self.settings.host_maddrs)
-            self.direct = self._grpc = grpc_link.GrpcRoute()
-            await self._grpc.listen(hosts, self.settings.grpc_port)
+            self.direct = self._sockets = SocketRoute()
+            await self._sockets.listen(hosts, self.settings.grpc_port)
 
     async def _attach(self, daemon_maddr: Multiaddr) -> None:
         self._p2p = await _Client.replicate(daemon_maddr)

@@ -13,14 +13,18 @@ from peers.timeouts import CROWDED_HEARTBEAT_SECONDS, GOODBYE_SECONDS, HEARTBEAT
 from peers.transport.packets import Buffer, Packer
 
 LEFT = "it left"
+TLS = "tls"
+RELAY = "relay"
+TUNNEL_WINDOW = 0.6  # of the usual one. Its round trip is longer, and all that exceeds it queues at the relay.
 
 
 class Connection(Protocol):
     """Carries whole packets. `read` and `write` raise LinkError once it is broken."""
 
-    route: str
+    @property
+    def route(self) -> str: ...
 
-    async def read(self) -> bytes: ...
+    async def read(self) -> Buffer: ...
 
     async def write(self, packet: bytes) -> None: ...
 
@@ -35,6 +39,7 @@ class Ends(NamedTuple):
     profile: Profile
     own_profile: Profile
     is_crowded: bool = False  # the end that was dialed
+    is_pair: bool = False  # its broker says when the peer has gone, so it needs no heartbeats
 
 
 class Silence:
@@ -59,9 +64,8 @@ class Silence:
 
 class Link:
     def __init__(self, connection: Connection, ends: Ends) -> None:
-        self.peer, self.address, self.profile, self.own_profile, is_crowded = ends
+        self.peer, self.address, self.profile, self.own_profile, is_crowded, self._is_pair = ends
         self._beat_seconds = CROWDED_HEARTBEAT_SECONDS if is_crowded else HEARTBEAT_SECONDS
-        self.route = connection.route
         self._connection = connection
         self._fell_silent = False
         self._packer = Packer()
@@ -69,6 +73,10 @@ class Link:
         self._wake_writer = asyncio.Event()
         self._heartbeat_due = self._leaving = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def route(self) -> str:
+        return self._connection.route
 
     @property
     def departure(self) -> Departure:
@@ -107,6 +115,8 @@ class Link:
         self._wake_writer.set()
 
     def expect(self, rate: float | None, slack: float) -> None:
+        if rate and self.route == RELAY:
+            rate *= TUNNEL_WINDOW
         self._packer.window.expect(rate, slack, time.monotonic())
 
     def hurry(self) -> None:
@@ -125,7 +135,9 @@ class Link:
 
     async def run(self, on_message: Callable[[memoryview], None]) -> str:
         """Serve the link until it closes, and return the reason. `on_message` may close it by raising LinkError."""
-        tasks = [asyncio.create_task(job) for job in (self._read(on_message), self._write(), self._watch())]
+        tasks = [asyncio.create_task(self._read(on_message)), asyncio.create_task(self._write())]
+        if not self._is_pair:
+            tasks.append(asyncio.create_task(self._watch()))
         for task in tasks:
             task.add_done_callback(self._on_task_done)
         try:

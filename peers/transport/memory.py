@@ -2,9 +2,11 @@
 
 import asyncio
 import collections
+import contextlib
 import itertools
+import os
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from peers.addresses import peer_id_in
@@ -12,7 +14,8 @@ from peers.errors import LinkError, NodeError, no_answer
 from peers.limits import MAX_PACKET
 from peers.loop import Tasks
 from peers.timeouts import CONNECT_SECONDS, DIAL_SECONDS
-from peers.transport.network import Handler, Network, Settings, Stream
+from peers.transport.memory_paths import MemoryHole, Routers
+from peers.transport.network import DirectOffer, Endpoint, Handler, Hole, Network, Settings, Stream
 
 
 class Internet:
@@ -20,15 +23,19 @@ class Internet:
 
     def __init__(self) -> None:
         self.machines: dict[str, Machine] = {}
+        self.routers = Routers()
         self.dht: dict[str, dict[str, tuple[bytes, float]]] = collections.defaultdict(dict)
 
     def server(self) -> "Machine":
         """Return a machine with a public address, and all its ports open."""
         return self._add("198.18", None)
 
-    def home(self, beside: "Machine | None" = None) -> "Machine":
+    def home(self, beside: "Machine | None" = None, *, is_strict: bool = False) -> "Machine":
         """Return a machine behind a router, or in the private network of another. Only that network can dial it."""
-        return self._add("10.0", (beside or self.server()).gateway)
+        machine = self._add("10.0", (beside or self.server()).gateway)
+        if is_strict:
+            self.routers.strict.add(machine.gateway)
+        return machine
 
     def _add(self, prefix: str, gateway: str | None) -> "Machine":
         ip = "{}.{}.{}".format(prefix, *divmod(len(self.machines) + 1, 256))
@@ -120,6 +127,17 @@ class MemoryNetwork(Network):
         if not self._find(peer, addresses)[0]:
             raise LinkError("it did not answer in time")
         return 0.0
+
+    def hole(self) -> Hole | None:
+        return MemoryHole(self.machine.internet.routers, self.machine.gateway)
+
+    @contextlib.contextmanager
+    def sighting(self) -> Iterator[tuple[DirectOffer | None, list[Endpoint]]]:
+        sightings, token = self.machine.internet.routers.sightings, os.urandom(16)
+        try:
+            yield DirectOffer(self._port, b"", token), sightings.setdefault(token, [])
+        finally:
+            del sightings[token]
 
     async def store(self, key: str, subkey: str, value: bytes, expiration: float) -> None:
         self.machine.internet.dht[key][subkey] = value, expiration

@@ -3,9 +3,9 @@
 import abc
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -15,6 +15,7 @@ from peers.transport.cap import Cap
 from peers.transport.hivemind_parts import PeerID
 from peers.transport.identity import Identity
 from peers.transport.link import Connection, Ends, Link
+from peers.transport.paths import Path
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,29 @@ class DirectOffer(msgspec.Struct, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     certificate: Annotated[bytes, msgspec.Meta(max_length=2048)]
     token: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
+
+
+class Endpoint(NamedTuple):
+    host: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.:]{2,45}\Z")]
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Hole(Protocol):
+    """One try at a path through two routers."""
+
+    certificate: bytes
+    endpoints: list[Endpoint]  # as this machine sees them, after `show`
+
+    async def show(self, host: str, offer: DirectOffer | None) -> None:
+        """Open a port, and take the offer of a `sighting` from it."""
+
+    async def punch(self, targets: Sequence[Endpoint], certificate: bytes, *, leads: bool) -> Path:
+        """Both ends call this at about the same time, and one of them leads. Raises LinkError."""
+
+    def close(self) -> None: ...
+
+
+Sighting = contextlib.AbstractContextManager[tuple[DirectOffer | None, list[Endpoint]]]
 
 
 class DirectRoute(Protocol):
@@ -122,6 +146,14 @@ class Network(abc.ABC):
     @abc.abstractmethod
     async def get(self, key: str) -> dict[str, tuple[bytes, float]]:
         """Return the value and expiration of each subkey in the DHT. Anyone can write these, so they prove nothing."""
+
+    @abc.abstractmethod
+    def hole(self) -> Hole | None:
+        """Return None if this node makes no direct connections."""
+
+    @abc.abstractmethod
+    def sighting(self) -> Sighting:
+        """Yield an offer that holds for the length of the block, and a list that gets the source of its taker."""
 
     async def rejoin(self) -> None:  # noqa: B027
         """Find the way back into the DHT after being cut off from it."""

@@ -203,7 +203,7 @@ class Packer:
     def goodbye() -> bytes:
         return _HEADER.pack(Record.GOODBYE, 0)
 
-    def unpack(self, packet: bytes, now: float) -> list[memoryview]:
+    def unpack(self, packet: Buffer, now: float) -> list[memoryview]:
         """Return the messages that `packet` completes. Raises LinkError if it is malformed."""
         rest = memoryview(packet)
         messages = []

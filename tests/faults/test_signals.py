@@ -32,14 +32,14 @@ def lead(peer, prefix):
 def strikes():
     """Without the thorough ones, every phase still meets both faults and both routes."""
     for (i, phase), (j, fault), (k, route) in itertools.product(
-        *map(enumerate, [PHASES, ["kill", "freeze"], ["grpc", "libp2p"]])
+        *map(enumerate, [PHASES, ["kill", "freeze"], ["tls", "libp2p"]])
     ):
         yield pytest.param(phase, fault, route, marks=[pytest.mark.thorough] * ((i + j + k) % 2))
 
 
 @pytest.mark.parametrize(("phase", "fault", "route"), list(strikes()))
 def test_survivors_agree_when_their_leader_and_bootstrap_node_is_struck(run, swarm, phase, fault, route):
-    direct = route == "grpc"
+    direct = route == "tls"
     victim = swarm.add_peer(lead, run.prefix, initial_peers=[], direct=direct)
     getattr(swarm, fault)(victim, at=phase, after=1)
     address = victim.next_report(120)

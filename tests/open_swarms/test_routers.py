@@ -94,4 +94,4 @@ def test_a_swarm_with_only_ipv6(swarm, hosts):
     _, address = start_node(hosts, hosts.server(ipv6=True))
     machines = [hosts.server(ipv6=True) for _ in range(2)]
     peers = [swarm.add_peer(average_rank, launcher=host.command(), initial_peers=address) for host in machines]
-    assert address.startswith("/ip6/") and [peer.result(200) for peer in peers] == [(0.5, "NODE", "grpc")] * 2
+    assert address.startswith("/ip6/") and [peer.result(200) for peer in peers] == [(0.5, "NODE", "tls")] * 2

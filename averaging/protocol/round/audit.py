@@ -40,7 +40,9 @@ class Finding(NamedTuple):
 def audited_reducers(plan: Plan, is_trusted: Callable[[str], bool], dropped: Collection[int] = ()) -> list[int]:
     """A lone voter has nobody to check it, because clients cannot reach each other."""
     voters = [peer for peer in plan.voters if plan.seat_ids[peer] not in dropped]
-    untrusted = [plan.seat_ids[peer] for peer in voters if len(voters) > 1 and plan.size > 1 and not is_trusted(peer)]
+    checkable = [*(voters if len(voters) > 1 else ()), *(plan.peers[each] for each in sorted(plan.home_reducers))]
+    seat_ids = (plan.seat_ids[peer] for peer in checkable if plan.size > 1 and not is_trusted(peer))
+    untrusted = [seat_id for seat_id in seat_ids if seat_id not in dropped]
     return [seat_id for seat_id in untrusted if plan.seats[seat_id].share]
 
 
@@ -200,8 +202,10 @@ class Audit:
         """Voters take turns round a ring, so that each checks about one shard. Those with slow links are spared."""
         if not self._checks_all and int.from_bytes(_hash(self.seed)) % SPOT_CHECKS:  # all at once costs least
             return None
-        place = self._voters.index(self._peers[reducer])
-        ring = [*self._voters[place + 1 :], *self._voters[:place]]
+        ring = self._voters
+        if reducer not in self._plan.home_reducers:
+            place = ring.index(self._peers[reducer])
+            ring = [*ring[place + 1 :], *ring[:place]]
         largest = max(self._shares[peer] for peer in ring)
         able = [peer for peer in ring if 2 * self._shares[peer] >= largest]
         return able[int.from_bytes(self.seed) % len(able)]

@@ -74,6 +74,7 @@ class Commit:
         self._counts: collections.Counter[bytes] = collections.Counter()
         self._excused: frozenset[int] = frozenset()
         self._lost: set[int] = set()  # by this very peer
+        self._unpaired: dict[int, bool] = {}  # with whether each is gone
         self._never_ready: set[int] = set()
         self._echoes: dict[int, frozenset[int]] = {}  # whom each voter has dropped
         self._is_doomed = False  # it cannot finish by itself
@@ -94,7 +95,7 @@ class Commit:
     def awaits_result(self) -> bool:
         """Whether the round has committed without waiting for this peer, whose means are still on their way."""
         value = self.decision.value if self.decision else None
-        is_cut_off = any(self.plan.peers[seat_id] in self._voters for seat_id in self._lost - self.roll.dropped)
+        is_cut_off = any(map(self._is_needed, (self._lost | self._unpaired.keys()) - self.roll.dropped))
         return (
             value is not None
             and value.version == len(self.roll.dropped)
@@ -141,6 +142,22 @@ class Commit:
             self._drain(now)
         if peer == self.plan.peers[0]:
             self._next_roll_call = now
+
+    def on_pair_down(self, peer: str, is_gone: bool, now: float) -> None:
+        """If the peer is gone, the broker has lost it too, and amends the round as a voter."""
+        if peer not in self.plan.partners(self._me) or (seat_id := self.plan.seat_ids[peer]) in self.roll.out:
+            return
+        self._unpaired[seat_id] = is_gone
+        self._check_pairs(now)
+        self._drain(now)
+
+    def _check_pairs(self, now: float) -> None:
+        broken = [seat_id for seat_id, is_gone in self._unpaired.items() if not (is_gone or seat_id in self.roll.out)]
+        if broken and not (self._own or self.decision):
+            self._quit(
+                reason := f"{self._me} lost its pair with {self.plan.peers[broken[0]]}", now, None, is_fatal=True
+            )
+            self._doom(reason, now, None)
 
     def on_message(self, peer: str, message: CommitMessage, now: float) -> None:
         if isinstance(message, Decided | Quit):
@@ -249,7 +266,11 @@ class Commit:
         if not are_enough(self.plan, self._lost | self.roll.out):
             self._doom(reason, now, blame)
         elif self._me in self._voters:
-            self._amend(frozenset([seat_id]), frozenset([seat_id] if peer in self._voters else []), now)
+            self._amend(frozenset([seat_id]), frozenset([seat_id] if self._is_needed(seat_id) else []), now)
+
+    def _is_needed(self, seat_id: int) -> bool:
+        """Return whether it votes or reduces."""
+        return self.plan.peers[seat_id] in self._voters or seat_id in self.plan.home_reducers
 
     def _amend(self, out: frozenset[int], dropped: frozenset[int], now: float) -> None:
         before = self.roll
@@ -278,7 +299,8 @@ class Commit:
         self.uninformed.difference_update(left)
         if self._me in self._voters and (left or dropped != before.dropped):
             # The other clients need not hear of one that takes nothing out of the result.
-            told = self._contacts if dropped != before.dropped else [*self._voters, *left]
+            homes = (self.plan.peers[seat_id] for seat_id in sorted(self.plan.home_reducers))
+            told = self._contacts if dropped != before.dropped else [*self._voters, *homes, *left]
             news = Amend(self._round, out - before.out, dropped)
             self._broadcast(news, [peer for peer in dict.fromkeys(told) if peer != self._me])
         self._on_roll(self.roll)
@@ -289,6 +311,7 @@ class Commit:
             self._counts.clear()
             for seat_id in self._readies:
                 self._count(seat_id, now)
+            self._check_pairs(now)
         if dropped and is_confirmed:
             self._kept = None
             self._ballots.rule_out_below(len(dropped))

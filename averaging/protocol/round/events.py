@@ -1,5 +1,6 @@
 """What goes into a `Participant`, and what comes out."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
@@ -7,7 +8,7 @@ from averaging.protocol.round.bans import Blame
 from averaging.protocol.round.roll import Roll
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.fields import Schema
-from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Vote
+from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Seat, Vote
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Begin:
     avoided: frozenset[str] = frozenset()  # peers not to sit with
     vote: Vote = NO_VOTE  # what an attached peer's history knows of its electorate
     last_resort: float | None = None  # seconds until it would go on without a quorum
+    divide: Callable[[Sequence[Seat]], Sequence[Seat]] | None = None  # lets an assistant give shares to homes
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,14 @@ class PeerDown:
 
     peer: str
     reason: str
+
+
+@dataclass(frozen=True)
+class PairDown:
+    """The pair closed, and whatever was on its way is lost. If the peer is gone, its broker has lost it too."""
+
+    peer: str
+    is_gone: bool
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,7 @@ Event = (
     | Cancel
     | PeerUp
     | PeerDown
+    | PairDown
     | PeerGone
     | Reseated
     | Received

@@ -88,7 +88,10 @@ class Reducer(Generic[T]):
                     received.pop(seat_id, None)
             self._lay_out()
         self._lacking -= self._unawaited
-        return frozenset(each for each in roll.out - self._unawaited if self._still_needs(each))
+        # A home that reduces has no vote to drop anyone with, so the voters must assume that it needs them.
+        speaks_for_homes = bool(division.plan.home_reducers)
+        absent = (roll.out - self._unawaited) & division.all_senders
+        return frozenset(each for each in absent if speaks_for_homes or self._still_needs(each))
 
     def on_contribution(self, seat_id: int, index: int, values: T, now: float) -> None:
         """One that comes twice or too late is dropped."""

@@ -103,8 +103,8 @@ def flaw_for_all(plan: Plan) -> str:
         return "its members list different numbers of tensors"
     if _out_of_step({seat.peer: seat.offer for seat in plan.seats})[0]:
         return "it seats members that are not in step"
-    reducers = set(plan.voters if plan.size > 1 else plan.peers)
-    if any(seat.share > 1 or (seat.share and seat.peer not in reducers) for seat in plan.seats):
+    has_broker = plan.seats[0].offer.is_assistant or plan.size <= 1
+    if any(seat.share > 1 for seat in plan.seats) or (plan.home_reducers and not has_broker):
         return "it gives a member a share that it cannot reduce"
     if not math.isclose(sum(seat.share for seat in plan.seats), 1):
         return "its shares do not add up to 1"

@@ -123,6 +123,8 @@ class Participant:
                     self._search.on_peer_up(peer)
             case events.PeerDown(peer, reason):
                 self._on_peer_down(peer, reason, now)
+            case events.PairDown(peer, is_gone) if self._round:
+                self._round.on_pair_down(peer, is_gone, now)
             case events.PeerGone(peer, is_certain):
                 self._attendance.on_gone(peer, is_certain)
             case events.Received(peer, message) if isinstance(message, MatchMessage):

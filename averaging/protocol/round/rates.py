@@ -1,6 +1,9 @@
 """A link's speed, judged from the bytes that crossed it during a round, and what to expect of it in the next."""
 
 import bisect
+import collections
+import math
+import statistics
 from collections.abc import Sequence
 
 from averaging.protocol.wire.messages import AveragingMode, Plan, Seat
@@ -8,6 +11,8 @@ from averaging.timeouts import LEAD_SECONDS, LEAST_MEASURED_SECONDS, QUEUE_SECON
 
 MIN_BYTES = 512 << 10
 WINDOW_FRACTION = 0.15  # of the round. A shorter window would mistake a burst out of some buffer for speed.
+BURST_SECONDS = 1.0  # for which a reducer fills its uplink, also in a round that others hold back
+REMEMBERED_ROUNDS = 16
 LAGS_PER_ANSWER = 6
 LEAD_ROUND_TRIPS = 1.5
 FAST_LINK = 50e6  # bytes a second. Past this the processor is the limit, and pacing only adds to its work.
@@ -23,13 +28,33 @@ def link_rate(samples: Sequence[Sample]) -> float | None:
     times, *totals = zip(*samples, strict=True)
     if times[-1] - times[0] < LEAST_MEASURED_SECONDS:
         return None
-    peaks = [_peak(times, total) for total in totals if total[-1] - total[0] >= MIN_BYTES]
+    peaks = [_peak(times, total, WINDOW_FRACTION) for total in totals if total[-1] - total[0] >= MIN_BYTES]
     return min(peaks, default=None)
 
 
-def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
+class Uplink:
+    """What a peer's uplink could carry. A round shows only as much as it asks, so this is the best of the last few."""
+
+    def __init__(self) -> None:
+        self._peaks: collections.deque[float] = collections.deque(maxlen=REMEMBERED_ROUNDS)
+
+    @property
+    def rate(self) -> float:
+        return max(self._peaks, default=0.0)
+
+    def on_round(self, samples: Sequence[Sample], seat: Seat) -> None:
+        times, uploaded, _ = zip(*samples, strict=True)
+        if times[-1] - times[0] < LEAST_MEASURED_SECONDS or uploaded[-1] - uploaded[0] < MIN_BYTES:
+            return
+        peak = _peak(times, uploaded, 0.5, BURST_SECONDS)
+        if seat.share and not seat.offer.is_assistant and 2 * peak < self.rate:
+            self._peaks.clear()  # so that a link that has become slow costs only one round
+        self._peaks.append(peak)
+
+
+def _peak(times: Sequence[float], totals: Sequence[float], fraction: float, longest: float = math.inf) -> float:
     moving = [time for time, total, before in zip(times[1:], totals[1:], totals, strict=False) if total > before]
-    window = max(LEAST_MEASURED_SECONDS / 2, (moving[-1] - times[0]) * WINDOW_FRACTION)
+    window = max(LEAST_MEASURED_SECONDS / 2, min(longest, (moving[-1] - times[0]) * fraction))
     ends = (bisect.bisect_left(times, time + window) for time in times)
     return max(
         (totals[end] - totals[start]) / (times[end] - times[start])
@@ -40,10 +65,26 @@ def _peak(times: Sequence[float], totals: Sequence[float]) -> float:
 
 def limiting_rate(plan: Plan) -> float | None:
     """Return the rate of the slowest link, if it is known and is what limits the round."""
+    if plan.home_reducers:
+        return _pace_with_homes(plan)
     slowest = min(
         filter(None, (seat.offer.measured_rate for seat in plan.seats if not seat.offer.is_thin)), default=FAST_LINK
     )
     return slowest if slowest < FAST_LINK else None
+
+
+def _pace_with_homes(plan: Plan) -> float:
+    """Return the bytes of the payload that the reducers should get through in a second."""
+    return statistics.median(
+        min(FAST_LINK, max(1.0, plan.seats[each].offer.uplink)) / _payloads(plan, plan.seats[each])
+        for each in plan.home_reducers
+    )
+
+
+def _payloads(plan: Plan, seat: Seat) -> float:
+    """Return how many the seat moves each way."""
+    is_auxiliary = seat.offer.mode is AveragingMode.AUX
+    return seat.share * plan.trainers if is_auxiliary else 1 + seat.share * max(0, plan.trainers - 2)
 
 
 def expected_rates(plan: Plan, me: str) -> dict[str, float]:
@@ -58,11 +99,10 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
     if len(plan.seats) <= 2 or not limiting_rate(plan):
         return {}  # a single link competes with no other, and large packets cost less CPU time
     own = plan.seats[plan.seat_ids[me]]
-    trainers = plan.trainers
-    totals = {
-        seat.peer: seat.share * trainers if seat.offer.mode is AveragingMode.AUX else 1 + seat.share * (trainers - 2)
-        for seat in plan.seats
-    }
+    if plan.home_reducers:  # the broker's own links carry the tunnels too, which their ends pace
+        pace, partners = _pace_with_homes(plan), (plan.seats[plan.seat_ids[peer]] for peer in plan.partners(me))
+        return {seat.peer: pace * load(own, seat) for seat in partners if not seat.offer.is_thin}
+    totals = {seat.peer: _payloads(plan, seat) for seat in plan.seats}
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))
         for seat in plan.seats

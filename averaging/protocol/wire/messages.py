@@ -31,7 +31,7 @@ SeatBits = Annotated[bytes, Meta(max_length=MAX_SEATS // 8 + 1)]  # a bit for ea
 
 
 class AveragingMode(enum.Enum):
-    """A NODE contributes and reduces. A CLIENT only contributes, and an AUX peer only reduces."""
+    """A NODE contributes and reduces. A CLIENT contributes and has no vote, and an AUX peer only reduces."""
 
     NODE = 0
     CLIENT = 1
@@ -64,6 +64,7 @@ class Offer(Struct, frozen=True, array_like=True):
     max_rate: Amount | None = None  # that its user allows, in bytes a second
     allows_gaps: bool = False  # it carries what a round has not taken into the next
     is_thin: bool = False  # its uplink carried under half of its last round, so no reducer need wait for it
+    uplink: Amount = 0.0  # bytes a second that it could upload as a reducer, for an assistant to judge by
 
     @property
     def is_idle(self) -> bool:
@@ -235,6 +236,12 @@ class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
         return [seat.peer for seat in self.seats if seat.offer.mode is not AveragingMode.CLIENT] or self.peers
 
     @functools.cached_property
+    def home_reducers(self) -> frozenset[int]:
+        """The seats that reduce without a vote. Other clients reach them over pairs, which the first seat brokers."""
+        voters = set(self.voters)
+        return frozenset(seat_id for seat_id, seat in enumerate(self.seats) if seat.share and seat.peer not in voters)
+
+    @functools.cached_property
     def trainers(self) -> int:
         return sum(seat.offer.mode is not AveragingMode.AUX for seat in self.seats)
 
@@ -251,6 +258,14 @@ class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
         voters = self.voters
         return [other for other in (self.peers if peer in voters else voters) if other != peer]
 
+    def partners(self, peer: str) -> frozenset[str]:
+        """Return the members that `peer` exchanges chunks with over pairs."""
+        if not self.home_reducers or peer in self.voters:
+            return frozenset()
+        if self.seat_ids[peer] in self.home_reducers:
+            return frozenset(self.peers).difference(self.voters, [peer])
+        return frozenset(self.peers[seat_id] for seat_id in self.home_reducers)
+
 
 class PackedPlan(RoundMessage, frozen=True, tag="packed-plan"):
     """A large plan, as its difference from that of your last round."""
@@ -264,6 +279,7 @@ class Contribution(RoundMessage, frozen=True, tag="contribution"):
     """Followed by the sender's values for one chunk."""
 
     chunk: Count
+    dropped: SeatBits = b""  # as its sender knows them. On a pair it may overtake the voters' word of that.
 
 
 class Mean(RoundMessage, frozen=True, tag="mean"):
@@ -272,6 +288,7 @@ class Mean(RoundMessage, frozen=True, tag="mean"):
     chunk: Count
     clipped: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_SEATS)] = ()
     missing: SeatBits = b""  # the members that the plan has in this chunk, and that are not in its mean
+    dropped: SeatBits = b""
 
 
 class Amend(RoundMessage, frozen=True, tag="amend"):

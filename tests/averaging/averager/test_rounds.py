@@ -28,12 +28,12 @@ from tests.helpers import (
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
-@pytest.mark.parametrize("route", ["grpc", "libp2p"])
+@pytest.mark.parametrize("route", ["tls", "libp2p"])
 def test_every_member_gets_the_same_weighted_mean(run, swarm, route):
     tensors = [[random(1_200_000, seed=rank), random(7, 3, seed=10 + rank)] for rank in range(4)]
     weights = [1, 2.5, 0, 40]
     expected = [weighted_mean(column, weights) for column in zip(*tensors, strict=True)]
-    averagers = [run.averager(own, dht=swarm.add_node(direct=route == "grpc"), **exactly(4)) for own in tensors]
+    averagers = [run.averager(own, dht=swarm.add_node(direct=route == "tls"), **exactly(4)) for own in tensors]
 
     results = step_all(averagers, weights)
 
