@@ -168,6 +168,10 @@ class _Shaped:
     def route(self) -> str:
         return self._inner.route
 
+    @property
+    def stripes(self) -> int:
+        return self._inner.stripes
+
     async def read(self) -> Buffer:
         packet = await self._inner.read()
         await self._conditions.carry(self, "down", len(packet))

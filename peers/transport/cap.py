@@ -53,6 +53,10 @@ class Capped:
     def route(self) -> str:
         return self._inner.route
 
+    @property
+    def stripes(self) -> int:
+        return self._inner.stripes
+
     async def read(self) -> Buffer:
         packet = await self._inner.read()
         if self.route != RELAY:

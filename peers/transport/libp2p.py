@@ -26,6 +26,7 @@ class Libp2pStream:
     """Packets over a libp2p stream, which has no framing of its own."""
 
     route = "libp2p"
+    stripes = 1
 
     def __init__(self, peer: str, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.peer = peer

@@ -15,6 +15,7 @@ from peers.transport.packets import Buffer, Packer
 LEFT = "it left"
 TLS = "tls"
 RELAY = "relay"
+STRIPED_WINDOW = 3.0  # times the usual one, because each loss holds up all stripes for a round trip or two
 TUNNEL_WINDOW = 0.6  # of the usual one. Its round trip is longer, and all that exceeds it queues at the relay.
 
 
@@ -23,6 +24,10 @@ class Connection(Protocol):
 
     @property
     def route(self) -> str: ...
+
+    @property
+    def stripes(self) -> int:
+        """Its TCP connections."""
 
     async def read(self) -> Buffer: ...
 
@@ -79,6 +84,10 @@ class Link:
         return self._connection.route
 
     @property
+    def stripes(self) -> int:
+        return self._connection.stripes
+
+    @property
     def departure(self) -> Departure:
         return Departure.GOODBYE if self.peer_left else Departure.SILENT if self._fell_silent else Departure.CLOSED
 
@@ -115,8 +124,8 @@ class Link:
         self._wake_writer.set()
 
     def expect(self, rate: float | None, slack: float) -> None:
-        if rate and self.route == RELAY:
-            rate *= TUNNEL_WINDOW
+        if rate:
+            rate *= TUNNEL_WINDOW if self.route == RELAY else STRIPED_WINDOW if self.stripes > 1 else 1
         self._packer.window.expect(rate, slack, time.monotonic())
 
     def hurry(self) -> None:

@@ -154,6 +154,7 @@ class MemoryNetwork(Network):
 
 class _MemoryStream:
     route = "memory"
+    stripes = 1
     other: "_MemoryStream"
 
     def __init__(self, peer: str, address: str) -> None:

@@ -78,5 +78,5 @@ def _is_held_back_by_loss(flows: Sequence[Flow]) -> bool:
     least = min(each.least_round_trip for each in flows)
     queue = statistics.median_low(each.round_trip for each in flows) - least
     has_queue = queue > max(LEAST_QUEUE_SECONDS, QUEUE_SHARE * least)
-    are_full = 2 * sum(each.is_full for each in flows) > len(flows)
+    are_full = 4 * sum(each.is_full for each in flows) > 3 * len(flows)
     return least > LEAST_QUEUE_SECONDS and are_full and not has_queue and any(each.has_lost for each in flows)

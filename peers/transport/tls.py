@@ -26,8 +26,8 @@ from peers.transport.packets import Buffer
 from peers.transport.paths import Flow, Path, PathListener
 
 RECORD = 16 << 10
-SLICE = 128 << 10  # for each system call. asyncio's own TLS holds twice that for every connection, idle or not.
-SLICES_A_TURN = 8  # so that other sockets get theirs
+SLICE = 256 << 10  # for each system call. asyncio's own TLS holds that much for every connection, idle or not.
+SLICES_A_TURN = 4  # so that other sockets get theirs
 
 _LENGTH = struct.Struct("!I")
 _TCP_INFO = struct.Struct("=24xI40xI8xI16xI40xII")  # unacked, rtt, snd_cwnd, total_retrans, notsent_bytes, min_rtt

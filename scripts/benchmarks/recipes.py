@@ -39,6 +39,7 @@ class Recipe:
     peers: tuple[int, ...] = (4,)  # in each of so many equal parts of the run
     has_slow_peer: bool = False
     has_muon: bool = False
+    forgetful: int = 0  # peers that lose their optimizer's state at each point, as joiners would
 
     def peers_before(self, point: int) -> int:
         return self.peers[(point - 1) * len(self.peers) // POINTS]
@@ -101,6 +102,8 @@ def train(peer: Peer, recipe: Recipe, run: str) -> Curve:
                 )
             if len(recipe.peers) > 1:
                 peer.barrier()
+            for optimizer in trainee.optimizers if peer.rank < recipe.forgetful else ():
+                optimizer.state.clear()
             while averager and averager.steps < point * recipe.steps // POINTS:
                 started = time.monotonic()
                 trainee.backward(peer.rank)

@@ -143,6 +143,12 @@ def slow_peer(bench: Bench) -> None:
     bench.compare("With one five times slower", replace(three, peers=(4,), has_slow_peer=True), three)
 
 
+def joins(bench: Bench) -> None:
+    short = replace(DEFAULTS, steps=2400, warm_up=600)
+    for count in (1, 4):
+        bench.compare(f"{count} of 4 peers with new optimizers, 7 times", replace(short, forgetful=count), short)
+
+
 def plot(bench: Bench) -> None:
     from matplotlib.figure import Figure
 
@@ -171,6 +177,7 @@ SCENARIOS = {
     "tasks": other_tasks,
     "muon": muon,
     "slow-peer": slow_peer,
+    "joins": joins,
     "tuning": tuning,
     "plot": plot,
 }
