@@ -82,7 +82,10 @@ MAX_DELETIONS = 2  # in a row, for room on a full disk. If that does not help, s
 KEPT_CHECKPOINTS = 3  # of each origin, by `checkpoint --every`: the newest, and two in case the run has gone bad
 MAX_SNAPSHOTS = 2  # each is a copy of the whole state, so further joiners share the newest
 MAX_REPLAYS = 4  # answers from the log that a donor holds at once, each a copy of a round or more
-MAX_DONORS = 4  # at a time, because each makes a copy and their uplinks soon fill ours
+MAX_DONORS = 4  # of a whole state at a time, because each makes a copy
+MAX_LENDERS = 16  # of the common tensors, whose uplinks together fill most downlinks
+LEAST_LENT_BYTES = 1 << 20  # of a model. A smaller one has come before the lenders' pairs would be open.
+MAX_UNFOLLOWED_ROUNDS = 8  # that a keeper holds while it waits for the copy that they follow on
 MAX_DONOR_CHANGES = 32  # in one download, which may start again with each
 
 # Observers

@@ -48,6 +48,7 @@ SILENCE_SECONDS = 8.0  # longer than a hiccup of Wi-Fi or a held GIL, and short 
 GOODBYE_SECONDS = 2.0  # for our last messages to leave
 DUPLICATE_SECONDS = 1.5 * SILENCE_SECONDS  # by then a link to our own earlier life has timed out
 QUEUE_SECONDS = 0.25  # the window grows while it adds less delay than this
+TRICKLE_SECONDS = 1.5  # between two packets of a link that gives way to others
 IDLE_SECONDS = 2.0  # after this long, the link may have become a slower one
 PACKET_SECONDS = 0.008  # the least that a paced packet lasts, because each costs processor time whatever its size
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import secrets
 import time
+
+from msgspec.structs import replace
 
 from averaging.codecs.base import Codec
 from averaging.codecs.sparse import codec_described_as
@@ -13,9 +16,10 @@ from averaging.limits import MAX_DEBTS_IN_MEMORY, MAX_REASON
 from averaging.protocol.round.events import Begin
 from averaging.protocol.round.topology import ANY_SIZE
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
-from averaging.protocol.wire.messages import AveragingMode, Decline, MatchMessage, Offer
+from averaging.protocol.wire.messages import SETTING, AveragingMode, Decline, MatchMessage, Offer
 from averaging.roles.homes import Homes
 from averaging.roles.notary import Notary
+from averaging.roles.shadow import Shadow
 from averaging.rounds.aggregators import aggregator_named
 from averaging.rounds.attempt import RoundSettings, Work
 from averaging.rounds.compression import Compression
@@ -25,7 +29,7 @@ from averaging.rounds.specs import slots_from
 from averaging.services import Service
 from averaging.tensors import on_disk
 from averaging.tensors.buffers import BufferPool
-from averaging.tensors.slots import Slot, digest_of, pack_flags
+from averaging.tensors.slots import Kind, Slot, digest_of, pack_flags
 from averaging.tensors.snapshot import Snapshot
 from averaging.timeouts import ASSIST_RETRY_SECONDS, SPEC_SECONDS
 from peers.roles import Role
@@ -39,11 +43,12 @@ class Assistant(Service):
 
     hears = RoundSpec | MatchMessage
 
-    def __init__(self, driver: Driver, notary: Notary, homes: Homes) -> None:
+    def __init__(self, driver: Driver, notary: Notary, homes: Homes, shadow: Shadow | None) -> None:
         super().__init__(driver.roster)
         self._driver = driver
         self._notary = notary
         self._homes = homes
+        self._shadow = shadow
         self._news = asyncio.Event()
         self._asked: tuple[str, asyncio.Future[RoundSpec]] | None = None
         self._prepared = b""  # the digest of the tensors that `_compression` is for
@@ -110,6 +115,8 @@ class Assistant(Service):
 
     async def _take_part(self, request: Begin, snapshot: Snapshot) -> None:
         """Hold one round, unless the members turn to other tensors first."""
+        if self._shadow and self._shadow.wants_rounds and any(slot.kind is Kind.CHANGE for slot in snapshot.slots):
+            request = dataclasses.replace(request, offer=replace(request.offer, wants_means=True))
         step = asyncio.create_task(self._driver.run(request, Work(snapshot, BufferPool()), time.monotonic()))
         step.add_done_callback(lambda _: self._news.set())
         try:
@@ -126,7 +133,12 @@ class Assistant(Service):
             if not step.cancelled():
                 attempt, result = step.result()
                 self._homes.on_round(attempt.plan, attempt.layout.wire_bytes)
-                self._notary.on_committed(record_of(attempt.plan, result), len(self.roster.peers(Role.MEMBER)))
+                self._notary.on_committed(
+                    record := record_of(attempt.plan, result), len(self.roster.peers(Role.MEMBER))
+                )
+                if self._shadow and record.claims and (changes := attempt.overheard()) is not None:
+                    names = [name for name, _ in request.schema if not name.startswith(SETTING)]
+                    self._shadow.on_round(record, {name: changes[i] for i, name in enumerate(names) if i in changes})
 
     async def _wait_for_news(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -83,11 +83,17 @@ class Helper:
         jobs: list[Callable[[], Coroutine[None, None, None]]] = []
         if self._terms.profile.role is Role.ASSISTANT:
             driver = Driver(roster, RoundSettings(), telemetry, votes.VoteKeeping(path=self._vote_file))
-            services += [driver, homes := Homes(driver), assistant := Assistant(driver, notary, homes)]
+            services += [
+                driver,
+                homes := Homes(driver),
+                assistant := Assistant(driver, notary, homes, keeper.shadow if keeper else None),
+            ]
             jobs.append(assistant.serve)
         if keeper:
             gossip, downloader = Gossip(roster, keeper.on_news), Downloader(roster)
-            donor = Donor(roster, StateSource(keeper.capture, keeper.progress, notary.testify), Sharing(allowed=True))
+            donor = Donor(
+                roster, StateSource(keeper.capture, keeper.progress, notary.testify, keeper.lend), Sharing(allowed=True)
+            )
             services += [
                 gossip,
                 donor,
@@ -95,7 +101,7 @@ class Helper:
                 Orders(roster, keeper.on_order),
                 Reporter(roster, lambda: keeper.describe(telemetry.report())),
             ]
-            jobs.append(functools.partial(keeper.run, downloader, gossip.post))
+            jobs += [functools.partial(keeper.run, downloader, gossip.post), keeper.shadow.run]
             gossip.post(keeper.status)
         else:
             no_state = StateSource(lambda wanted: Image.of(None, []), tuple, notary.testify)

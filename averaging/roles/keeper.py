@@ -19,7 +19,9 @@ from averaging.protocol.run.statuses import Statuses
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
 from averaging.protocol.wire.report_messages import Copy, Report, RunReport
+from averaging.protocol.wire.state_messages import Part
 from averaging.roles.orders import check_generation
+from averaging.roles.shadow import Shadow
 from averaging.timeouts import KEEP_RETRY_SECONDS
 from averaging.transfer.archive import Archive
 from averaging.transfer.donor import LostError, Wanted
@@ -39,6 +41,7 @@ class Keeper:
 
     def __init__(self, archive: Archive, every: float, invitation: Invitation | None) -> None:
         self._invitation = invitation
+        self.shadow = Shadow()
         self._order = NO_ORDER
         self._archive = archive
         self._every = every
@@ -68,6 +71,10 @@ class Keeper:
         if best is None:
             raise LostError(f"the keeper has no copy that it can read. {self._unreadable}")
         return best
+
+    def lend(self, part: Part) -> Image | None:
+        """Any thread. A keeper that may be the donor gives its whole copy instead."""
+        return None if part.or_whole else self.shadow.lend(part) or self._archive.best
 
     @property
     def _unreadable(self) -> str:
@@ -103,9 +110,9 @@ class Keeper:
                     await self._store(functools.partial(self._roll_back, source, order), source)
                     self._failed_generation = order.generation if self._problem else 0
                 if donors and (self._problem or not source):  # a rollback that fails must not stop the backups
-                    await self._store(
-                        functools.partial(self._copy, downloader, list(donors), functools.partial(post, posted)), source
-                    )
+                    believe = functools.partial(post, posted)
+                    is_last = self._end_of(donors) is not None
+                    await self._store(functools.partial(self._copy, downloader, list(donors), believe, is_last), source)
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
                 continue
@@ -168,12 +175,24 @@ class Keeper:
         await in_thread(functools.partial(self._archive.roll_back, source, order), "keeper")
         logger.warning("The run is rolled back to step %d. The later copies stay in the folder.", order.step)
 
-    async def _copy(self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None]) -> None:
+    async def _copy(
+        self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None], is_last: bool
+    ) -> None:
+        """The last copy of a run holds one trainer's moments too, so that the run can go on just as it was."""
+        offered: list[State] = []
+
+        def read(contents: Contents) -> None:
+            self._validate(state := State.read(contents))
+            offered[:] = [state]
+
         # What has not changed since the last copy, such as a frozen base, comes from that one.
         request = DownloadRequest(
-            self._validate,
+            read,
             donors=donors,
             is_common=True,
+            is_light=not is_last,
+            is_large=True,
+            own_tensors=lambda: self.shadow.tensors_for(offered[0]),
             allocate=self._archive.draft,
             is_witnessed=True,
             on_believed=on_believed,
@@ -185,6 +204,7 @@ class Keeper:
             assert isinstance(request.image, StoredImage)
             await in_thread(functools.partial(self._archive.add, request.image), "keeper")
             logger.info("Kept step %d in %s", request.image.position.steps, request.image.path)
+            await in_thread(functools.partial(self.shadow.on_copy, request.image), "keeper")
         except NoStateError:
             self._begun = request.image
             raise
@@ -197,7 +217,7 @@ class Keeper:
             logger.warning("The keeper has no new copy, and its older ones are as they were: %s", problem)
         self._problem = problem
 
-    def _validate(self, contents: Contents) -> None:
-        check_generation(latest := State.read(contents).latest, self._invitation)
+    def _validate(self, state: State) -> None:
+        check_generation(latest := state.latest, self._invitation)
         if not self._archive.would_keep(latest.position):
             raise ValueError("its state is no newer than the copy that is kept")

@@ -1,11 +1,14 @@
 """One try at a round with one group. It puts a coder, an aggregator, the collective and the audit together."""
 
 import asyncio
+import contextlib
 import functools
 import math
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+
+import torch
 
 from averaging.background import compute
 from averaging.limits import MAX_ASSISTED_BYTES, MAX_EARLY_BYTES
@@ -29,6 +32,7 @@ from averaging.rounds.collective import Chunked, Collective, Links, Mail, Worksh
 from averaging.rounds.compression import Compression
 from averaging.rounds.early import BYTES_PER_ENTRY
 from averaging.rounds.layout import Layout, Terms
+from averaging.rounds.overheard import Overheard
 from averaging.tensors.average import Average
 from averaging.tensors.buffers import BufferPool
 from averaging.tensors.slots import Kind
@@ -203,6 +207,9 @@ class Attempt:
     def layout(self) -> Layout:
         return self._workshop.coder.layout
 
+    def overheard(self) -> dict[int, torch.Tensor] | None:
+        return self._workshop.overheard.changes() if self._workshop.overheard else None
+
     def tally(self) -> Tally:
         assert self._collective is not None
         sizes = [chunk.shape[0] for chunk in self._workshop.coder.layout.chunks]
@@ -279,9 +286,12 @@ class Attempt:
             snapshot.add_frozen(frozen)
             if (name := snapshot.first_non_finite(frozen)) and not self.plan.seats[self._seat_id].offer.excluded:
                 raise AttemptError(f"{self._me} holds non-finite values", excluded=f"{name} holds NaN or infinity")
-        return Workshop(
-            division, coder, settings.aggregator(layout, self.plan), Transcript(coder, is_audited=bool(audited))
-        )
+        overheard = None
+        if self.plan.seats[self._seat_id].offer.wants_means:
+            with contextlib.suppress(OSError):  # the keeper then downloads its next copy
+                overheard = Overheard(snapshot.slots, layout)
+        transcript = Transcript(coder, is_audited=bool(audited))
+        return Workshop(division, coder, settings.aggregator(layout, self.plan), transcript, overheard)
 
     def _terms(self) -> Terms:
         offers = [seat.offer for seat in self.plan.seats]

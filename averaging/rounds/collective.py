@@ -20,6 +20,7 @@ from averaging.protocol.wire.messages import AveragingMode, Contribution, Mean, 
 from averaging.rounds.aggregators import Aggregator, NonFiniteContributionError
 from averaging.rounds.audit.transcript import Transcript
 from averaging.rounds.coder import Coder
+from averaging.rounds.overheard import Overheard
 from averaging.timeouts import LOOK_SECONDS, SUSPICION_SECONDS
 
 BATCH_BYTES = 2 << 20  # encoded or reduced before any of it is sent
@@ -50,6 +51,7 @@ class Workshop(NamedTuple):
     coder: Coder
     aggregator: Aggregator
     transcript: Transcript
+    overheard: Overheard | None = None
 
 
 class Collective:
@@ -59,7 +61,7 @@ class Collective:
         self, me: str, workshop: Workshop, lead_seconds: float, links: Links, tell: Callable[[events.Event], None]
     ) -> None:
         self.roll = Roll()  # as far as the mail has been read
-        self._division, self._coder, self._aggregator, self._transcript = workshop
+        self._division, self._coder, self._aggregator, self._transcript, self._overheard = workshop
         self._plan = plan = self._division.plan
         self._chunks = self._coder.layout.chunks
         self._links = links
@@ -173,7 +175,7 @@ class Collective:
                 continue
             seat_id, message, payload = mail
             index = message.chunk
-            is_bare = isinstance(message, Mean) and not self._is_trainer
+            is_bare = isinstance(message, Mean) and not self._plan.gets_means(self._seat_id)
             if index >= len(self._chunks) or len(payload) != (0 if is_bare else self._chunks[index].wire_bytes):
                 raise self._division.caught(seat_id, "sent a chunk that does not fit the plan")
             if isinstance(message, Contribution):
@@ -200,7 +202,7 @@ class Collective:
             self.sender.on_withdrawn(reducer)
 
     async def _process(self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]) -> None:
-        work = functools.partial(self._store_and_reduce, means if self._is_trainer else {}, closed)
+        work = functools.partial(self._store_and_reduce, means, closed)
         nbytes = sum(self._chunks[index].nbytes for index in [*means, *(each.chunk for each in closed)])
         for index, (listing, mean) in (await compute(work, nbytes)).items():
             self.sender.on_mean(index, listing)
@@ -210,7 +212,7 @@ class Collective:
             )
             for seat_id, seat in enumerate(self._plan.seats):
                 if seat_id != self._seat_id and seat_id not in self.roll.out:
-                    self._links.send(seat.peer, message, () if seat.offer.mode is AveragingMode.AUX else [mean])
+                    self._links.send(seat.peer, message, [mean] if self._plan.gets_means(seat_id) else ())
 
     def _hurry(self, seat_ids: frozenset[int]) -> None:
         for seat in (self._plan.seats[each] for each in seat_ids - self._hurried):
@@ -222,9 +224,12 @@ class Collective:
         self, means: dict[int, tuple[Listing, memoryview]], closed: list[Closed[Parts]]
     ) -> dict[int, tuple[Listing, memoryview]]:
         for index, (listing, mean) in means.items():
-            if not self._coder.store(index, mean, listing.missing):
-                raise self._division.caught(listing.reducer, "sent a mean that is not finite")
-            self._transcript.on_mean(index, mean, {})
+            if self._overheard and mean:
+                self._overheard.on_mean(index, mean)
+            if self._is_trainer:
+                if not self._coder.store(index, mean, listing.missing):
+                    raise self._division.caught(listing.reducer, "sent a mean that is not finite")
+                self._transcript.on_mean(index, mean, {})
         return {each.chunk: self._reduce(each) for each in closed}
 
     def _reduce(self, closed: Closed[Parts]) -> tuple[Listing, memoryview]:
@@ -239,6 +244,8 @@ class Collective:
         except NonFiniteContributionError as error:
             raise self._division.caught(error.seat_id, "sent values that are not finite") from None
         self._transcript.on_mean(index, mean, contributions)
+        if self._overheard:
+            self._overheard.on_mean(index, mean)
         # The round may be applied here, which changes the buffer, while this still waits for a slow member.
         may_be_late = self._division.allows_gaps and self._is_trainer and self._plan.trainers > 2
         return Listing(self._seat_id, missing, tuple(clipped)), memoryview(bytes(mean)) if may_be_late else mean

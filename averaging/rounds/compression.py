@@ -11,7 +11,7 @@ from averaging.codecs.base import Codec
 from averaging.protocol.run.positions import Position
 from averaging.rounds.layout import Chunk, Layout
 from averaging.tensors import on_disk
-from averaging.tensors.buffers import LEAST_MAPPED_BYTES, Buffer, BufferPool
+from averaging.tensors.buffers import Buffer, BufferPool
 from averaging.tensors.devices import HOST, moved
 from averaging.tensors.slots import FLOATS, Slot, pack_flags
 from averaging.tensors.snapshot import is_finite
@@ -73,8 +73,8 @@ class Compression:
 
     @torch.inference_mode(False)
     def room_for_debts(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        if self._has_debts_on_disk and count * dtype.itemsize >= LEAST_MAPPED_BYTES:
-            return on_disk.zeros(count, dtype)
+        if self._has_debts_on_disk:
+            return on_disk.zeros_if_large(count, dtype)
         return torch.zeros(count, dtype=dtype, device="cpu")
 
     def note_debts(self, slots: Sequence[Slot], chunk: Chunk, debts: torch.Tensor) -> None:

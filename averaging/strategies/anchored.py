@@ -114,6 +114,10 @@ class Anchored(Periodic):
     def common_parameters(self) -> dict[str, torch.Tensor]:
         return self._outer.anchors
 
+    def steady_tensors(self) -> list[torch.Tensor]:
+        """Return those that every member holds alike, and that only `rebase` and `apply` write to."""
+        return [each for tensors in self._outer.state_dict().values() for each in tensors.values()]
+
     def take_late_work(self, batch: Batch) -> bool:
         self._unsent = [each + batch for each in self._unsent]
         return True

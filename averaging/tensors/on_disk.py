@@ -7,6 +7,8 @@ from pathlib import Path
 import platformdirs
 import torch
 
+LEAST_BYTES = 1 << 20
+
 
 def folder() -> Path:
     """Not the temporary folder, which is often memory itself."""
@@ -25,3 +27,11 @@ def zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
             file.write(bytes(min(left, 1 << 20)))
         file.flush()
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu")
+
+
+@torch.inference_mode(False)
+def zeros_if_large(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Each file takes one of the process's mappings, so a small tensor stays in memory."""
+    return (
+        zeros(count, dtype) if count * dtype.itemsize >= LEAST_BYTES else torch.zeros(count, dtype=dtype, device="cpu")
+    )

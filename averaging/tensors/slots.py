@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
-from averaging.limits import MAX_TENSORS
+from averaging.limits import MAX_NAME, MAX_TENSORS
 from averaging.tensors.devices import copy_all
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -126,6 +126,11 @@ def absent_slot(name: str, like: torch.Tensor, kind: Kind) -> Slot:
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() and tensor.layout == torch.strided else tensor
+
+
+def strategys_name(name: str) -> str:
+    """Return the name of the slot for one of a strategy's own tensors."""
+    return f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
 
 
 def change_from(origin: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

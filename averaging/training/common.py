@@ -9,15 +9,21 @@ from msgspec.structs import replace
 from averaging.protocol.run.electorate import NOBODY_YET
 from averaging.protocol.run.progress import Progress
 from averaging.replica import param_groups
+from averaging.replica.joint import members_of
+from averaging.strategies.anchored import Anchored
 from averaging.tensors.buffers import unshared_empty
 from averaging.tensors.devices import copy_all
 from averaging.tensors.slots import as_real
 from averaging.training.rewrites import frozen_weights
 from averaging.training.worker import Worker
 from averaging.transfer.donor import BusyError
-from averaging.transfer.state import Options, State
+from averaging.transfer.loans import Loans
+from averaging.transfer.state import OptimizerState, Options, State
 
 Tensors = dict[str, torch.Tensor]
+
+# Optimizers that keep only moving averages. Others may keep weights, or sums that stand for a schedule.
+SHORT_LIVED = ("Adam", "AdamW", "Muon", "SGD")
 
 
 class Common:
@@ -29,6 +35,7 @@ class Common:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._is_needed = not worker.strategy.is_synchronous
+        self.loans = Loans()
         self._copies: Tensors = {}
         self._is_exact = True  # otherwise the parameters are those of one peer, in the middle of a period
         self._at_start: tuple[dict[str, Any], Options] | None = None  # the schedule, as the running round began
@@ -36,6 +43,11 @@ class Common:
 
     def tensors(self) -> Tensors:
         return {**self._copies, **self._worker.strategy.common_parameters()}
+
+    def steady_tensors(self) -> list[torch.Tensor] | None:
+        """Return those that a snapshot may borrow, or None under a strategy that has no such."""
+        strategy = self._worker.strategy
+        return strategy.steady_tensors() if isinstance(strategy, Anchored) else None
 
     def on_round_started(self) -> None:
         if self._is_needed:
@@ -45,6 +57,7 @@ class Common:
     def on_round(self, means: Mapping[str, torch.Tensor]) -> None:
         """`means` are those of a round that is about to be applied, live or replayed."""
         if self._is_needed:
+            self.loans.recall()
             self._worker.on_means(dict(means))
             frozen = frozen_weights(self._worker.replica).keys() - self._worker.replica.named_parameters().keys()
             elsewhere = frozen | self._worker.strategy.common_parameters().keys()
@@ -81,13 +94,20 @@ class Common:
         elif not self._is_exact:
             raise BusyError("it has been in no round since it loaded its state")
         own = live.optimizer
-        tensors = [
-            common[name].to(each.dtype) if name in common and common[name].shape == each.shape else each
-            for name, each in zip(own.names, own.tensors, strict=True)
-        ]
         entries, groups = schedule or (live.schedule, own.groups)
-        optimizer = replace(own, tensors=tensors, groups=groups + own.groups[len(groups) :])
+        optimizer = replace(_with_tensors(own, common), groups=groups + own.groups[len(groups) :])
         return replace(live, optimizer=optimizer, schedule=entries).with_progress(_at_its_round)
+
+    def lightened(self, state: State) -> State:
+        """Return it with the anchors for its weights, and without moments that a few steps bring back."""
+        if self.steady_tensors() is None:
+            return state
+        own = _with_tensors(state.optimizer, self.tensors())
+        kinds = {type(each) for each in members_of(self._worker.replica.optimizer)}
+        is_short_lived = all(
+            each.__module__.startswith("torch.optim.") and each.__name__ in SHORT_LIVED for each in kinds
+        )
+        return replace(state, optimizer=replace(own, state={}) if is_short_lived else own)
 
     def _shaped(self, means: Mapping[str, torch.Tensor]) -> Tensors:
         """Return those of the model's own tensors, which travel as real numbers."""
@@ -106,6 +126,14 @@ class Common:
             if name not in self._copies or self._copies[name].shape != mean.shape:
                 self._copies[name] = unshared_empty(mean.shape, mean.dtype)
         copy_all([self._copies[name] for name in shaped], shaped.values())
+
+
+def _with_tensors(own: OptimizerState, common: Tensors) -> OptimizerState:
+    tensors = [
+        common[name].to(each.dtype) if name in common and common[name].shape == each.shape else each
+        for name, each in zip(own.names, own.tensors, strict=True)
+    ]
+    return replace(own, tensors=tensors)
 
 
 def for_storing(progress: Progress) -> Progress:

@@ -5,11 +5,13 @@ import contextlib
 import torch
 from msgspec.structs import replace
 
+from averaging.background import finished_before_exit
 from averaging.data.sampler import DataShares
 from averaging.limits import MAX_TAIL_BYTES
 from averaging.protocol.run.history import View
 from averaging.protocol.run.positions import Position, donor_progress
 from averaging.protocol.run.progress import Progress
+from averaging.protocol.wire.state_messages import Part
 from averaging.replica import param_groups, portable
 from averaging.tensors import trees
 from averaging.training import saved_state
@@ -44,11 +46,21 @@ class Donation:
     def capture(self, wanted: Wanted) -> Image:
         """Runs on a background thread."""
         if (after := wanted.after) is None:
-            return self._safepoints.capture(lambda: self._snapshot_to_give(wanted.is_common))
+            return self._safepoints.read(lambda: self._snapshot_to_give(wanted), self._image_of)
         answer = self._rounds_since(after, with_tail=False)
         if answer.rounds or not answer.is_level:
             return Image.of(*answer.contents())
         return self._safepoints.capture(lambda: self._rounds_since(after, with_tail=True).contents())
+
+    def lend(self, part: Part) -> Image | None:
+        """Runs on a background thread. The trainer need not pause."""
+        with self._lock:
+            steady = self._common.steady_tensors()
+            return None if steady is None else self._common.loans.part(steady, part)
+
+    def _image_of(self, contents: Contents) -> Image:
+        with finished_before_exit():
+            return self._common.loans.whole(*contents, self._common.steady_tensors() or ())
 
     def snapshot(self) -> State:
         """Return the state as the weights have it, with no round that waits to be applied."""
@@ -60,7 +72,7 @@ class Donation:
         running = self._worker.round
         return running.entry(view.progress, view.committed) if view.committed and running else None
 
-    def _snapshot_to_give(self, is_common: bool) -> Contents:
+    def _snapshot_to_give(self, wanted: Wanted) -> Contents:
         with self._lock:
             view = self._historian.view
             pending = self.pending(view)
@@ -68,7 +80,8 @@ class Donation:
             if not (self.log and self._marks):
                 self._marks = {name: mark_of(each) for name, each in self._worker.replica.remainder().items()}
             state = replace(state, rounds=[pending.round] if pending else [], passes=self._data.passes())
-            return (self._common.state_from(state) if is_common else state).contents()
+            state = self._common.state_from(state) if wanted.is_common else state
+            return (self._common.lightened(state) if wanted.is_light else state).contents()
 
     def _exported(self, progress: Progress) -> State:
         state = saved_state.export(self._worker, progress, self._run)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from averaging.data.sampler import DataShares, SavedPlaces
 from averaging.futures import LoopFuture
+from averaging.limits import LEAST_LENT_BYTES
 from averaging.protocol.run import news
 from averaging.protocol.run.actions import StartDownload
 from averaging.protocol.run.news import DownloadFailure, Fetched
@@ -74,12 +75,15 @@ class Joining:
                 end = DownloadFailure(str(error))
             self._historian.post(news.DownloadEnded(action.number, end))
 
+        own_bytes = sum(each.nbytes for each in self._own_tensors())
         request = self._request = DownloadRequest(
             read,
-            self._session.state_limit(sum(each.nbytes for each in self._own_tensors())),
+            self._session.state_limit(own_bytes),
             stall_seconds=min(DONOR_STALL_SECONDS, max(LEAST_STALL_SECONDS, timeout or DONOR_STALL_SECONDS)),
             donors=action.donors,
             after=action.after,
+            is_light=True,
+            is_large=own_bytes >= LEAST_LENT_BYTES,
             own_tensors=tuple if action.after else self._own_tensors,
             is_witnessed=self._session.audits,
             on_believed=lambda: self._historian.post(news.DonorBelieved()),

@@ -13,7 +13,7 @@ from averaging.replica.source import Selection
 from averaging.strategies import Payload
 from averaging.tensors.buffers import empty_on
 from averaging.tensors.devices import moved
-from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for
+from averaging.tensors.slots import Kind, Slot, absent_slot, as_real, change_from, slot_for, strategys_name
 
 Means = dict[str, torch.Tensor]
 
@@ -107,7 +107,7 @@ class RoundTensors:
 
 
 def _slot_for(name: str, tensor: torch.Tensor, origin: torch.Tensor | None) -> Slot:
-    label = f"the strategy's {name[-MAX_NAME * 3 // 4 :]}"
+    label = strategys_name(name)
     if isinstance(tensor, torch.Tensor) and tensor.is_meta:
         return absent_slot(label, tensor, Kind.CHANGE)
     slot = slot_for(label, tensor, kind=Kind.CHANGE)

@@ -104,7 +104,8 @@ class Trainer:
         witness = (
             Witness(parts, donation) if session.audits and not topology.in_groups else None
         )  # groups share no position
-        self._state_source = StateSource(donation.capture, donation.progress, witness.testify if witness else Testimony)
+        testify = witness.testify if witness else Testimony
+        self._state_source = StateSource(donation.capture, donation.progress, testify, donation.lend)
         rounds = Rounds(parts, donation, witness, late_work, self._own_data)
         joining = self._joining = Joining(parts, donation.log, late_work, self.data, run)
         self._start = Start(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from averaging.background import finished_before_exit, in_thread
 from averaging.limits import MAX_REASON, MAX_REPLAYS, MAX_SNAPSHOTS
 from averaging.protocol.run.positions import Position
+from averaging.protocol.wire import encoding
 from averaging.protocol.wire import state_messages as messages
 from averaging.protocol.wire.fields import MOST_COUNT
 from averaging.services import Service
@@ -35,15 +36,17 @@ class LostError(Exception):
 class Wanted(NamedTuple):
     after: Position | None = None  # the rounds since then, and not the whole state
     is_common: bool = False  # the state as the last round left it
+    is_light: bool = False  # without what is only the donor's own, where a joiner can do without that
 
 
 @dataclass(frozen=True)
 class StateSource:
-    """Whoever has the state. `capture` and `testify` run on threads of their own, and may block."""
+    """Whoever has the state. `capture`, `testify` and `lend` run on threads of their own, and may block."""
 
     capture: Callable[[Wanted], Image]
     progress: Callable[[], tuple[int, ...]]
     testify: Callable[[messages.AskSeal], messages.Testimony] = messages.Testimony
+    lend: Callable[[messages.Part], Image | None] = lambda part: None  # None if it has no tensors to lend
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Sharing:
 class _Lease:
     download: bytes
     wanted: Wanted
+    part: messages.Part | None = None
     image: Image | None = None
     digest: bytes = b""
     served: set[int] = field(default_factory=set)
@@ -77,6 +81,7 @@ class Donor(Service):
         self._leases: dict[str, _Lease] = {}
         self._broken: tuple[str, _Lease] | None = None  # the last lease whose link broke, kept for its return
         self._capturing: asyncio.Task[None] | None = None
+        self._lending: set[str] = set()
         self._questions: dict[str, messages.AskSeal] = {}  # each asker's latest, until it is answered
         self._tasks = Tasks()
 
@@ -124,7 +129,7 @@ class Donor(Service):
         self.on_rerouted(peer)
 
     def on_rerouted(self, peer: str) -> None:
-        if (lease := self._release(peer)) and lease.image and not lease.wanted.after:
+        if (lease := self._release(peer)) and lease.image and not (lease.wanted.after or lease.part):
             self._broken = peer, lease
             asyncio.get_running_loop().call_later(LEASE_SECONDS, self._forget_broken, lease.download)
 
@@ -136,11 +141,43 @@ class Donor(Service):
 
     def _on_ask(self, peer: str, message: messages.AskSnapshot) -> None:
         self._release(peer)
-        lease = self._leases[peer] = _Lease(message.download, Wanted(message.after, message.is_common))
+        wanted = Wanted(message.after, message.is_common, message.is_light)
+        lease = self._leases[peer] = _Lease(message.download, wanted, message.part)
+        if message.part is None:
+            self._give_whole(peer, lease, message.begun)
+        elif peer not in self._lending:
+            self._lending.add(peer)
+            self._tasks.spawn(self._lend(peer, lease, message.part, message.begun))
+        else:
+            self.send(peer, messages.Refusal(message.download, "it is still at work on the last request", is_busy=True))
+
+    async def _lend(self, peer: str, lease: _Lease, part: messages.Part, begun: bytes) -> None:
+        def hashed_loan() -> Image | None:
+            with finished_before_exit():
+                if (image := self._source.lend(part)) and not image.manifest.hashes:
+                    image.hash_pieces()
+            return image
+
+        try:
+            image = await in_thread(hashed_loan, "snapshot")
+        finally:
+            self._lending.remove(peer)
+        if self._leases.get(peer) is not lease:
+            return
+        if image:
+            self._grant(peer, lease, image)
+        elif part.or_whole:
+            lease.part = None
+            self._give_whole(peer, lease, begun)
+        else:
+            self.send(peer, messages.Refusal(lease.download, "it has nothing to lend"))
+            self._release(peer)
+
+    def _give_whole(self, peer: str, lease: _Lease, begun: bytes) -> None:
         broken = self._broken
-        if broken and (broken[0] == peer or (not message.after and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
+        if broken and (broken[0] == peer or (not lease.wanted.after and len(self._held()) + 1 >= MAX_SNAPSHOTS)):
             self._broken = None
-        if broken and broken[1].image and (broken[0], broken[1].digest) == (peer, message.begun):
+        if broken and broken[1].image and (broken[0], broken[1].digest) == (peer, begun):
             self._grant(peer, lease, broken[1].image)
         elif self._capturing is None or self._capturing.done():
             self._capturing = self._tasks.spawn(self._capture_all())
@@ -155,11 +192,11 @@ class Donor(Service):
             lease.served.update(span)
             self._renew(peer, lease)
             data = image.piece(span.start) if len(span) == 1 else b"".join(map(image.piece, span))
-            self.send(peer, messages.Piece(lease.download, span.start), [data], lease)
+            self.roster.send_directly(peer, [encoding.encode(messages.Piece(lease.download, span.start)), data], lease)
 
     async def _capture_all(self) -> None:
         """One at a time, and once for all the joiners that ask the same."""
-        while waiting := [lease for lease in self._leases.values() if lease.image is None]:
+        while waiting := [lease for lease in self._wholes().values() if lease.image is None]:
             wanted = waiting[0].wanted
             try:
                 await self._capture(wanted)
@@ -171,7 +208,7 @@ class Donor(Service):
 
     async def _capture(self, wanted: Wanted) -> None:
         held, after = self._held(), wanted.after
-        alike = [lease.image for lease in self._leases.values() if lease.image and lease.wanted == wanted]
+        alike = [lease.image for lease in self._wholes().values() if lease.image and lease.wanted == wanted]
         if (
             after
             and len({lease.image for lease in self._leases.values() if lease.wanted.after and lease.image})
@@ -183,7 +220,7 @@ class Donor(Service):
             image = next((other for other in held if other.manifest == fresh.manifest), fresh)
         else:
             image = alike[-1]
-        for peer, lease in self._leases.items():
+        for peer, lease in self._wholes().items():
             if lease.image is None and lease.wanted == wanted:
                 self._grant(peer, lease, image)
 
@@ -194,19 +231,22 @@ class Donor(Service):
                 image.hash_pieces()
         return image
 
+    def _wholes(self) -> dict[str, _Lease]:
+        return {peer: lease for peer, lease in self._leases.items() if lease.part is None}
+
     def _held(self) -> list[Image]:
         return list(
-            dict.fromkeys(lease.image for lease in self._leases.values() if lease.image and not lease.wanted.after)
+            dict.fromkeys(lease.image for lease in self._wholes().values() if lease.image and not lease.wanted.after)
         )
 
     def _grant(self, peer: str, lease: _Lease, image: Image) -> None:
         lease.image = image
         lease.digest = image.digest
         self._renew(peer, lease)
-        self.send(peer, messages.SnapshotTaken(lease.download, image.manifest))
+        self.send(peer, messages.SnapshotTaken(lease.download, image.manifest, lease.part is None))
 
     def _refuse_all(self, wanted: Wanted, reason: str, *, is_busy: bool) -> None:
-        for peer, lease in list(self._leases.items()):
+        for peer, lease in self._wholes().items():
             if lease.image is None and lease.wanted == wanted:
                 self.send(peer, messages.Refusal(lease.download, reason[:MAX_REASON], is_busy))
                 self._release(peer)

@@ -61,12 +61,8 @@ class Image:
     @torch.no_grad()
     def of(metadata: object, tensors: Sequence[torch.Tensor]) -> "Image":
         """Copy a state, on the caller's streams. Call `hash_pieces` next, which needs no lock."""
-        everything = list(tensors)
-        packed = trees.pack([metadata, len(everything)], everything)
-        if len(packed) > MAX_METADATA_BYTES or len(everything) > MAX_STATE_TENSORS:
-            raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
-        kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
-        return Image(Manifest(packed, kinds, b"")).holding(everything)
+        manifest, everything = manifest_of(metadata, tensors)
+        return Image(manifest).holding(everything)
 
     def holding(self, tensors: Sequence[torch.Tensor]) -> Self:
         copy_all(self._tensors(), (each if each.layout is torch.strided else each.to_dense() for each in tensors))
@@ -142,6 +138,19 @@ class Image:
     def contents(self) -> Contents:
         return self._contents(self._tensors())
 
+    def contents_in(
+        self, room_for: Callable[[torch.Size, torch.dtype], torch.Tensor], choose: Callable[[Contents], list[Any]]
+    ) -> Contents:
+        """Return the state with copies of the tensors that `choose` picks from a preview, and blanks for the rest."""
+        tensors = [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in self.kinds]
+        chosen = set(map(id, choose(self._contents(tensors))))
+        tensors = [room_for(each.shape, each.dtype) if id(each) in chosen else each for each in tensors]
+        for index, piece in enumerate(self.pieces):
+            if not (tensor := tensors[piece.tensor]).is_meta:
+                place = tensor.view(-1).view(torch.uint8)[piece.start : piece.start + piece.nbytes]
+                copy_bytes(place.numpy().data, self.piece(index))
+        return self._contents(tensors)
+
     def _write(self, index: int, data: memoryview) -> None:
         copy_bytes(self.piece(index), data)
 
@@ -150,15 +159,29 @@ class Image:
             self._memory[index] = unshared_bytes(self._sizes[index])
         return self._memory[index]
 
-    @torch.inference_mode(False)  # they outlive the caller's mode
+    @torch.inference_mode(False)  # it outlives the caller's mode
+    def _tensor(self, index: int) -> torch.Tensor:
+        dtype, shape = self.kinds[index]
+        return tensor_in(self._memory_of(index), shape, dtype)
+
     def _tensors(self) -> list[torch.Tensor]:
-        return [tensor_in(self._memory_of(index), shape, dtype) for index, (dtype, shape) in enumerate(self.kinds)]
+        return list(map(self._tensor, range(len(self.kinds))))
 
     def _contents(self, everything: list[Any]) -> Contents:
         match trees.unpack(self.manifest.metadata, everything):
             case [metadata, int(count)]:
                 return metadata, everything[:count]
         raise ValueError("the state's metadata is malformed")
+
+
+def manifest_of(metadata: object, tensors: Sequence[torch.Tensor]) -> tuple[Manifest, list[torch.Tensor]]:
+    """Return one with no hashes yet, and all its tensors."""
+    everything = list(tensors)
+    packed = trees.pack([metadata, len(everything)], everything)
+    if len(packed) > MAX_METADATA_BYTES or len(everything) > MAX_STATE_TENSORS:
+        raise ValueError(f"its {len(packed)} bytes of metadata or its {len(everything)} tensors are too many")
+    kinds = tuple((str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)) for tensor in everything)
+    return Manifest(packed, kinds, b""), everything
 
 
 def hash_of_tensor(tensor: torch.Tensor) -> bytes:

@@ -154,6 +154,18 @@ class Roster:
         """Queue a message on a link or a pair."""
         link.send([_FOR_MEMBER, *parts], bulk_tag)
 
+    def send_directly(self, peer: str, parts: Sequence[Buffer], bulk_tag: object = None) -> None:
+        """As `send`, but on a pair in place of a relay. The message may then overtake others."""
+        if link := self.link_or_pair(peer):
+            self.send_on(link, parts, bulk_tag)
+        else:
+            self.send(peer, parts, bulk_tag)
+
+    def favour(self, peers: Collection[str] | None) -> None:
+        """Let bulk to all others but relays only trickle. None ends that."""
+        for link in [*self.links.values(), *self.pairs.links()]:
+            link.hold(peers is not None and link.peer not in peers and link.profile.role is not Role.ASSISTANT)
+
     def ask_for_pair(self, peer: str) -> None:
         """Have the relay to it, if any, open a pair."""
         if peer not in self.links and (way := self._ways.get(peer)) and self._trusts_as_broker(way.link):

@@ -9,7 +9,13 @@ from typing import NamedTuple, Protocol
 
 from peers.errors import LinkError
 from peers.roles import Departure, Profile
-from peers.timeouts import CROWDED_HEARTBEAT_SECONDS, GOODBYE_SECONDS, HEARTBEAT_SECONDS, SILENCE_SECONDS
+from peers.timeouts import (
+    CROWDED_HEARTBEAT_SECONDS,
+    GOODBYE_SECONDS,
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    TRICKLE_SECONDS,
+)
 from peers.transport.packets import Buffer, Packer
 
 LEFT = "it left"
@@ -128,6 +134,12 @@ class Link:
             rate *= TUNNEL_WINDOW if self.route == RELAY else STRIPED_WINDOW if self.stripes > 1 else 1
         self._packer.window.expect(rate, slack, time.monotonic())
 
+    def hold(self, is_held: bool) -> None:
+        """Let its bulk only trickle, which still shows the other end that more will come."""
+        if is_held != self._packer.window.is_held:
+            self._packer.window.is_held = is_held
+            self._wake_writer.set()
+
     def hurry(self) -> None:
         self._packer.window.hurry()
         self._wake_writer.set()
@@ -186,6 +198,9 @@ class Link:
                 self._heartbeat_due = False
                 if packet is not None:
                     await self._connection.write(packet)
+                elif self._packer.window.is_held and self.bulk_backlog:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._wake_writer.wait(), TRICKLE_SECONDS / 4)
                 else:
                     await self._wake_writer.wait()
             await self._connection.write(self._packer.goodbye())

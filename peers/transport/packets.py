@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from peers.errors import LinkError
 from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET, MAX_RECORDS
-from peers.timeouts import IDLE_SECONDS, PACKET_SECONDS, QUEUE_SECONDS
+from peers.timeouts import IDLE_SECONDS, PACKET_SECONDS, QUEUE_SECONDS, TRICKLE_SECONDS
 
 Buffer = bytes | bytearray | memoryview
 
@@ -64,6 +64,7 @@ class Window:
 
     def __init__(self) -> None:
         self.size = FIRST_WINDOW
+        self.is_held = False
         self._sent = self.acknowledged = 0
         self._packets: collections.deque[tuple[int, float]] = collections.deque()
         self._least_delay = float("inf")
@@ -75,6 +76,8 @@ class Window:
 
     @property
     def packet_bytes(self) -> int:
+        if self.is_held:
+            return ACK_BYTES
         return min(self._largest_packet, max(self._smallest_packet, self.size // 4))
 
     @property
@@ -104,6 +107,8 @@ class Window:
         self._is_hurried = True
 
     def is_open(self, now: float) -> bool:
+        if self.is_held and now < self._last_active + TRICKLE_SECONDS:
+            return False
         in_flight = self._sent - self.acknowledged
         if in_flight < ACK_BYTES and now - self._last_active > IDLE_SECONDS:
             self.size = min(self.size, FIRST_WINDOW)

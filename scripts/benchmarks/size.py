@@ -18,9 +18,9 @@ import torch
 
 import averaging
 from peers import Node
-from peers.transport import grpc_link
 from peers.transport.link import Connection
 from peers.transport.network import DirectOffer
+from peers.transport.sockets import SocketRoute
 
 WARM_UP = 3  # rounds, by when the joiner's log is gone
 ROUNDS = 3
@@ -168,20 +168,20 @@ async def exchange(connection: Connection, nbytes: int) -> float:
 
 def dial(offer: DirectOffer, nbytes: int) -> None:
     async def main() -> None:
-        await exchange(await grpc_link.GrpcRoute().dial("127.0.0.1", offer), nbytes)
+        await exchange(await SocketRoute().dial("127.0.0.1", offer), nbytes)
         await asyncio.sleep(60)  # until the listener has its last packet, and ends us
 
     asyncio.run(main())
 
 
 async def floor(nbytes: int) -> None:
-    listener = grpc_link.GrpcRoute()
+    listener = SocketRoute()
     await listener.listen(["127.0.0.1"], 0)
     with listener.offer() as (offer, guest):
         other = multiprocessing.get_context("spawn").Process(target=dial, args=(offer, nbytes))
         other.start()
         try:
-            print(f"gRPC alone takes {await exchange(await guest, nbytes):.2f} s for a round's bytes.")
+            print(f"The sockets alone take {await exchange(await guest, nbytes):.2f} s for a round's bytes.")
         finally:
             other.kill()
             await listener.stop()
@@ -189,7 +189,7 @@ async def floor(nbytes: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark size", description=__doc__)
-    parser.add_argument("strategy", choices=[*STRATEGIES, "floor"], help="floor only sends the bytes, through gRPC")
+    parser.add_argument("strategy", choices=[*STRATEGIES, "floor"], help="floor only sends the bytes, through TLS")
     parser.add_argument("--millions", type=float, default=124, help="of parameters")
     parser.add_argument("--tensors", type=int, default=124)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")

@@ -14,11 +14,12 @@ from peers.limits import MAX_BACKLOG_BYTES, MAX_MESSAGE, MAX_PACKET
 from peers.roles import Profile
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
-from peers.transport import grpc_link, packets
+from peers.transport import packets
 from peers.transport.libp2p import Libp2pStream
 from peers.transport.link import Silence
 from peers.transport.network import DirectOffer
 from peers.transport.packets import Packer
+from peers.transport.sockets import SocketRoute
 from tests.conftest import exactly
 from tests.helpers import roster_of, step_all
 
@@ -120,17 +121,17 @@ def test_a_relayed_connection_carries_nothing():
 
 def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
     async def knock():
-        listener, other = grpc_link.GrpcRoute(), grpc_link.GrpcRoute()
+        listener, other = SocketRoute(), SocketRoute()
         await listener.listen(["127.0.0.1"], 0), await other.listen(["127.0.0.1"], 0)
         with listener.offer() as (offer, taken):
             for forged in (
                 DirectOffer(offer.port, other.listener.certificate, offer.token),
-                DirectOffer(offer.port, offer.certificate, b"guess"),
+                DirectOffer(offer.port, offer.certificate, bytes(32)),
             ):
                 with pytest.raises(LinkError):
                     await other.dial("127.0.0.1", forged)
             dialing = asyncio.create_task(other.dial("127.0.0.1", offer))
-            await (await taken).write(b"at once")  # while the listener's greeting is still being written
+            await (await taken).write(b"at once")  # which the dialer gets together with the listener's greeting
             assert await (await dialing).read() == b"at once"
             with pytest.raises(LinkError):
                 await other.dial("127.0.0.1", offer)
@@ -141,7 +142,7 @@ def test_a_direct_link_needs_the_pinned_certificate_and_a_fresh_token():
     loop.run(knock(), 60)
 
 
-def test_peers_fall_back_to_libp2p_when_the_grpc_port_is_closed(run, swarm):
+def test_peers_fall_back_to_libp2p_when_the_port_for_tensors_is_closed(run, swarm):
     nodes = [swarm.add_node(), swarm.add_node()]
     for node in nodes:
         loop.run(node.host.network.direct.stop())

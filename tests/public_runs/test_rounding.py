@@ -90,7 +90,7 @@ def test_a_rollback_cancels_the_debts_of_the_spike(public, tmp_path):
 @pytest.fixture
 def large_debts(monkeypatch):
     monkeypatch.setattr("averaging.roles.assistant.MAX_DEBTS_IN_MEMORY", 0)
-    monkeypatch.setattr("averaging.rounds.compression.LEAST_MAPPED_BYTES", 1)
+    monkeypatch.setattr("averaging.tensors.on_disk.LEAST_BYTES", 1)
 
 
 def test_large_debts_lie_on_disk_and_leave_no_file(public, large_debts):

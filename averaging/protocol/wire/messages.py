@@ -65,6 +65,7 @@ class Offer(Struct, frozen=True, array_like=True):
     allows_gaps: bool = False  # it carries what a round has not taken into the next
     is_thin: bool = False  # its uplink carried under half of its last round, so no reducer need wait for it
     uplink: Amount = 0.0  # bytes a second that it could upload as a reducer, for an assistant to judge by
+    wants_means: bool = False  # although it is auxiliary, because its keeper follows the rounds
 
     @property
     def is_idle(self) -> bool:
@@ -258,6 +259,11 @@ class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
         voters = self.voters
         return [other for other in (self.peers if peer in voters else voters) if other != peer]
 
+    def gets_means(self, seat_id: int) -> bool:
+        """A copy for a keeper would cost one or two trainers too much."""
+        offer = self.seats[seat_id].offer
+        return offer.mode is not AveragingMode.AUX or (offer.wants_means and self.trainers > 2)
+
     def partners(self, peer: str) -> frozenset[str]:
         """Return the members that `peer` exchanges chunks with over pairs."""
         if not self.home_reducers or peer in self.voters:
@@ -283,7 +289,7 @@ class Contribution(RoundMessage, frozen=True, tag="contribution"):
 
 
 class Mean(RoundMessage, frozen=True, tag="mean"):
-    """Followed by the average of one chunk, except on its way to an auxiliary peer."""
+    """Followed by the average of one chunk, except on its way to a peer that gets no means."""
 
     chunk: Count
     clipped: Annotated[tuple[SeatId, ...], Meta(max_length=MAX_SEATS)] = ()

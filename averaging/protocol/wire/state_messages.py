@@ -5,7 +5,14 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from averaging.limits import MAX_METADATA_BYTES, MAX_PIECES_AT_ONCE, MAX_SEALS, MAX_STATE_CHUNKS, MAX_STATE_TENSORS
+from averaging.limits import (
+    MAX_LENDERS,
+    MAX_METADATA_BYTES,
+    MAX_PIECES_AT_ONCE,
+    MAX_SEALS,
+    MAX_STATE_CHUNKS,
+    MAX_STATE_TENSORS,
+)
 from averaging.protocol.run.positions import Position
 from averaging.protocol.wire.fields import Count, Digest, Id, Name, Reason
 from averaging.protocol.wire.messages import Message
@@ -23,6 +30,14 @@ class Manifest(Struct, frozen=True, array_like=True):
     metadata: Annotated[bytes, Meta(max_length=MAX_METADATA_BYTES)]
     tensors: Annotated[tuple[tuple[Name, Shape], ...], Meta(max_length=MAX_STATE_TENSORS)]  # dtypes and shapes
     hashes: Annotated[bytes, Meta(max_length=(MAX_STATE_CHUNKS + MAX_STATE_TENSORS) * HASH_BYTES)]
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """One of so many equal shares of the tensors that only rounds change, and that all members hold alike."""
+
+    index: Count
+    count: Annotated[int, Meta(ge=1, le=MAX_LENDERS)]
+    or_whole: bool = False  # if your strategy has no such tensors
 
 
 class StateMessage(Message, frozen=True):
@@ -46,10 +61,13 @@ class AskSnapshot(StateMessage, frozen=True, tag="ask-snapshot"):
     after: Position | None = None  # I want the rounds since then, and not the whole state
     begun: Digest = b""  # the snapshot that I have a part of, in case you still hold it
     is_common: bool = False  # I want it as the last round left it, without your own steps since
+    is_light: bool = False  # I can do without what is only your own
+    part: Part | None = None  # another peer gives me the whole, so only lend me these pieces
 
 
 class SnapshotTaken(StateMessage, frozen=True, tag="snapshot-taken"):
     manifest: Manifest
+    is_whole: bool = True
 
 
 class AskPiece(StateMessage, frozen=True, tag="ask-piece"):

@@ -50,7 +50,7 @@ class Auditor:
         self, me: str, workshop: Workshop, collective: Collective, reducers: Collection[int], links: Links
     ) -> None:
         """It checks the shards of `reducers`, in the version of the result that `collective` has just settled."""
-        division, _, aggregator, transcript = workshop
+        division, aggregator, transcript = workshop.division, workshop.aggregator, workshop.transcript
         plan, listings, send = division.plan, collective.sender.listings, links.send
         self.dropped = collective.roll.dropped
         self._me = me

@@ -62,18 +62,11 @@ print(json.dumps([before, during, children, len(psutil.Process().children(recurs
 
 
 @pytest.mark.parametrize(
-    ("preamble", "route"),
-    [
-        ("import asyncio, uvloop; asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())", "grpc"),
-        ("import grpc", "grpc"),
-        (
-            "import grpc, concurrent.futures as c; s = grpc.server(c.ThreadPoolExecutor(1)); s.start()",
-            "libp2p",
-        ),
-    ],
-    ids=["uvloop", "grpc imported first", "grpc used first"],
+    "preamble",
+    ["", "import asyncio, uvloop; asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())"],
+    ids=["plain", "uvloop"],
 )
-def test_dataloader_workers_fork_during_rounds(preamble, route):
+def test_dataloader_workers_fork_during_rounds(preamble):
     script = f"""
 {preamble}
 {PAIR}
@@ -87,8 +80,7 @@ print(*(link.route for link in averagers[0]._session.roster.links.values()))
 for each in averagers + nodes:
     each.shutdown()
 """
-    environment = {name: value for name, value in os.environ.items() if name != "GRPC_ENABLE_FORK_SUPPORT"}
-    assert output_of(start_script(script, env=environment)).strip() == route
+    assert output_of(start_script(script)).strip() == "tls"
 
 
 def test_ctrl_c_interrupts_a_step_and_the_averager_still_works():
