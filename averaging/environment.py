@@ -1,5 +1,7 @@
 """The variables through which `peermean launch` speaks to its trainers."""
 
+import os
+
 PEERS_VARIABLE = "PEERMEAN_INITIAL_PEERS"
 RANK_VARIABLE = "PEERMEAN_RANK"
 LOCAL_PEERS_VARIABLE = "PEERMEAN_LOCAL_PEERS"
@@ -7,3 +9,8 @@ RESTARTS_VARIABLE = "PEERMEAN_RESTARTS"
 NAME_VARIABLE = "PEERMEAN_NAME"
 MAX_MBIT_VARIABLE = "PEERMEAN_MAX_MBIT"
 LINE_VARIABLE = "PEERMEAN_LINE_FILE"  # where a trainer keeps one line about itself
+CLIENT_MODE_VARIABLE = "PEERMEAN_CLIENT_MODE"
+
+
+def wants_client_mode() -> bool:
+    return os.environ.get(CLIENT_MODE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")

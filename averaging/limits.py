@@ -91,6 +91,7 @@ MAX_DONOR_CHANGES = 32  # in one download, which may start again with each
 # Observers
 MAX_NOTES = 32  # in a report, enough for the rounds between two looks
 MAX_NOTE_REASON = 400  # characters
+MAX_NAMED_RELAYED = 8  # in a report, of the members that its peer has no direct link to
 MAX_DEPARTURES = 16  # in a report
 CREDIT_REPORTERS = 3  # trainers that are asked for the whole list, which is the same on all
 MAX_WATCHED = 128  # peers of one run that are dialed, each a link

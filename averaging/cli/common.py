@@ -60,6 +60,9 @@ key_option = click.option(
 )
 
 
+client_mode_option = click.option(
+    "--client-mode", is_flag=True, help="Stay behind the server, so that other homes do not learn this one's address."
+)
 open_option = click.option(
     "--open", "is_open", is_flag=True, help="Use no key, although other machines can reach this one. Anyone can join."
 )

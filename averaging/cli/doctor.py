@@ -7,7 +7,16 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from averaging.cli.common import PORT, addresses_in, join_option, key_option, mistakes_explained, swarm_of
+from averaging.cli.common import (
+    PORT,
+    addresses_in,
+    client_mode_option,
+    join_option,
+    key_option,
+    mistakes_explained,
+    swarm_of,
+)
+from averaging.environment import wants_client_mode
 
 STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red", "skip": "dim"}
 
@@ -20,8 +29,11 @@ STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red", "skip": "dim"}
     "--port", type=PORT, metavar="PORT", default=0, help="The libp2p port that you have opened for a trainer."
 )
 @click.option("--grpc-port", type=PORT, metavar="PORT", default=0, help="The port for tensors that you have opened.")
-def doctor(join: tuple[str, ...], run: str | None, key_file: Path | None, port: int, grpc_port: int) -> None:
-    """Check the daemon, bootstrap, reachability, direct link, round trip, clock, version and key.
+@client_mode_option
+def doctor(
+    join: tuple[str, ...], run: str | None, key_file: Path | None, port: int, grpc_port: int, client_mode: bool
+) -> None:
+    """Check the daemon, bootstrap, reachability, direct link, round trip, clock, version, key and punching.
 
     It exits with 0 only if this machine could take part. A warning means that it could, but more slowly.
 
@@ -36,7 +48,8 @@ def doctor(join: tuple[str, ...], run: str | None, key_file: Path | None, port: 
     console = Console(highlight=False, soft_wrap=True)
     has_failed = False
     with mistakes_explained():
-        for check in Examination(addresses_in(swarm_of(join, key_file)), run, key_file, port, grpc_port).checks():
+        peers, punches = addresses_in(swarm_of(join, key_file)), not (client_mode or wants_client_mode())
+        for check in Examination(peers, run, key_file, port, grpc_port, punches=punches).checks():
             has_failed |= check.verdict is Verdict.FAIL
             verdict = f"{check.verdict.value:5}", STYLES[check.verdict.value]
             console.print(Text.assemble(verdict, f"{check.name:13}", printable(check.finding, 2000)))

@@ -14,6 +14,7 @@ from averaging.cli.common import (
     PORT,
     Stop,
     addresses_in,
+    client_mode_option,
     join_option,
     key_option,
     mistakes_explained,
@@ -25,7 +26,14 @@ from averaging.cli.common import (
 )
 from averaging.cli.screen import Screen
 from averaging.cli.supervisor import Supervisor
-from averaging.environment import LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, RANK_VARIABLE
+from averaging.environment import (
+    CLIENT_MODE_VARIABLE,
+    LOCAL_PEERS_VARIABLE,
+    MAX_MBIT_VARIABLE,
+    NAME_VARIABLE,
+    PEERS_VARIABLE,
+    RANK_VARIABLE,
+)
 
 
 @click.command(
@@ -49,6 +57,7 @@ from averaging.environment import LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, NAME_
 @open_option
 @click.option("--name", metavar="NAME", help="What the run calls this machine's peers. An invitation has its own.")
 @click.option("--max-mbit", type=float, metavar="B", help="The most megabits a second each way, for each peer.")
+@client_mode_option
 @click.option(
     "--restarts",
     type=click.IntRange(0),
@@ -71,6 +80,7 @@ def launch(
     is_open: bool,
     name: str | None,
     max_mbit: float | None,
+    client_mode: bool,
     restarts: int,
     keep_going: bool,
     module: bool,
@@ -108,6 +118,7 @@ def launch(
         shared |= {} if name is None else {NAME_VARIABLE: peer_name(name, "--name")}
         shared |= {} if max_mbit is None else {MAX_MBIT_VARIABLE: str(positive(max_mbit, "--max-mbit"))}
         shared |= {made_keys.OPEN_VARIABLE: "1"} if is_open else {}
+        shared |= {CLIENT_MODE_VARIABLE: "1"} if client_mode else {}
         secret = secret_of(key_file, is_open=is_open)
         if invitation := access.invitation_in(secret):
             if peers > 1:

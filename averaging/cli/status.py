@@ -93,6 +93,7 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
             yield _table(run)
         for peer in [each for each in run.peers if each.alone][:SHOWN_FAILURES]:
             yield Text(f"  {peer.name or _short(peer.id)} trains alone, because {_short(peer.alone or '')}.", "yellow")
+        yield from _relayed(run)
         if run.contributors:
             yield Text(f"  Samples: {_credit(run)}")
         if slow := run.bottleneck:
@@ -106,7 +107,7 @@ def _rendered(runs: "list[RunStatus]") -> Iterator[RenderableType]:
 
 
 def _table(run: "RunStatus") -> Table:
-    figures = (Column(name, justify="right") for name in ("step", "lag", "samples/s", "Mbit/s", "last round"))
+    figures = (Column(name, justify="right") for name in ("step", "lag", "samples/s", "Mbit/s", "direct", "last round"))
     table = Table("peer", "role", *figures, box=box.SIMPLE_HEAD, collapse_padding=True)
     for peer in run.peers:
         last = peer.last_round
@@ -115,8 +116,22 @@ def _table(run: "RunStatus") -> Table:
         when = f"{last.seconds:.2f} s, {last.seconds_ago:.0f} s ago" if last else UNKNOWN
         role = peer.role if peer.state in (None, "training") else str(peer.state)
         role += "" if peer.downloaded is None else f" {peer.downloaded:.0%}"
-        table.add_row(*map(Text, (peer.name or _short(peer.id), role, *numbers, when)))
+        links = peer.direct_links + peer.relayed_links
+        direct = f"{peer.direct_links}/{links}" if links else UNKNOWN
+        table.add_row(*map(Text, (peer.name or _short(peer.id), role, *numbers, direct, when)))
     return table
+
+
+def _relayed(run: "RunStatus") -> Iterator[Text]:
+    """Name the peers with the most relayed links, each link once."""
+    names = {peer.id: peer.name or _short(peer.id) for peer in run.peers}
+    shown: set[str] = set()
+    for peer in sorted(run.peers, key=lambda each: -each.relayed_links):
+        others = [names.get(each) or _short(each) for each in peer.relayed_to if each not in shown]
+        if others and len(shown) < SHOWN_FAILURES:
+            shown.add(peer.id)
+            more = f" and {count} more" if (count := peer.relayed_links - len(peer.relayed_to)) > 0 else ""
+            yield Text(f"  The server relays between {names[peer.id]} and {', '.join(others)}{more}.")
 
 
 def _credit(run: "RunStatus") -> str:

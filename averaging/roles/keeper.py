@@ -111,8 +111,10 @@ class Keeper:
                     self._failed_generation = order.generation if self._problem else 0
                 if donors and (self._problem or not source):  # a rollback that fails must not stop the backups
                     believe = functools.partial(post, posted)
-                    is_last = self._end_of(donors) is not None
-                    await self._store(functools.partial(self._copy, downloader, list(donors), believe, is_last), source)
+                    is_light = len(self._others.offers()) > 1 and self._end_of(donors) is None
+                    await self._store(
+                        functools.partial(self._copy, downloader, list(donors), believe, is_light), source
+                    )
                 failures = failures + 1 if self._problem else 0
                 failed = donors if self._problem else {}
                 continue
@@ -176,9 +178,9 @@ class Keeper:
         logger.warning("The run is rolled back to step %d. The later copies stay in the folder.", order.step)
 
     async def _copy(
-        self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None], is_last: bool
+        self, downloader: Downloader, donors: list[str], on_believed: Callable[[], None], is_light: bool
     ) -> None:
-        """The last copy of a run holds one trainer's moments too, so that the run can go on just as it was."""
+        """A run's last copy is not light, nor is that of a lone trainer, so that it can go on just as it was."""
         offered: list[State] = []
 
         def read(contents: Contents) -> None:
@@ -190,7 +192,7 @@ class Keeper:
             read,
             donors=donors,
             is_common=True,
-            is_light=not is_last,
+            is_light=is_light,
             is_large=True,
             own_tensors=lambda: self.shadow.tensors_for(offered[0]),
             allocate=self._archive.draft,

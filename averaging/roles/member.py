@@ -131,8 +131,9 @@ class Session:
         self.audits = self.invitation is not None if options.audit is None else bool(options.audit)
         self._mode = arguments.mode_of(options.client_mode, options.auxiliary, node.client_mode, never_listens(node))
         cap = Cap(options.max_mbit * BYTES_A_MEGABIT) if options.max_mbit else None
+        is_client = self._mode is AveragingMode.CLIENT
         self._terms = Terms(
-            run, Profile(listens=self._mode is not AveragingMode.CLIENT), key, cap, is_open=options.is_open
+            run, Profile(listens=not is_client, punches=not is_client), key, cap, is_open=options.is_open
         )
         self._max_state_bytes = None if most is None else arguments.count(most, "max_state_bytes")
         self._settings = RoundSettings(

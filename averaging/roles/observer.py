@@ -24,8 +24,8 @@ class Exit(NamedTuple):
 class Observer(Service):
     hears = Report
 
-    def __init__(self, host: Host, run: str, key: RunKey | None) -> None:
-        super().__init__(host.roster(Terms(run, Profile(Role.OBSERVER, listens=False), key)))
+    def __init__(self, host: Host, run: str, key: RunKey | None, *, punches: bool = False) -> None:
+        super().__init__(host.roster(Terms(run, Profile(Role.OBSERVER, listens=False, punches=punches), key)))
         self.switchboard = Switchboard(self.roster, [self], _some_of)
         self.exits: dict[str, Exit] = {}  # since the caller last took them
         self._known: dict[str, Report | None] = {}  # each watched peer's latest
@@ -34,8 +34,8 @@ class Observer(Service):
         self._all_in = asyncio.Event()
 
     @classmethod
-    async def opened(cls, host: Host, run: str, key: RunKey | None) -> "Observer":
-        observer = cls(host, run, key)
+    async def opened(cls, host: Host, run: str, key: RunKey | None, *, punches: bool = False) -> "Observer":
+        observer = cls(host, run, key, punches=punches)
         await observer.switchboard.open()
         return observer
 

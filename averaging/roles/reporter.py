@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from averaging.limits import MAX_NOTE_REASON
-from averaging.protocol.wire.report_messages import AskReport, Report
+from averaging.limits import MAX_NAMED_RELAYED, MAX_NOTE_REASON
+from averaging.protocol.wire.report_messages import AskReport, Links, Report
 from averaging.services import Service
 from peers.mesh.roster import Roster
 from peers.roles import Role
+from peers.transport.link import RELAY
 
 
 class Reporter(Service):
@@ -20,7 +21,10 @@ class Reporter(Service):
         self._has_parted = False
 
     def on_message(self, peer: str, message: AskReport, data: memoryview) -> None:
-        report = self._report()
+        links = self.roster.links_to_members()
+        relayed = [each for each, link in links.items() if link.route == RELAY]
+        counts = Links(len(links) - len(relayed), len(relayed), tuple(relayed[:MAX_NAMED_RELAYED]))
+        report = replace(self._report(), links=counts)
         if report.run and not message.wants_credit:
             report = replace(report, run=replace(report.run, credit={}))
         self.send(peer, report)

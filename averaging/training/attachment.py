@@ -60,6 +60,7 @@ def attach(
     audit: bool | None = None,
     local_buffers: Iterable[str] = (),
     open: bool = False,
+    client_mode: bool = False,
 ) -> "Attachment":
     """Make `optimizer.step()` train together with the other peers of a run. If any are there, take their model.
 
@@ -100,6 +101,7 @@ def attach(
         has an organiser.
     :param local_buffers: names of buffers that are each peer's own, such as a queue of keys. `*` matches any text.
     :param open: take part without a key although other machines can reach this peer, so that anyone can join.
+    :param client_mode: stay behind the run's server. This peer then punches no holes, and reduces nothing.
     """
     is_in_groups = target_group_size is not None and not getattr(strategy, "needs_one_group", True)
     least, target = arguments.group_sizes(arguments.count(min_peers, "min_peers"), target_group_size)
@@ -119,6 +121,7 @@ def attach(
         max_mbit=max_mbit,
         audit=audit,
         is_open=open,
+        client_mode=True if client_mode else None,
     )
     entry = Entry(run, strategy, rules, options, initial_peers, node, resume, trained_steps)
     work_on = strategy.work_on if work_on is None else work_on

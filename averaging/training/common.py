@@ -36,6 +36,7 @@ class Common:
         self._worker = worker
         self._is_needed = not worker.strategy.is_synchronous
         self.loans = Loans()
+        self.has_anchors = isinstance(worker.strategy, Anchored)
         self._copies: Tensors = {}
         self._is_exact = True  # otherwise the parameters are those of one peer, in the middle of a period
         self._at_start: tuple[dict[str, Any], Options] | None = None  # the schedule, as the running round began
@@ -44,10 +45,10 @@ class Common:
     def tensors(self) -> Tensors:
         return {**self._copies, **self._worker.strategy.common_parameters()}
 
-    def steady_tensors(self) -> list[torch.Tensor] | None:
-        """Return those that a snapshot may borrow, or None under a strategy that has no such."""
+    def steady_tensors(self) -> list[torch.Tensor]:
+        """Return those that a snapshot may borrow."""
         strategy = self._worker.strategy
-        return strategy.steady_tensors() if isinstance(strategy, Anchored) else None
+        return strategy.steady_tensors() if isinstance(strategy, Anchored) else []
 
     def on_round_started(self) -> None:
         if self._is_needed:
@@ -100,7 +101,7 @@ class Common:
 
     def lightened(self, state: State) -> State:
         """Return it with the anchors for its weights, and without moments that a few steps bring back."""
-        if self.steady_tensors() is None:
+        if not self.has_anchors:
             return state
         own = _with_tensors(state.optimizer, self.tensors())
         kinds = {type(each) for each in members_of(self._worker.replica.optimizer)}

@@ -1,6 +1,7 @@
 """What an attached peer gives a joiner: a snapshot, the rounds since, and last what rounds do not carry."""
 
 import contextlib
+import time
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from averaging.protocol.run.progress import Progress
 from averaging.protocol.wire.state_messages import Part
 from averaging.replica import param_groups, portable
 from averaging.tensors import trees
+from averaging.timeouts import NEXT_STEP_SECONDS, POLL_SECONDS
 from averaging.training import saved_state
 from averaging.training.parts import Parts
 from averaging.training.round_log import Entry, RoundLog
@@ -46,6 +48,8 @@ class Donation:
     def capture(self, wanted: Wanted) -> Image:
         """Runs on a background thread."""
         if (after := wanted.after) is None:
+            if wanted.is_light and self._common.has_anchors:
+                self._wait_until_applied()
             return self._safepoints.read(lambda: self._snapshot_to_give(wanted), self._image_of)
         answer = self._rounds_since(after, with_tail=False)
         if answer.rounds or not answer.is_level:
@@ -54,13 +58,21 @@ class Donation:
 
     def lend(self, part: Part) -> Image | None:
         """Runs on a background thread. The trainer need not pause."""
+        if not self._common.has_anchors:
+            return None
+        self._wait_until_applied()
         with self._lock:
-            steady = self._common.steady_tensors()
-            return None if steady is None else self._common.loans.part(steady, part)
+            return self._common.loans.part(self._common.steady_tensors(), part)
+
+    def _wait_until_applied(self) -> None:
+        """Otherwise a round that has just committed would travel too, and the lenders' anchors would differ."""
+        deadline = time.monotonic() + NEXT_STEP_SECONDS
+        while self._historian.view.committed and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
 
     def _image_of(self, contents: Contents) -> Image:
         with finished_before_exit():
-            return self._common.loans.whole(*contents, self._common.steady_tensors() or ())
+            return self._common.loans.whole(*contents, self._common.steady_tensors())
 
     def snapshot(self) -> State:
         """Return the state as the weights have it, with no round that waits to be applied."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from averaging import arguments
 from averaging.codecs.choosing import codec_for
-from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE
+from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, wants_client_mode
 from averaging.protocol.run.progress import Rules
 from averaging.ranks import layouts
 from averaging.ranks.channel import connect
@@ -239,6 +239,8 @@ def _with_launchers_options(options: SessionOptions) -> SessionOptions:
             caps.append(arguments.positive(float(typed), MAX_MBIT_VARIABLE))
         except ValueError:
             raise ValueError(f"{MAX_MBIT_VARIABLE} must be a number above 0, not {typed!r}") from None
+    if wants_client_mode():
+        options = dataclasses.replace(options, client_mode=True)
     return dataclasses.replace(
         options, name=name and arguments.peer_name(name, "name"), max_mbit=min(caps, default=None)
     )
@@ -251,7 +253,11 @@ def _own_node(entry: Entry) -> Node:
         addresses = parse_peers(invitation.addresses)
     is_open = all(map(is_loopback, addresses)) or entry.options.is_open or made_keys.is_opened()
     serves_the_dht = is_open and not secret and entry.options.max_mbit is None
-    node = Node(addresses, listed=not addresses or serves_the_dht)
+    node = Node(
+        addresses,
+        listed=not addresses or serves_the_dht,
+        client_mode=bool(addresses and entry.options.client_mode) or None,
+    )
     if not addresses:
         # A warning, because Python shows nothing milder unless logging is set up.
         address = str(node.get_visible_maddrs()[0])

@@ -1,5 +1,6 @@
 """What `peermean doctor` finds out, by doing what a trainer would do."""
 
+import asyncio
 import contextlib
 import enum
 import time
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 from averaging import arguments
 from averaging.roles.observer import Observer
+from averaging.timeouts import POLL_SECONDS
 from peers import addresses, loop
 from peers.addresses import peer_id_in
 from peers.admission import access
@@ -15,9 +17,12 @@ from peers.discovery import directory, reach
 from peers.errors import BootstrapError, NodeError
 from peers.host import Host
 from peers.node import Node, running_host
-from peers.roles import PROTOCOL_VERSION
+from peers.roles import PROTOCOL_VERSION, Role
+from peers.timeouts import CONNECT_SECONDS, PUNCH_SECONDS
+from peers.transport.link import RELAY
 
 SLOW_ROUND_TRIP = 0.5
+TRIED_HOMES = 4
 NO_HELPER = "no initial peer runs peermean, so none could tell"
 
 
@@ -38,10 +43,18 @@ class Check:
 
 class Examination:
     def __init__(
-        self, initial_peers: list[str], run: str | None, key: access.AccessKey, port: int, grpc_port: int
+        self,
+        initial_peers: list[str],
+        run: str | None,
+        key: access.AccessKey,
+        port: int,
+        grpc_port: int,
+        *,
+        punches: bool,
     ) -> None:
         self._initial_peers = initial_peers
         self._key = key
+        self._punches = punches
         self._port = port
         self._grpc_port = grpc_port
         self._run = None if run is None else arguments.run_name(run, "--run")
@@ -78,6 +91,7 @@ class Examination:
             yield from (self._latency(), self._clock(), self._version(), key_check)
             if self._run:
                 yield loop.run(self._peers(host, self._run, is_client=node.client_mode))
+                yield loop.run(self._punching())
 
     async def _bootstrap(self, host: Host) -> Check:
         dead = []
@@ -109,7 +123,7 @@ class Examination:
             key = access.RunKey(secret, self._run) if secret else None
         except ValueError as error:
             return Check("key", Verdict.FAIL, str(error), remedy)
-        observer = self._observer = loop.run(Observer.opened(host, self._run, key))
+        observer = self._observer = loop.run(Observer.opened(host, self._run, key, punches=self._punches))
         if not observer.watched:
             loop.run(observer.roster.refresh())  # a blocked port for tensors takes a while to give up on
         if observer.roster.exclusion:
@@ -147,6 +161,30 @@ class Examination:
         if routes or (answer and await host.reach.knock_on_tensor_port(self._helper_host, answer.own_grpc_port)):
             return Check("direct link", Verdict.OK, "TLS sockets connect")
         return Check("direct link", Verdict.SKIP, "there is no peer of a run to try it with")
+
+    async def _punching(self) -> Check:
+        """Try for a direct path to a few of the homes that this machine would otherwise reach through a relay."""
+        if not (self._punches and self._observer):
+            return Check("punching", Verdict.SKIP, "see above" if self._punches else "it would stay behind the server")
+        roster = self._observer.roster
+        homes = [
+            peer for peer in roster.peers(Role.MEMBER) if peer not in roster.links and roster.profile_of(peer).punches
+        ]
+        tried = homes[:TRIED_HOMES]
+        for peer in tried:
+            roster.ask_for_pair(peer)
+        deadline = time.monotonic() + PUNCH_SECONDS + CONNECT_SECONDS
+        while (direct := sum(link.route != RELAY for link in roster.pairs.links())) < len(tried):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        if not any(roster.pairs.links()):
+            return Check("punching", Verdict.SKIP, "there is no other home to try it with, or no assistant")
+        finding = f"{direct} of {len(tried)} link(s) to other homes are direct"
+        if direct:
+            return Check("punching", Verdict.OK, finding)
+        remedy = "Nothing: the server relays them. IPv6, or a router that keeps its ports, would spare the server."
+        return Check("punching", Verdict.WARN, finding, remedy)
 
     def _latency(self) -> Check:
         finding = f"{1000 * self._round_trip:.0f} ms"

@@ -65,6 +65,9 @@ class PeerStatus(msgspec.Struct):
     state: str | None = None
     downloaded: float | None = None  # the share of the state that a joiner has
     alone: str | None = None  # why its last round had no other member, although it knows of some
+    direct_links: int = 0  # to other members
+    relayed_links: int = 0
+    relayed_to: list[str] = []  # the first few of those members
 
 
 class Contributor(msgspec.Struct):
@@ -290,6 +293,9 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
         report.run.activity if report.run else None,
         report.downloaded,
         (report.run and printable(report.run.alone)) or None,
+        report.links.direct,
+        report.links.relayed,
+        list(map(printable, report.links.relayed_to)),
     )
 
 

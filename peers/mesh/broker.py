@@ -22,6 +22,8 @@ from peers.timeouts import (
 from peers.transport.link import Link
 from peers.transport.network import Network
 
+PAIRED = (Role.MEMBER, Role.OBSERVER)  # an observer asks only to test its router
+
 
 @dataclass
 class _Pair:
@@ -70,7 +72,7 @@ class Broker:
         if other in self._of.get(one, ()):
             return True
         links = [self._links[each] for each in {one: None, other: None} if each in self._links]
-        fit = [each for each in links if each.profile.role is Role.MEMBER and len(self._of[each.peer]) < MAX_PAIRS]
+        fit = [each for each in links if each.profile.role in PAIRED and len(self._of[each.peer]) < MAX_PAIRS]
         if len(fit) < 2 or not self._is_trusted():
             return False
         pair = self._of[one][other] = self._of[other][one] = _Pair(next(self._numbers), (fit[0], fit[1]))
@@ -92,7 +94,7 @@ class Broker:
         await self._tasks.cancel()
 
     def on_linked(self, link: Link) -> None:
-        if link.profile.punches and not link.profile.listens:
+        if link.profile.role is Role.MEMBER and link.profile.punches and not link.profile.listens:
             for other in self._homes if len(self._homes) < FIRST_HOMES else ():
                 self.pair(link.peer, other)
             self._homes[link.peer] = None

@@ -122,7 +122,7 @@ class Connector:
     def _punches(self) -> bool:
         settings = self._network.settings
         is_able = settings.direct and settings.identity is not None
-        return is_able and self._profile.role is Role.MEMBER and self._profile.listens and not settings.client_mode
+        return is_able and self._profile.punches and not settings.client_mode
 
     async def open(self) -> None:
         if self._profile.listens:

@@ -195,7 +195,9 @@ def _targets_in(meeting: messages.Meet) -> list[Endpoint]:
         with contextlib.suppress(ValueError):
             host = ipaddress.ip_address(endpoint.host)
             is_local = addresses.is_private(addresses.listen_address(*endpoint))
-            is_beside = is_local and meeting.is_near and not (host.is_loopback or host.is_unspecified)
+            is_beside = (
+                is_local and meeting.is_near and not (host.is_loopback or host.is_unspecified or host.is_link_local)
+            )
             if endpoint is meeting.seen or host in PUBLIC_IPV6 or is_beside:
                 targets.append(endpoint)
     return list(dict.fromkeys(targets))

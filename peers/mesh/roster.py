@@ -174,10 +174,11 @@ class Roster:
     def link_or_pair(self, peer: str) -> Link | None:
         return self.links.get(peer) or self.pairs.link_to(peer)
 
-    def routes(self) -> dict[str, str]:
-        """Return what carries each link and pair, but for those to observers."""
-        links = [*self.pairs.links(), *self.links.values()]
-        return {link.peer: link.route for link in links if link.profile.role is not Role.OBSERVER}
+    def links_to_members(self) -> dict[str, Link]:
+        """Return the pairs too."""
+        observers = set(self.peers(Role.OBSERVER))
+        links = (each for each in [*self.pairs.links(), *self.links.values()] if each.profile.role is Role.MEMBER)
+        return {link.peer: link for link in links if link.peer not in observers}
 
     def discard(self, bulk_tag: object) -> None:
         for link in [*self.links.values(), *self.pairs.links()]:

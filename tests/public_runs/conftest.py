@@ -30,9 +30,11 @@ class PublicRun(Run):
         self.averagers.append(self.server)
         return self.server
 
-    def new_node(self):
+    def new_node(self, *, is_strict=False):
         internet = self.swarm.internet
-        return self.swarm.add_node(network=internet.home() if self._has_routers else internet.server())
+        return self.swarm.add_node(
+            network=internet.home(is_strict=is_strict) if self._has_routers else internet.server()
+        )
 
     def invite(self, name, **options):
         return self.organiser.invite(self.prefix, name, self.swarm.initial_peers, **options).text

@@ -17,16 +17,17 @@ def plain_diloco():
 
 
 class Flat:
-    def __init__(self, public, rank, strategy, size=SIZE, **options):
+    def __init__(self, public, rank, strategy, size=SIZE, *, is_strict=False, optimizer=None, node=None, **options):
         self.rank, self.rounds, self.uploads = rank, [], collections.Counter()
         self.weight = torch.nn.Parameter(torch.zeros(size))
         options = {"model": torch.nn.ParameterList([self.weight]), **options}
-        self.optimizer = torch.optim.SGD([self.weight], 1.0)
-        self.node = public.new_node()
+        self.optimizer = optimizer([self.weight]) if optimizer else torch.optim.SGD([self.weight], 1.0)
+        self.node = node or public.new_node(is_strict=is_strict)
         options = {"access_key": public.invite(f"v{rank}"), "on_round": self.rounds.append, **options}
         self.handle = public.attach(self.optimizer, strategy, node=self.node, **options)
         public.swarm._started[self.node].conditions.on_sent = self._count
-        public.swarm.shape(self.node, mbit=MBIT)
+        if node is None:
+            public.swarm.shape(self.node, mbit=MBIT)
 
     def _count(self, message):
         if isinstance(message, Contribution):

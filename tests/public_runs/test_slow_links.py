@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from averaging import DiLoCo, SyncGradients
+from averaging.timeouts import HOLD_UP_SECONDS
 from tests.averaging.strategies.trainee import through_a_file
 from tests.helpers import all_same, history_of, session_of, together
 from tests.public_runs.flat import MBIT, Flat, mean_change, plain_diloco, warmed_up
@@ -96,7 +97,7 @@ def test_a_slow_downlink_holds_up_nobody_and_ends_on_the_same_model(public):
     usual = fast[0].rounds[-1].seconds
     public.swarm.shape(slow.node, mbit=MBIT / 10)
     together(lambda each: ([each.step() for _ in range(1 if each is slow else 3)], each.handle.flush()), team)
-    assert fast[0].rounds[2].seconds < 4 * usual and all_same([each.weight] for each in team)
+    assert fast[0].rounds[2].seconds < HOLD_UP_SECONDS + 2 * usual and all_same([each.weight] for each in team)
 
 
 def test_a_member_that_was_cut_off_for_a_hiccup_takes_the_slow_one_s_place_in_the_majority(public, team):

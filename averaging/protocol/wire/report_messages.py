@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from averaging.limits import MAX_DEPARTURES, MAX_KEPT_COPIES, MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
+from averaging.limits import MAX_DEPARTURES, MAX_KEPT_COPIES, MAX_NAMED_RELAYED, MAX_NOTE_REASON, MAX_NOTES, MAX_SEATS
 from averaging.protocol.run.credit import Credit
 from averaging.protocol.run.orders import NO_ORDER, Hex, Order
 from averaging.protocol.run.positions import Position
@@ -63,6 +63,14 @@ class Gone(Struct, frozen=True, array_like=True):
     reason: Cause
 
 
+class Links(Struct, frozen=True, array_like=True):
+    """To other members."""
+
+    direct: Count = 0
+    relayed: Count = 0
+    relayed_to: Annotated[tuple[Name, ...], Meta(max_length=MAX_NAMED_RELAYED)] = ()  # the first few
+
+
 class AskReport(Message, frozen=True, tag="ask-report"):
     wants_credit: bool = False
 
@@ -82,3 +90,4 @@ class Report(Message, frozen=True, tag="report"):
     downloaded: Share | None = None  # of the state that it is fetching
     gone: Annotated[tuple[Gone, ...], Meta(max_length=MAX_DEPARTURES)] = ()
     parting: Cause | None = None  # it is leaving, and has sent this unasked. It is empty if nothing went wrong.
+    links: Links = Links()

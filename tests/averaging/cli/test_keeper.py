@@ -160,14 +160,17 @@ def test_mistakes_with_a_keeper_are_explained(keeper, tmp_path, shared_swarm, ru
 
 
 def test_a_file_of_peermean_checkpoint_resumes_with_its_steps_schedule_and_origin(run, shared_swarm, tmp_path, caplog):
-    first, path = Trainee(scheduler=decaying).attach(run, DiLoCo(2)), tmp_path / "model.safetensors"
+    strategy = DiLoCo(2, outer_momentum=0.9)
+    first, path = Trainee(scheduler=decaying).attach(run, strategy), tmp_path / "model.safetensors"
     first.train(range(4))
     invoke("checkpoint", "--join", *shared_swarm.initial_peers, "--run", run.prefix, "-o", path)
-    with Trainee(scheduler=decaying).attach(run, DiLoCo(2), resume=path).handle as beside:
-        assert beside.state_dict()["metadata"]["state"], "the run's whole state beats its weights alone"
+    with Trainee(scheduler=decaying).attach(run, strategy, resume=path).handle as beside:
+        assert beside.state_dict()["metadata"]["strategy"]["velocities"], (
+            "the run's whole state beats its weights alone"
+        )
     first.handle.shutdown()
 
-    heir = Trainee(seed=5, scheduler=decaying).attach(run, DiLoCo(2), resume=path)
+    heir = Trainee(seed=5, scheduler=decaying).attach(run, strategy, resume=path)
     assert_one_model([first, heir])
     assert heir.handle.steps == heir.scheduler.last_epoch == 4 and "replaced" not in caplog.text
     assert heir.optimizer.param_groups[0]["lr"] == first.optimizer.param_groups[0]["lr"]

@@ -198,7 +198,7 @@ def test_damaged_data_is_refused(run, monkeypatch, caplog):
         image.piece(1)[0] ^= 1
 
     monkeypatch.setattr(Image, "hash_pieces", seal_then_damage)
-    run.averager([torch.zeros(200_000)])
+    run.averager([torch.arange(200_000.0)])
     assert run.averager([]).load_state_from_peers() is None
     assert "does not match its digest" in caplog.text
 

@@ -76,9 +76,9 @@ def traffic(monkeypatch):
     """The bytes of tensors that have been downloaded, and the rounds that have been replayed."""
     counts, store, replay = {"bytes": 0, "rounds": 0}, download.Download._store, Joining._replay_round
 
-    async def counting_store(self, image, donor):
+    async def counting_store(self, shortfall, stock, donor):
         counts["bytes"] += sum(map(len, donor.arrived.values()))
-        await store(self, image, donor)
+        await store(self, shortfall, stock, donor)
 
     def counting_replay(self, logged):
         counts["rounds"] += 1

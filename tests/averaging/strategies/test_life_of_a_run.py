@@ -80,6 +80,9 @@ def test_a_late_peer_takes_everything_before_it_contributes(run, strategy):
 
     assert all_same(each.model.state_dict().values() for each in (early, late))
     assert late.scheduler.state_dict() == early.scheduler.state_dict() and late.handle.steps == early.handle.steps
+    if isinstance(strategy, DiLoCo):  # whose moments are each peer's own
+        assert not late.optimizer.state
+        early.optimizer.state.clear()
     for each in (early, late):  # the same data from here on, so any state that is missing shows
         each.rank = 0
     wait_for_links([early.handle, late.handle])
