@@ -132,7 +132,7 @@ class Assistant(Service):
             await asyncio.wait([step])
             if not step.cancelled():
                 attempt, result = step.result()
-                self._homes.on_round(attempt.plan, attempt.layout.wire_bytes)
+                self._homes.on_round(attempt.plan, attempt.layout.wire_bytes, time.monotonic() - attempt.began)
                 self._notary.on_committed(
                     record := record_of(attempt.plan, result), len(self.roster.peers(Role.MEMBER))
                 )

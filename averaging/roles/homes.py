@@ -1,6 +1,7 @@
 """An assistant's choice of the homes that reduce. They get shares only where that makes the round clearly shorter."""
 
 import collections
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ WORTH = 0.75  # of the time without homes, because their shards need audits and 
 USUAL_HOME = 2.5e6  # bytes a second up, until some homes have reduced
 HEADROOM = 1.2  # beyond what a home has shown, because the other reducers set its pace
 TRUSTED_ROUNDS = 256  # for which that counts
+FIRST_PAUSE = 32  # rounds without homes, after one that they have made longer. It doubles.
 PROBE_EVERY = 16  # rounds, because a server that is given less never shows that it could do more
 PROBE = 1.5
 
@@ -31,14 +33,22 @@ class Homes(Service):
         super().__init__(driver.roster)
         self._driver = driver
         self._payload_bytes = self._rounds = 0
+        self._carried = math.inf  # the trainers of the last round, if it needed no homes
+        self._seconds_without = math.inf  # that the running round would have taken
+        self._paused_until, self._pause = 0, FIRST_PAUSE
         self._shares: dict[str, int] = {}  # the round of each member's last one
         self._usual = USUAL_HOME, 0  # with the round from which it is known
         self._departures: collections.deque[float] = collections.deque(maxlen=MAX_LINKED_PEERS)
 
-    def on_round(self, plan: Plan, payload_bytes: int) -> None:
+    def on_round(self, plan: Plan, payload_bytes: int, seconds: float) -> None:
+        if plan.home_reducers and seconds > self._seconds_without:
+            self._paused_until, self._pause = self._rounds + self._pause, min(TRUSTED_ROUNDS, 2 * self._pause)
+        elif plan.home_reducers:
+            self._pause = FIRST_PAUSE
         reducers = (seat.peer for seat in plan.seats if seat.share and seat.peer in self.roster.links)
         self._shares |= dict.fromkeys(reducers, self._rounds)
         self._payload_bytes = payload_bytes
+        self._carried = math.inf if plan.home_reducers else plan.trainers
         self._rounds += 1
 
     def on_link_down(self, link: Link, reason: str) -> None:
@@ -78,7 +88,10 @@ class Homes(Service):
         clients = {peer for peer, offer in zip(peers, offers, strict=True) if offer.mode is AveragingMode.CLIENT}
         # Under clipping, the assistant would have to reduce every home's shard again.
         is_checkable = self._driver.settings.aggregator.is_linear or not self._driver.settings.audits
-        if not (offers[0].uplink and 2 < len(clients) <= MAX_PAIRS and is_checkable):
+        if (
+            not (offers[0].uplink and 2 < len(clients) <= MAX_PAIRS and is_checkable)
+            or self._rounds < self._paused_until
+        ):
             return None
         hopes = self._candidates(peers, offers)
         if self._worthwhile(offers, hopes) is None:
@@ -112,8 +125,10 @@ class Homes(Service):
 
     def _worthwhile(self, offers: Sequence[Offer], homes: dict[int, int]) -> list[float] | None:
         rate = offers[0].uplink * (PROBE if (self._rounds + 1) % PROBE_EVERY == 0 else 1)
+        rate *= max(1.0, sum(not each.is_assistant for each in offers) / self._carried)  # it may well carry more
         split = best_split(offers, homes, rate)
         before, after = (each.seconds * self._payload_bytes for each in (best_split(offers, {}, rate), split))
+        self._seconds_without = before
         if self._driver.settings.audits or not all(each.allows_gaps for each in offers if not each.is_assistant):
             recent = sum(each > time.monotonic() - DEPARTURES_SECONDS for each in self._departures)
             after = with_restarts(after, recent / DEPARTURES_SECONDS)

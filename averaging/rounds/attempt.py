@@ -82,6 +82,7 @@ class Attempt:
     ) -> None:
         """:param tell: lets the protocol know how it goes."""
         self.plan = plan
+        self.began = time.monotonic()
         self.weights = settings.aggregator.weights(plan)
         self._me = me
         self._seat_id = plan.seat_ids[me]

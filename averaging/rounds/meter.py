@@ -8,6 +8,7 @@ import time
 
 from averaging.protocol.round.rates import Sample, Uplink, expected_rates, link_rate, slack
 from averaging.protocol.wire.messages import Plan, Seat
+from averaging.timeouts import HOLD_UP_SECONDS
 from peers.mesh.roster import Roster
 
 FIRST_INTERVAL = 0.01
@@ -35,7 +36,9 @@ class Meter:
         self._seat = plan.seats[plan.seat_ids[self._roster.me]]
         now = time.monotonic()
         has_pauses = self._samples and self._seconds < BUSY_SHARE * (now - self._samples[0][0])
-        self._favours_until = now + 2 * self._seconds if has_pauses and not self._seat.offer.is_assistant else 0.0
+        self._favours_until = (
+            now + 2 * self._seconds + HOLD_UP_SECONDS if has_pauses and not self._seat.offer.is_assistant else 0.0
+        )
         self._roster.favour(plan.seat_ids if self._favours_until else None)
         self._samples = []
         self._total_lag = 0.0

@@ -20,6 +20,14 @@ SAMPLED_TENSORS = 3
 SAMPLED_VALUES = 64
 
 
+class _Visit:
+    """One reader's wait for the trainer."""
+
+    def __init__(self) -> None:
+        self.is_parked = threading.Event()
+        self.has_ended = threading.Event()
+
+
 class Safepoints:
     """A trainer that is at work parks between two steps while another thread copies. An idle one is copied at once.
 
@@ -42,11 +50,8 @@ class Safepoints:
         self._is_resting = False  # the trainer is in a call of ours, and touches no tensor
         self._copying = threading.Lock()
         self._lock = lock
-        self._reader = threading.Lock()
         self._watched = watched
-        self._parked = threading.Event()
-        self._may_go = threading.Event()
-        self._may_go.set()
+        self._visits: dict[_Visit, None] = {}
         # SAM moves the weights away and back between two steps, and so does a loop that evaluates an EMA copy.
         self._trained = trained
         self._settled: dict[torch.Tensor, torch.Tensor] = {}  # a sample of some, as a hook last saw it
@@ -92,10 +97,13 @@ class Safepoints:
     def park(self) -> None:
         self._settled = _sample(self._trained())
         self._fence.mark()
-        if not self._may_go.is_set():
+        if visits := list(self._visits):
+            deadline = time.monotonic() + PARKING_SECONDS
             with self.resting():
-                self._parked.set()
-                self._may_go.wait(PARKING_SECONDS)
+                for visit in visits:
+                    visit.is_parked.set()
+                for visit in visits:
+                    visit.has_ended.wait(max(0.0, deadline - time.monotonic()))
             with self._lock:
                 pass
 
@@ -105,18 +113,13 @@ class Safepoints:
 
     def read(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T:
         """Raises BusyError."""
-        with self._reader:
-            return self._read(current_state, copy)
-
-    def _read(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T:
         deadline = time.monotonic() + SAFEPOINT_SECONDS
         wait = self._last_step + min(NEXT_STEP_SECONDS, 2 * self._step_seconds + POLL_SECONDS) - time.monotonic()
-        self._parked.clear()
-        self._may_go.clear()
+        self._visits[visit := _Visit()] = None
         try:
             while time.monotonic() < deadline:
-                self._parked.wait(max(0.0, wait))
-                self._parked.clear()
+                visit.is_parked.wait(max(0.0, wait))
+                visit.is_parked.clear()
                 with self._copying, self._fence.passed(with_later_work=not self._has_ranks):
                     may_copy = self._is_resting or not self._is_exclusive
                     if may_copy and (image := self._copy_if_still(current_state, copy)):
@@ -124,7 +127,8 @@ class Safepoints:
                 wait = POLL_SECONDS
             raise BusyError("it is in a step, or has other weights swapped in than those that it trains")
         finally:
-            self._may_go.set()
+            del self._visits[visit]
+            visit.has_ended.set()
 
     def _copy_if_still(self, current_state: Callable[[], S], copy: Callable[[S], T]) -> T | None:
         before = self._mark()

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -37,6 +38,8 @@ class Witness:
         self._lock = parts.session.lock
         self._historian = parts.historian
         self._memories: dict[Position, _Memory] = {}
+        self._has_anchors = parts.common.has_anchors
+        self._strategy: tuple[Position | None, dict[Any, Any]] = None, {}
         self._frozen: dict[str, tuple[object, bytes]] = {}  # hashes by name, for as long as the mark holds
 
     def before_round(self, before: Position, after: Position, entry: Entry | None, *, seals_state: bool) -> None:
@@ -115,6 +118,9 @@ class Witness:
             if name not in self._frozen or self._frozen[name][0] != mark:
                 self._frozen[name] = mark, hash_of_tensor(tensors[index])
             hashed[index] = self._frozen[name][1]
-        return state.progress.position, seals.state_digests(
-            replace(state, optimizer=replace(state.optimizer, tensors=hashed))
-        )
+        hashed_state = replace(state, optimizer=replace(state.optimizer, tensors=hashed))
+        if self._has_anchors:  # which only a round changes, so many joiners cost one pass
+            if self._strategy[0] != state.progress.position:
+                self._strategy = state.progress.position, seals.with_hashes(state.strategy)
+            hashed_state.strategy = self._strategy[1]
+        return state.progress.position, seals.state_digests(hashed_state)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import blake3
 import msgspec
@@ -31,6 +32,18 @@ def state_digests(state: State) -> list[bytes]:
     named = dict(enumerate(names))  # peers may list their parameters in other orders
     alike = {"strategy": state.strategy, "state": {named.get(k, k): each for k, each in state.optimizer.state.items()}}
     return [_digest([trained, {key: alike[key] for key in state.sealed.entries}]), _digest(frozen)]
+
+
+def with_hashes(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return them with a hash in place of each tensor, which leaves their digest as it is."""
+    return {
+        key: hash_of_tensor(each)
+        if isinstance(each, torch.Tensor)
+        else with_hashes(each)
+        if isinstance(each, Mapping)
+        else each
+        for key, each in entries.items()
+    }
 
 
 def round_digest(logged: LoggedRound) -> bytes:

@@ -44,14 +44,15 @@ def measure(public: PublicRun, members: int, joiners: int, step_seconds: float, 
 
     add(range(members), SETTLING_ROUNDS)
     began, before = rounds[-1][0], len(rounds)
-    usual = (began - rounds[-4][0]) / 3
+    usual = began - rounds[-2][0]
     add(range(members, members + joiners), 1)
     is_over.set()
     periods = [late - early for (early, _), (late, _) in zip(rounds[before - 1 :], rounds[before:], strict=False)]
     print(
         f"A period takes {usual:.1f} s. While {joiners} join {members}, the run keeps "
         f"{usual / statistics.mean(periods):.0%} of that pace. Its rounds have "
-        f"{', '.join(str(count) for _, count in rounds[before:])} members, and the last ends after {sum(periods):.0f} s."
+        f"{', '.join(str(count) for _, count in rounds[before:])} members, "
+        f"and take {', '.join(f'{each:.1f}' for each in periods)} s."
     )
 
 

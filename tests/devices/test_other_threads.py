@@ -52,7 +52,7 @@ def test_on_mps_a_copy_is_taken_only_while_the_trainer_is_parked():
     is_working.set()
 
     def train():
-        eventually(lambda: not safepoints._may_go.is_set())
+        eventually(lambda: safepoints._visits)
         threading.Event().wait(0.3)  # in which any other device would be copied
         is_working.clear(), safepoints.park()
 

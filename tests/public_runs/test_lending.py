@@ -134,3 +134,20 @@ def test_after_its_first_copy_the_keeper_downloads_nothing(
         assert fetched[public.server.roster.me].total() == 4 * SIZE and not state.optimizer.state
     together(lambda each: each.handle.flush(), team)
     eventually(lambda: any(State.read(each.preview()).optimizer.state for each in copies_in(folder)))
+
+
+def test_nobody_waits_for_the_steps_that_a_joiner_has_spent_downloading(public):
+    team = [member(public, rank, DiLoCo(20), compression="int2") for rank in range(3)]
+    train(team, range(20))
+    public.swarm.shape(node := public.new_node(), mbit=MBIT / 5)
+    began = time.monotonic()
+
+    def work(volunteer):
+        volunteer = volunteer or member(public, 3, DiLoCo(20), compression="int2", node=node)
+        while volunteer.handle.steps < 40:
+            time.sleep(0.5), volunteer.step()
+        return volunteer
+
+    everyone = together(work, [*team, None])
+    assert [(len(each.rounds[-1]), each.handle.steps) for each in everyone] == [(4, 40)] * 4
+    assert time.monotonic() - began < 10 + 2 and all_same([each.weight] for each in everyone)

@@ -59,6 +59,7 @@ class CatchUp:
     def __init__(self, known: Situation) -> None:
         self.is_away = True  # so no round waits for this peer
         self.has_loaded = False  # ever
+        self.is_late = False  # the others have trained on during a download, since this peer's last round
         self.drift = Drift.NONE
         self.problem = ""  # why the last download failed
         self._known = known
@@ -129,6 +130,7 @@ class CatchUp:
         self.is_away = False
 
     def on_applied(self) -> None:
+        self.is_late = False
         self.drift = Drift.NONE
         self._loaded = Loaded.NOTHING
 
@@ -183,6 +185,7 @@ class CatchUp:
                 pass
         finally:
             self._chase = None
+            self.is_late |= chase.is_outrun
             self.is_away = bool(self.donors())
         if self.is_away:
             yield from self._sit_out(TOO_SLOW_SECONDS if chase.is_too_slow else 0.0)

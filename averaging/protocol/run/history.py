@@ -285,13 +285,14 @@ class History:
         self._round = None
         self.known.progress = self.known.progress.after(record)
         self._carried_serial = max(self._carried_serial, record.order.serial)
+        was_late = self.catch_up.is_late
         self.catch_up.on_applied()
         if len(record.claims) > len(self.known.others.lost):
             self.known.others.lost.clear()
         self.known.has_been_seated |= len(record.claims) > 1
         self._seniority += 1
         self._lent_at = None
-        self.pace.on_moved(record)
+        self.pace.on_moved(record, was_late=was_late)
 
     def _on_installed(self, progress: Progress) -> None:
         self.catch_up.on_installed()
@@ -358,7 +359,9 @@ class History:
             yield from self.catch_up.run()
             if self.catch_up.donors() or self.is_halted:
                 return
-            if not (self.known.progress.owes_round or (yield actions.AskIfDue())):
+            # The others would have to wait for the steps that a download has cost this peer, so it skips those.
+            is_called = self.catch_up.is_late and self.known.others.are_calling(self.known.progress.position)
+            if not (self.known.progress.owes_round or is_called or (yield actions.AskIfDue())):
                 return
             if self.outage.bars_rounds or self.known.now < self.pace.holds_back_until():
                 self.pace.note_due()

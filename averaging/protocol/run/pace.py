@@ -17,7 +17,9 @@ class Pace:
         self._known = known
         self._training_since = known.now
         self._usual_steps = 0  # from the last round until the next was first due
-        self._was_overdue = False  # the last round, so the members have taken unequal numbers of steps
+        self._was_overdue = (
+            False  # the last round, or this peer was late for it, so the members have taken unequal numbers of steps
+        )
         self._chased_since = NEVER
 
     @property
@@ -35,12 +37,12 @@ class Pace:
         self.is_due = False
         self.restart_clock()
 
-    def on_moved(self, record: RoundRecord | None) -> None:
+    def on_moved(self, record: RoundRecord | None, *, was_late: bool = False) -> None:
         """This peer is at a new position, by that round or else by loading a state."""
         self.samples = 0.0
         self._usual_steps = 0
         claims = record.claims.values() if record and not self._known.is_flushing else ()
-        self._was_overdue = any(claim.periods > 1 for claim in claims)
+        self._was_overdue = any(claim.periods > 1 or was_late for claim in claims)
 
     def has_gathered(self, samples: float, target: float) -> bool:
         self.samples = samples
