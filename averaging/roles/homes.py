@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from averaging.limits import MAX_HUBS, MAX_LINKED_PEERS
-from averaging.protocol.round.home_shares import best_split, is_willing, with_restarts
+from averaging.protocol.round.home_shares import Split, best_split, is_willing, with_restarts
 from averaging.protocol.round.rates import FAST_LINK
 from averaging.protocol.wire.messages import AveragingMode, Offer, Plan, Seat
 from averaging.rounds.driver import Driver
@@ -22,6 +22,7 @@ from peers.transport.link import Link
 WORTH = 0.75  # of the time without homes, because their shards need audits and leave with them
 USUAL_HOME = 2.5e6  # bytes a second up, until some homes have reduced
 HEADROOM = 1.2  # beyond what a home has shown, because the other reducers set its pace
+PAYLOAD_SHARE = 0.8  # of a measured peak, that a whole round keeps up. Pacing for more fills queues until they drop.
 TRUSTED_ROUNDS = 256  # for which that counts
 FIRST_PAUSE = 32  # rounds without homes, after one that they have made longer. It doubles.
 PROBE_EVERY = 16  # rounds, because a server that is given less never shows that it could do more
@@ -56,12 +57,12 @@ class Homes(Service):
         if link.profile.role is Role.MEMBER:
             self._departures.append(time.monotonic())
 
-    def divide(self, seats: Sequence[Seat]) -> Sequence[Seat]:
-        """Return the seats of a plan that this peer leads, and open the pairs that their shares need."""
-        peers, offers = [seat.peer for seat in seats], self._with_likely_uplinks(seats)
-        if (shares := self._shares_with_homes(peers, offers)) is None:
-            return seats
-        return list(map(Seat, peers, (seat.ticket for seat in seats), offers, shares))
+    def divide(self, plan: Plan) -> Plan:
+        """Return a plan that this peer leads with the best shares, and open the pairs that those need."""
+        if (split := self._split_with_homes(plan.peers, self._with_likely_uplinks(plan.seats))) is None:
+            return plan
+        seats = tuple(replace(seat, share=share) for seat, share in zip(plan.seats, split.shares, strict=True))
+        return replace(plan, seats=seats, pace=PAYLOAD_SHARE / split.seconds)
 
     def _with_likely_uplinks(self, seats: Sequence[Seat]) -> list[Offer]:
         """A member that has not reduced has not been asked for much, so it counts like those that have."""
@@ -83,7 +84,7 @@ class Homes(Service):
             *(replace(each.offer, uplink=rate) for each, rate in zip(seats[1:], rates, strict=True)),
         ]
 
-    def _shares_with_homes(self, peers: Sequence[str], offers: Sequence[Offer]) -> list[float] | None:
+    def _split_with_homes(self, peers: Sequence[str], offers: Sequence[Offer]) -> Split | None:
         broker = self.roster.broker
         clients = {peer for peer, offer in zip(peers, offers, strict=True) if offer.mode is AveragingMode.CLIENT}
         # Under clipping, the assistant would have to reduce every home's shard again.
@@ -123,7 +124,7 @@ class Homes(Service):
         able = [seat_id for seat_id, count in failed.items() if direct[seat_id] or count < 3]
         return {seat_id: failed[seat_id] for seat_id in sorted(able, key=merit, reverse=True)[:MAX_HUBS]}
 
-    def _worthwhile(self, offers: Sequence[Offer], homes: dict[int, int]) -> list[float] | None:
+    def _worthwhile(self, offers: Sequence[Offer], homes: dict[int, int]) -> Split | None:
         rate = offers[0].uplink * (PROBE if (self._rounds + 1) % PROBE_EVERY == 0 else 1)
         rate *= max(1.0, sum(not each.is_assistant for each in offers) / self._carried)  # it may well carry more
         split = best_split(offers, homes, rate)
@@ -132,4 +133,4 @@ class Homes(Service):
         if self._driver.settings.audits or not all(each.allows_gaps for each in offers if not each.is_assistant):
             recent = sum(each > time.monotonic() - DEPARTURES_SECONDS for each in self._departures)
             after = with_restarts(after, recent / DEPARTURES_SECONDS)
-        return split.shares if after < min(WORTH * before, before - LEAST_SAVED_SECONDS) else None
+        return split if after < min(WORTH * before, before - LEAST_SAVED_SECONDS) else None

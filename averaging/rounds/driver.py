@@ -35,6 +35,7 @@ from averaging.rounds.frost import FrostWatch
 from averaging.rounds.meter import Meter
 from averaging.rounds.neighbours import Neighbours
 from averaging.rounds.post import Post
+from averaging.rounds.precedence import Precedence
 from averaging.rounds.result import RoundResult
 from averaging.rounds.specs import specs_of
 from averaging.rounds.telemetry import Telemetry
@@ -83,6 +84,7 @@ class Driver(Service):
         self._step: _Step | None = None
         self._early = EarlyChunks()
         self._meter = Meter(roster)
+        self._precedence = Precedence(roster)
         self._timer: asyncio.TimerHandle | None = None
         self._post = Post(roster)
         self._frost = FrostWatch(roster, self.linked)
@@ -95,10 +97,13 @@ class Driver(Service):
         sent_before = self._post.bytes_sent
         if request.offer.mode is not AveragingMode.CLIENT and self.neighbours.is_hub:
             self._frost.start()
+        if not request.offer.is_assistant:  # whose links to joiners carry the relayed statuses too
+            self._precedence.on_search()
         try:
             self.handle(dataclasses.replace(request, offer=self._completed(request.offer, work.snapshot)))
             committed = await step.outcome
             self._meter.stop(learn=True)
+            self._precedence.on_committed()
         except (DismissedError, StrandedError):
             raise  # which is no failure: this peer catches up, or trains on
         except AveragingError as error:
@@ -109,6 +114,7 @@ class Driver(Service):
         finally:
             self._meter.stop()
             self._frost.stop()
+            self._precedence.end()
             self.handle(events.Cancel())
             self._stop_attempt(step)
             self._step = None
@@ -264,6 +270,7 @@ class Driver(Service):
         attempt = step.attempt = Attempt(self.roster.me, plan, step.work, self.settings, self._post, self.handle)
         step.attempt_began = time.monotonic()
         self._post.begin_attempt(plan)
+        self._precedence.on_plan(plan)
         self._meter.start(plan)
         early = self._early.take(plan.round_id)
         for arrival in early or ():

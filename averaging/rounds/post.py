@@ -34,8 +34,10 @@ class Post:
         header = self._encoded[1]
         is_bulk = isinstance(message, Contribution | Mean | Evidence)
         tag = (getattr(message, "round_id", b""), isinstance(message, Mean)) if is_bulk else None
-        if link := self._link_to(peer) if isinstance(message, Contribution | Mean) else self._roster.links.get(peer):
-            self._roster.send_on(link, [header, *data], tag)
+        if not (isinstance(message, Contribution | Mean) and peer in self._partners):
+            self._roster.send(peer, [header, *data], tag)
+        elif pair := self._link_to(peer):
+            self._roster.send_on(pair, [header, *data], tag)
         self.bytes_sent += len(header) + sum(map(len, data))
 
     def backlog(self, peer: str) -> int:

@@ -127,12 +127,16 @@ class Rounds:
             batches=batch.steps,
             unrecorded=batch.unrecorded,
             rate=param_groups.highest_rate(replica.optimizer),
-            gradient=gradient_mark(replica) if batch.samples and not action.is_alone else b"",
+            gradient=self._gradient_mark() if batch.samples and not action.is_alone else b"",
             badge=self._session.organisers_badge,
         )
         if self._session.is_bounded and not action.is_alone:
             claim = self._sizes.stated(claim, None if self._worker.strategy.is_synchronous else self._common.tensors())
         return self._worker.completed(self._last_arrears.completed(claim))
+
+    def _gradient_mark(self) -> bytes:
+        worker = self._worker
+        return worker.first_gradient if self._common.has_anchors else gradient_mark(worker.replica)
 
     def _is_log_wanted(self) -> bool:
         is_for_a_joiner = self._historian.ask(lambda history: history.known.others.want_log(history.known.now))

@@ -11,6 +11,8 @@ from averaging.replica import param_groups
 from averaging.replica.replica import Replica
 from averaging.replica.script import Script
 from averaging.strategies import Batch, Outcome, Payload, Strategy, StrategyHost
+from averaging.strategies.anchored import Anchored
+from averaging.training.own_data import gradient_mark
 from averaging.training.rates import Rates
 from averaging.training.rewrites import Rewrites, is_plain_float
 from averaging.training.round_tensors import Means, RoundTensors, Spares
@@ -30,6 +32,7 @@ class Worker:
         self.rewrites = Rewrites(replica)
         self.round: RunningRound | None = None  # until it is applied or dropped
         self.unsent = Batch()
+        self.first_gradient = b""  # of the period, when the peers' own moments have yet to move them apart
         self._sent = Batch()  # in the round that runs
         self.settings = strategy  # as the user gave it
         self._host = host
@@ -69,6 +72,8 @@ class Worker:
         self.rewrites.mark(has_stepped=has_stepped)
 
     def begin_step(self, batch: Batch, *, is_local: bool, clips: bytes = b"") -> None:
+        if not self.unsent.steps and isinstance(self.strategy, Anchored):
+            self.first_gradient = gradient_mark(self.replica)
         self.unsent += batch
         self._lend(in_round=False)
         self.strategy.before_step(batch)

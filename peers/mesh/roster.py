@@ -26,7 +26,7 @@ from peers.mesh.pairs import Pairs
 from peers.roles import Departure, Profile, Role
 from peers.text import printable
 from peers.timeouts import GREETING_SECONDS
-from peers.transport.link import Link
+from peers.transport.link import RELAY, Link
 from peers.transport.network import Network
 from peers.transport.packets import Buffer
 
@@ -170,6 +170,12 @@ class Roster:
         """Have the relay to it, if any, open a pair."""
         if peer not in self.links and (way := self._ways.get(peer)) and self._trusts_as_broker(way.link):
             self.pairs.ask(way.link, peer)
+
+    def direct_partners(self, peer: str) -> set[str]:
+        """Return whom its pairs with a direct path lead to. Only a broker knows that of another peer."""
+        if peer != self.me:
+            return self.broker.direct_partners(peer)
+        return {link.peer for link in self.pairs.links() if link.route != RELAY}
 
     def link_or_pair(self, peer: str) -> Link | None:
         return self.links.get(peer) or self.pairs.link_to(peer)

@@ -22,7 +22,6 @@ LEFT = "it left"
 TLS = "tls"
 RELAY = "relay"
 STRIPED_WINDOW = 3.0  # times the usual one, because each loss holds up all stripes for a round trip or two
-TUNNEL_WINDOW = 0.6  # of the usual one. Its round trip is longer, and all that exceeds it queues at the relay.
 
 
 class Connection(Protocol):
@@ -130,8 +129,8 @@ class Link:
         self._wake_writer.set()
 
     def expect(self, rate: float | None, slack: float) -> None:
-        if rate:
-            rate *= TUNNEL_WINDOW if self.route == RELAY else STRIPED_WINDOW if self.stripes > 1 else 1
+        if rate and self.stripes > 1:
+            rate *= STRIPED_WINDOW
         self._packer.window.expect(rate, slack, time.monotonic())
 
     def hold(self, is_held: bool) -> None:

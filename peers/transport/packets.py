@@ -23,6 +23,7 @@ FIRST_WINDOW = 64 << 10
 MAX_WINDOW = 8 << 20
 HURRIED_WINDOW = 2 << 20  # 40 times what a full uplink holds ahead of its acknowledgements
 ACK_BYTES = 8 << 10
+TRICKLE_BYTES = 512
 SMALLEST_PACKET = 17 << 10  # that a window allows: a chunk of 64 KiB and its headers make four
 
 _HEADER = struct.Struct("!BI")
@@ -76,8 +77,6 @@ class Window:
 
     @property
     def packet_bytes(self) -> int:
-        if self.is_held:
-            return ACK_BYTES
         return min(self._largest_packet, max(self._smallest_packet, self.size // 4))
 
     @property
@@ -193,7 +192,7 @@ class Packer:
         room = min(MAX_PACKET - MAX_RECORDS * _HEADER.size - _COUNT.size, self.window.packet_bytes)
         pieces: list[Buffer] = []
         control_bytes = self._fill(pieces, self._control, Record.CONTROL, Record.CONTROL_PART, room)
-        room -= control_bytes
+        room = min(room - control_bytes, TRICKLE_BYTES if self.window.is_held else room)
         self._control_bytes -= control_bytes
         if may_send_bulk and (count := self._fill(pieces, self._bulk, Record.BULK, Record.BULK_PART, room)):
             self.window.on_sent(count, now)

@@ -97,7 +97,7 @@ def test_peers_that_exit_the_instant_their_round_ends_do_not_cost_the_last_one_i
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_a_download_goes_on_when_its_donor_is_struck(run, swarm, fault):
     def donate(peer, prefix):
-        averager = DecentralizedAverager([torch.ones(5_000_000)], peer.node, prefix=prefix)
+        averager = DecentralizedAverager([torch.arange(5e6)], peer.node, prefix=prefix)
         averager.state_sharing_priority = 1
         peer.report("ready")
         time.sleep(150)

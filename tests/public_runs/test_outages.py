@@ -58,6 +58,7 @@ def test_volunteers_train_on_without_the_server_and_its_first_round_has_all_thei
     first = volunteers[0].rounds[before[0][1]]
     assert len(first) == 3 and min(first.weights.values()) > 4 * 80
     slow, _, fast = volunteers
+    time.sleep(1)  # the step that has applied the round ends, and then skips ahead
     assert abs(slow.handle.steps - fast.handle.steps) < 10 and fast.taken - slow.taken > 30
     assert_all_work_is_credited(month)
 

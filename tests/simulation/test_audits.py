@@ -23,7 +23,8 @@ def test_honest_rounds_pass_with_no_alarm(rounds):
 def test_a_false_mean_never_commits_and_every_honest_voter_names_a_liar_and_nobody_else(liars):
     for seed in range(300):
         world = AuditedRound(seed, liars).run()
-        named = [world.named_by(rank) for rank in world.shards if rank not in world.liars]
+        voters = set(world.shards) - world.plan.home_reducers
+        named = [world.named_by(rank) for rank in voters if rank not in world.liars]
         if world.commits:
             assert liars == 2 and world.audits[0]._checks_all, seed  # each has been the other's second reducer
         else:

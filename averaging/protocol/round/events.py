@@ -1,6 +1,6 @@
 """What goes into a `Participant`, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from averaging.errors import AveragingError
@@ -8,7 +8,7 @@ from averaging.protocol.round.bans import Blame
 from averaging.protocol.round.roll import Roll
 from averaging.protocol.round.topology import Topology
 from averaging.protocol.wire.fields import Schema
-from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Seat, Vote
+from averaging.protocol.wire.messages import NO_VOTE, CommitMessage, MatchMessage, Offer, Plan, Vote
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Begin:
     avoided: frozenset[str] = frozenset()  # peers not to sit with
     vote: Vote = NO_VOTE  # what an attached peer's history knows of its electorate
     last_resort: float | None = None  # seconds until it would go on without a quorum
-    divide: Callable[[Sequence[Seat]], Sequence[Seat]] | None = None  # lets an assistant give shares to homes
+    divide: Callable[[Plan], Plan] | None = None  # lets an assistant give shares to homes
 
 
 @dataclass(frozen=True)

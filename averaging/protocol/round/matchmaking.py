@@ -262,10 +262,10 @@ class Search:
                 peers.sort(key=lambda peer: peer if group[peer].mode is AveragingMode.CLIENT else "")
             offers = [group[peer] for peer in peers]
             seats = tuple(map(Seat, peers, (joins[peer].ticket for peer in peers), offers, shares(offers)))
-            if self._request.divide and not seating.is_split:
-                seats = tuple(self._request.divide(seats))
             least = max(joins[peer].min_size for peer in peers)
             plan = Plan(round_id, seats, seating.is_split, topology.successors(seats), outranks, all_voters, least)
+            if self._request.divide and not seating.is_split:
+                plan = self._request.divide(plan)
             plans.append(pooled(plan) if len(seats) > MAX_GROUP else plan)
         return plans
 

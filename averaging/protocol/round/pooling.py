@@ -37,7 +37,7 @@ def pooled(plan: Plan) -> Plan:
 
     def evened(seat_id: int, offer: Offer) -> Offer:
         offer = offer if seat_id in templated else replace(offer, template=b"")
-        offer = offer if plan.seats[seat_id].share else replace(offer, uplink=0.0)
+        offer = replace(offer, uplink=0.0)  # which only the leader needs
         if seat_id not in usual:
             return offer
         if claim := offer.claim:

@@ -3,8 +3,7 @@
 import bisect
 import collections
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from averaging.protocol.wire.messages import AveragingMode, Plan, Seat
 from averaging.timeouts import LEAD_SECONDS, LEAST_MEASURED_SECONDS, QUEUE_SECONDS
@@ -66,19 +65,11 @@ def _peak(times: Sequence[float], totals: Sequence[float], fraction: float, long
 def limiting_rate(plan: Plan) -> float | None:
     """Return the rate of the slowest link, if it is known and is what limits the round."""
     if plan.home_reducers:
-        return _pace_with_homes(plan)
+        return plan.pace if 0 < plan.pace < FAST_LINK else None
     slowest = min(
         filter(None, (seat.offer.measured_rate for seat in plan.seats if not seat.offer.is_thin)), default=FAST_LINK
     )
     return slowest if slowest < FAST_LINK else None
-
-
-def _pace_with_homes(plan: Plan) -> float:
-    """Return the bytes of the payload that the reducers should get through in a second."""
-    return statistics.median(
-        min(FAST_LINK, max(1.0, plan.seats[each].offer.uplink)) / _payloads(plan, plan.seats[each])
-        for each in plan.home_reducers
-    )
 
 
 def _payloads(plan: Plan, seat: Seat) -> float:
@@ -87,10 +78,12 @@ def _payloads(plan: Plan, seat: Seat) -> float:
     return seat.share * plan.trainers if is_auxiliary else 1 + seat.share * max(0, plan.trainers - 2)
 
 
-def expected_rates(plan: Plan, me: str) -> dict[str, float]:
+def expected_rates(plan: Plan, me: str, direct_partners: Callable[[str], Collection[str]]) -> dict[str, float]:
     """Return the bytes a second between this peer and each member, if each spreads its link over its traffic.
 
     A thin member has none, because its slow uplink says nothing of its downlink, and it is late to acknowledge.
+
+    :param direct_partners: of this peer, and on a broker of any member.
     """
 
     def load(one: Seat, other: Seat) -> float:
@@ -99,9 +92,20 @@ def expected_rates(plan: Plan, me: str) -> dict[str, float]:
     if len(plan.seats) <= 2 or not limiting_rate(plan):
         return {}  # a single link competes with no other, and large packets cost less CPU time
     own = plan.seats[plan.seat_ids[me]]
-    if plan.home_reducers:  # the broker's own links carry the tunnels too, which their ends pace
-        pace, partners = _pace_with_homes(plan), (plan.seats[plan.seat_ids[peer]] for peer in plan.partners(me))
-        return {seat.peer: pace * load(own, seat) for seat in partners if not seat.offer.is_thin}
+    if plan.home_reducers:
+        broker = plan.seats[0]
+
+        def loads(seat: Seat, peers: Iterable[str]) -> dict[str, float]:
+            others = (plan.seats[plan.seat_ids[peer]] for peer in peers)
+            return {each.peer: plan.pace * load(seat, each) for each in others if not each.offer.is_thin}
+
+        def to_broker(seat: Seat) -> float:
+            tunnels = plan.partners(seat.peer).difference(direct_partners(seat.peer))
+            return plan.pace * load(seat, broker) + sum(loads(seat, tunnels).values())
+
+        if own is broker:
+            return {seat.peer: rate for seat in plan.seats[1:] if not seat.offer.is_thin and (rate := to_broker(seat))}
+        return loads(own, plan.partners(me)) | ({broker.peer: rate} if (rate := to_broker(own)) else {})
     totals = {seat.peer: _payloads(plan, seat) for seat in plan.seats}
     return {
         seat.peer: min((end.offer.measured_rate or 0) * load(own, seat) / totals[end.peer] for end in (own, seat))

@@ -222,6 +222,7 @@ class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
     outranks: Count = 0  # the rounds that it gives up, if it makes a break in the history
     all_voters: Voters = ()  # of all the groups, if it is partial
     least: GroupSize = 1  # members that must stay to its end
+    pace: Amount = 0.0  # bytes of the payload a second, that its leader expects if homes reduce
 
     @functools.cached_property
     def peers(self) -> list[str]:

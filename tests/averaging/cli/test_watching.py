@@ -115,8 +115,8 @@ def test_the_doctor_passes_a_healthy_machine(swarm):
     with Training(swarm, "well"):
         result = invoke("doctor", "--join", *swarm.initial_peers, "--run", "well")
     names = ["daemon", "bootstrap", "reachability", "direct link", "round trip", "clock", "version", "key", "run"]
-    assert result.exit_code == 0 and list(verdicts(result)) == names
-    assert {verdict for name, verdict in verdicts(result).items() if name != "round trip"} == {"ok"}
+    assert result.exit_code == 0 and list(verdicts(result)) == [*names, "punching"]
+    assert {verdicts(result)[name] for name in names if name != "round trip"} == {"ok"}
 
 
 def test_the_doctor_tells_a_run_that_has_ended_from_one_that_it_cannot_reach(swarm):

@@ -27,8 +27,8 @@ def test_shards_follow_measured_rates_but_not_their_noise():
 
 
 def test_links_are_paced_to_share_the_slowest_and_fast_ones_not_at_all():
-    assert rates.expected_rates(plan_of(25e6, 25e6, 25e6, 3e6), "D") == pytest.approx(dict.fromkeys("ABC", 1e6))
-    assert rates.expected_rates(plan_of(*[200e6] * 4), "D") == {}
+    assert rates.expected_rates(plan_of(25e6, 25e6, 25e6, 3e6), "D", set) == pytest.approx(dict.fromkeys("ABC", 1e6))
+    assert rates.expected_rates(plan_of(*[200e6] * 4), "D", set) == {}
 
 
 def test_a_paced_window_covers_the_round_trip_and_little_more():
