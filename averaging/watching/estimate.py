@@ -33,10 +33,10 @@ class _Method(NamedTuple):
 
 
 _METHODS = (
-    _Method("SyncGradients", None, 1, 18, 4, 12),
-    _Method("LocalSGD", None, 2, 36, 16, 12),
-    _Method("DiLoCo", CODECS["int2"], 1, 40, 20, 20, "int2"),
-    _Method("SparseLoCo", SparseLoCo(1).codec(), 1, 130, 16, 16),
+    _Method("SyncGradients", None, 1, 13, 4, 12),
+    _Method("LocalSGD", None, 2, 32, 16, 12),
+    _Method("DiLoCo", CODECS["int2"], 1, 40, 20, 8, "int2"),
+    _Method("SparseLoCo", SparseLoCo(1).codec(), 1, 130, 16, 4),
 )
 _SERIAL_SHARE = 0.2  # of the processor's time, which comes before or after the transfer
 
