@@ -21,7 +21,7 @@ from peers.transport.packets import Buffer, Packer
 LEFT = "it left"
 TLS = "tls"
 RELAY = "relay"
-STRIPED_WINDOW = 3.0  # times the usual one, because each loss holds up all stripes for a round trip or two
+STRIPED_WINDOW = 6.0  # times the usual one, because each loss holds up all stripes for a round trip or two
 
 
 class Connection(Protocol):

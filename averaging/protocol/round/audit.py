@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 
 
 def audited_reducers(plan: Plan, is_trusted: Callable[[str], bool], dropped: Collection[int] = ()) -> list[int]:
-    """A lone voter has nobody to check it, because clients cannot reach each other."""
+    """A lone voter has nobody to check it, because clients may have no link to each other."""
     voters = [peer for peer in plan.voters if plan.seat_ids[peer] not in dropped]
     checkable = [*(voters if len(voters) > 1 else ()), *(plan.peers[each] for each in sorted(plan.home_reducers))]
     seat_ids = (plan.seat_ids[peer] for peer in checkable if plan.size > 1 and not is_trusted(peer))

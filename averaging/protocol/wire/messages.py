@@ -234,7 +234,7 @@ class Plan(RoundMessage, frozen=True, tag="plan", dict=True):
 
     @functools.cached_property
     def voters(self) -> list[str]:
-        """Clients cannot reach each other, so they do not vote, unless one is all there is."""
+        """Clients may have no link to each other, so they do not vote, unless one is all there is."""
         return [seat.peer for seat in self.seats if seat.offer.mode is not AveragingMode.CLIENT] or self.peers
 
     @functools.cached_property
