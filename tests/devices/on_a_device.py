@@ -99,6 +99,7 @@ def test_sparse_rounds_lose_nothing_and_end_on_the_cpu_peer_s_bits(run, audit):
     finish(peers, 3)
 
 
+@pytest.mark.simulated  # a download that takes real seconds makes a joiner late, and it then skips steps
 @pytest.mark.parametrize(
     ("name", "work_on"), [("sync", "device"), ("background", "device"), ("streaming", "device"), ("diloco", "host")]
 )

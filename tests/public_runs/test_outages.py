@@ -120,7 +120,9 @@ def test_late_work_is_added_to_the_run_s_weights_unless_it_is_too_old(run, share
     together(lambda each: each.train(range(2, 2 + 2 * missed)), others)
     common = copies(others[0].weights)
     shared_swarm.heal()
+    wait_for_links([each.handle for each in trainees])
     eventually(lambda: history_of(late.handle).catch_up.donors())
+    assert late.handle._trainer.catch_up(), "before the others' flush holds one more round"
     finish(trainees, [])
     is_kept = missed <= MAX_STALE_ROUNDS
     expected = [each + is_kept * own for each, own in zip(common, change, strict=True)]

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import re
 import threading
 import time
@@ -149,7 +150,8 @@ def test_a_laggard_is_found_out_before_the_round_when_the_notices_are_stale(run,
     together(lambda each: each.train(range(3)), active)
     history_of(sleeper.handle).known.others.ahead_of = lambda position: []
     for each in (*active, sleeper):
-        history_of(each.handle).known.rules.min_peers = 3
+        rules = history_of(each.handle).known.rules
+        rules.topology = dataclasses.replace(rules.topology, least=3)
     together(lambda each: each.train([3]), [*active, sleeper])
     assert session_of(active[0].handle).telemetry.report().rounds == 4, "no round was held in vain"
     assert_one_model([*active, sleeper])
