@@ -26,7 +26,6 @@ import torch
 
 import averaging
 from averaging.testing import LocalSwarm, Peer
-from averaging.watching.estimate import forecast
 from peers import Node
 from peers.admission.invitations import Organiser
 from peers.mesh import connector
@@ -85,41 +84,6 @@ def unequal() -> None:
     with LocalSwarm(4) as swarm:
         nodes = swarm.nodes
         print(*at_once(measure, list(strategies)), sep="\n")
-
-
-def estimates() -> None:
-    """`peermean estimate` beside four peers on shaped links, which are slow because the peers share one worker."""
-    step_seconds = 0.2
-    makers = {"LocalSGD": averaging.LocalSGD, "DiLoCo": averaging.DiLoCo, "SparseLoCo": averaging.SparseLoCo}
-    for place, name in enumerate(["SyncGradients", *makers]):
-        count, mbit = ((250_000, 5), (250_000, 10), (400_000, 2), (400_000, 0.5))[place]
-        guess = forecast(count, step_seconds, mbit, 4).strategies[place]
-        strategy = makers[name](guess.every) if place else averaging.SyncGradients()
-        options = {"strategy": strategy, "compression": "int2" if name == "DiLoCo" else None}
-        with LocalSwarm(5) as swarm:
-            for node in swarm.nodes:
-                swarm.shape(node, mbit=mbit)
-            peers = [Sleeper(node, name, count, min_peers=4, **options) for node in swarm.nodes[:4]]
-            at_once(lambda each: each.train(step_seconds, lambda own: len(own.rounds) >= 1), peers)
-            start = len(peers[0].times) - 1
-            first = at_once(lambda each: each.train(step_seconds, lambda own: len(own.rounds) >= 3), peers)[0]
-            seconds = first.times[-1] - first.times[start]
-            rounds = [result for each in peers for result in each.rounds[1:3]]
-            began = time.monotonic()
-            joiner = Sleeper(swarm.nodes[4], name, count, **options) if place == 0 else None
-            figures = {
-                "round": (guess.round_seconds, statistics.mean(each.seconds for each in rounds)),
-                "computing": (guess.compute_share, (len(first.times) - 1 - start) * step_seconds / seconds),
-                "GB a day": (
-                    guess.bytes_a_day / 1e9,
-                    sum(each.bytes_sent for each in rounds) / 4 * 86_400 / seconds / 1e9,
-                ),
-                **({"join": (guess.join_seconds, time.monotonic() - began)} if joiner else {}),
-            }
-        listed = (
-            f"{label} {told:.3g} against {seen:.3g} ({told / seen - 1:+.0%})" for label, (told, seen) in figures.items()
-        )
-        print(f"{name}, {count:,} parameters at {mbit} Mbit/s: {', '.join(listed)}", flush=True)
 
 
 CHURNED = {"SyncGradients": averaging.SyncGradients(), "DiLoCo(every=10)": averaging.DiLoCo(10)}
@@ -324,7 +288,6 @@ def language_model() -> None:
 
 SCENARIOS = {
     "unequal": unequal,
-    "estimates": estimates,
     "churn": churn,
     "crowd": crowd,
     "routers": routers,

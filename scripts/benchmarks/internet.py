@@ -39,7 +39,7 @@ class Internet(contextlib.ExitStack):
         self.routers, self._with_ipv6 = {}, []
         run(f"ip -n {self._core} link add hub up type bridge")
 
-    def server(self, *, ipv6=False):
+    def server(self, up_mbit=None, down_mbit=None, *, ipv6=False):
         number = next(self._numbers)
         address = f"2001:db8::{number}" if ipv6 else f"198.51.100.{number}"
         name = self.enter_context(namespace(f"server{number}"))
@@ -47,6 +47,9 @@ class Internet(contextlib.ExitStack):
         run(f"ip -n {self._core} link set port{number} up master hub")
         run(f"ip -n {name} address add {address}/{'64 nodad' if ipv6 else 24} dev eth0")
         run(f"ip -n {name} link set lo up")
+        for where, interface, mbit in ((name, "eth0", up_mbit), (self._core, f"port{number}", down_mbit)):
+            if mbit:
+                run(f"tc -n {where} qdisc add dev {interface} {shaper(mbit)}")
         return Host(address, "eth0", name)
 
     def cloud(self):

@@ -42,13 +42,13 @@ STAYERS, ROUNDS, FREEZES, ARRIVALS = 6, 8, 2, 4
 class Server(contextlib.ExitStack):
     """`peermean node`, as the manual starts it."""
 
-    def __init__(self, launcher: Sequence[str] = ()) -> None:
+    def __init__(self, launcher: Sequence[str] = (), mbits: tuple[float, ...] = ()) -> None:
         super().__init__()
         self.internet, self.swarm = self.enter_context(Internet()), self.enter_context(LocalSwarm(0))
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self._organiser, self.log = Organiser(key := Organiser.generate()), Path(folder, "log")
         self._environment = os.environ | {"PEERMEAN_ACCESS_KEY": key}
-        self._host = self.internet.server()
+        self._host = self.internet.server(*mbits)
         words = [*launcher, COMMAND, "node", "--host", "0.0.0.0"]
         words += ["--assist", RUN, "--keep", RUN, "--keep-dir", folder]
         process = subprocess.Popen(
@@ -69,17 +69,18 @@ class Server(contextlib.ExitStack):
         words = self._host.command(COMMAND, "control", "--run", RUN, "--join", self.address, "--stop")
         subprocess.run(words, env=self._environment, check=True, capture_output=True)
 
-    def add_home(self, function: Any, *arguments: Any, mbits: tuple[float, ...] = ()) -> PeerProcess:
-        launcher = self.internet.home(*mbits).command()
+    def add_home(self, function: Any, *arguments: Any, mbits: tuple[float, ...] = (), **router: bool) -> PeerProcess:
+        launcher = self.internet.home(*mbits, **router).command()
         return self.swarm.add_peer(function, *arguments, launcher=launcher, initial_peers=self.address, listed=False)
+
+    def bytes_sent(self) -> int:
+        return interface_bytes(self._family[0].pid)[1]
 
     def usage(self, seconds: float) -> dict[str, float]:
         """Of the node and its daemon."""
 
         def totals() -> tuple[float, int, int]:
-            interfaces = Path(f"/proc/{self._family[0].pid}/net/dev").read_text()
-            counts = interfaces.partition("eth0:")[2].split()
-            return sum(sum(each.cpu_times()[:2]) for each in self._family), int(counts[0]), int(counts[8])
+            return sum(sum(each.cpu_times()[:2]) for each in self._family), *interface_bytes(self._family[0].pid)
 
         before = totals()
         time.sleep(seconds)
@@ -92,6 +93,12 @@ class Server(contextlib.ExitStack):
             "kbit/s in": down / 125,
             "kbit/s out": up / 125,
         }
+
+
+def interface_bytes(pid: int) -> tuple[int, int]:
+    """Return what that process's host has received and sent, with headers."""
+    counts = Path(f"/proc/{pid}/net/dev").read_text().partition("eth0:")[2].split()
+    return int(counts[0]), int(counts[8])
 
 
 def _listed(figures: dict[str, float]) -> str:
