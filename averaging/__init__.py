@@ -12,6 +12,7 @@ from averaging.errors import (
     RankError,
     RoundInDoubtError,
     RunStoppedError,
+    RunUpgradedError,
     SchemaMismatchError,
 )
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from averaging.rounds.result import RoundResult
     from averaging.strategies import DiLoCo, LocalSGD, SparseLoCo, Strategy, SyncGradients
     from averaging.training.attachment import Attachment, attach
+    from averaging.watching.following import Follower, follow
 
 __all__ = [
     "AllreduceException",
@@ -34,6 +36,7 @@ __all__ = [
     "Codec",
     "DecentralizedAverager",
     "DiLoCo",
+    "Follower",
     "GradScaler",
     "LocalSGD",
     "NoGroupError",
@@ -44,18 +47,22 @@ __all__ = [
     "RoundInDoubtError",
     "RoundResult",
     "RunStoppedError",
+    "RunUpgradedError",
     "SchemaMismatchError",
     "SparseLoCo",
     "Strategy",
     "SyncGradients",
     "TrainingAverager",
     "attach",
+    "follow",
 ]
 
 # Imported on first use, so that `peermean --help` does not wait for torch.
 _HOMES = {
     "attach": "averaging.training.attachment",
     "Attachment": "averaging.training.attachment",
+    "follow": "averaging.watching.following",
+    "Follower": "averaging.watching.following",
     "Codec": "averaging.codecs.base",
     "Strategy": "averaging.strategies",
     "DiLoCo": "averaging.strategies",

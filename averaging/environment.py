@@ -1,4 +1,4 @@
-"""The variables through which `peermean launch` speaks to its trainers."""
+"""The variables through which `peermean launch` and `join` speak to their trainers."""
 
 import os
 
@@ -10,6 +10,8 @@ NAME_VARIABLE = "PEERMEAN_NAME"
 MAX_MBIT_VARIABLE = "PEERMEAN_MAX_MBIT"
 LINE_VARIABLE = "PEERMEAN_LINE_FILE"  # where a trainer keeps one line about itself
 CLIENT_MODE_VARIABLE = "PEERMEAN_CLIENT_MODE"
+RECIPE_VARIABLE = "PEERMEAN_RECIPE"  # its number
+HANDOVER_VARIABLE = "PEERMEAN_HANDOVER_FILE"  # where a trainer leaves its state for the next recipe
 
 
 def wants_client_mode() -> bool:

@@ -39,6 +39,10 @@ class RunStoppedError(AveragingError, SystemExit):
     """The organiser has stopped the run, and this peer holds the final model. Uncaught, it exits with status 0."""
 
 
+class RunUpgradedError(AveragingError, SystemExit):
+    """The run has moved on to a new recipe, which `peermean join` starts next. Uncaught, it exits with status 0."""
+
+
 class TooManyPeersError(NoGroupError):
     def __init__(self, strategy: str, limit: int) -> None:
         super().__init__(

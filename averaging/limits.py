@@ -99,3 +99,17 @@ MAX_WATCHED_RUNS = 16  # because anyone can name a run in the DHT
 MAX_CONNECTIONS = 32  # to the dashboard, each a thread
 MAX_CLIPS_BYTES = 16 << 10  # that say how a loop clips its gradients
 MAX_BADGE_BYTES = 1024
+MAX_BRIEF_NOTES = 2  # rounds, and as many failures, in the report of one among many
+MANY_WATCHED = 32  # peers, past which most are asked for such a report
+REPORTS_A_SECOND = 100  # that a watcher asks for, because a relay may carry them all
+MAX_INCIDENTS = 96  # in a report: who was turned away, and whose recipe failed
+MAX_CURVES = 16  # that the organiser's followers add to the dashboard, and as many again for all the others
+MAX_READINGS = 64  # of those curves, that a peer holds until a watcher asks
+
+# Recipes
+MAX_RECIPE_BYTES = 64 << 20  # which every volunteer fetches from the server. Data belongs elsewhere.
+MAX_RECIPE_FILES = 10_000
+MAX_RECIPE_PATH = 1024  # characters
+RECIPE_PIECE_BYTES = 256 << 10  # in one message
+FAULTS_TO_FAIL = 2  # of a recipe on one machine, because a download may break once
+MAX_FAULTS = 5  # in a row, after which `join` gives up

@@ -19,6 +19,7 @@ class Service:
     """Every method runs on the event loop. `RosterListener` says what the events mean."""
 
     hears: ClassVar[type | types.UnionType | tuple[()]] = ()
+    hears_applicants: ClassVar[bool] = False  # which have shown only a link
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
@@ -88,7 +89,7 @@ class Switchboard:
         except encoding.MalformedError as error:
             raise LinkError(f"it sent a malformed message: {printable(error)}") from error
         for service in self.services:
-            if isinstance(decoded, service.hears):
+            if isinstance(decoded, service.hears) and (service.hears_applicants or not self.roster.is_applicant(peer)):
                 service.on_message(peer, decoded, data)
 
     def on_node_failure(self, error: NodeError) -> None:

@@ -105,6 +105,23 @@ LOGGED_LINE_SECONDS = 60.0  # between two lines about a trainer, where there is 
 STALL_SECONDS = 30.0  # with no step, before the dashboard warns. A run with slower steps gets longer.
 SAVE_HISTORY_SECONDS = 5.0  # between two writes of the dashboard's history
 RESTART_SECONDS = 1.0  # so that a script that crashes at once does not spin
+FOLLOW_SECONDS = 0.5  # between two looks of a follower, for each second between two of the dashboard
+RETELL_SECONDS = 600.0  # without the same refusal, before the next one is an event again
+CRASH_SECONDS = 600.0  # that a crash is shown as a warning, unless that peer comes back
+PULSE_SECONDS = 0.5  # between two looks of a node at its own clock
+AWAY_SECONDS = 4.0  # between two of those, before the node counts as having been frozen
+SETTLE_SECONDS = 25.0  # after that, for its peers to notice, to dial again and to report
+
+# Recipes
+UPGRADE_SECONDS = 600.0  # for all trainers to reach their next step, and to end the old recipe on one model
+TRIAL_SECONDS = 600.0  # that a recipe must have trained for before it can no longer be backed out
+TRIAL_POLL_SECONDS = 5.0  # between two looks at that time
+DESK_SECONDS = 60.0  # for the server's answer, which may be a piece of a recipe on a thin link
+LOOK_AGAIN_SECONDS = 10.0  # between two visits of `join` to the server, while it waits for a recipe
+SILENT_SCRIPT_SECONDS = 60.0  # between two such visits while a script has not attached, and so would hear no news
+FIRST_PAUSE_SECONDS = 1.0  # before `join` tries again
+MAX_PAUSE_SECONDS = 300.0  # that pause doubles up to this
+LEAVE_SECONDS = 120.0  # for a trainer to hand its state to the keeper, when the volunteer's hours end
 
 # The local swarm
 PEER_FUNCTION_SECONDS = 120.0  # by default, for a peer's function: only a hang takes so long

@@ -1,9 +1,22 @@
-"""Replaces a file in one step, so that a crash leaves either the old one or the new one."""
+"""Where state is stored, and how a file is replaced so that a crash leaves either the old one or the new one."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import platformdirs
+
+
+def state_folders(name: Path, more_roots: Sequence[Path] = ()) -> list[Path]:
+    """Return it in the user's state folder, and then in the others."""
+    return [root / name for root in (platformdirs.user_state_path("peermean"), *more_roots)]
+
+
+def write(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode=mode) as draft:
+        draft.write_bytes(content)
 
 
 @contextlib.contextmanager

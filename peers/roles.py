@@ -25,3 +25,4 @@ class Profile(msgspec.Struct, frozen=True, array_like=True):
     listens: bool = True
     keeps: bool = False  # an assistant may be a keeper too
     punches: bool = False  # other members may learn its address
+    is_caller: bool = False  # an observer that has come for the server alone, and needs no relay

@@ -20,6 +20,7 @@ RETRACT_SECONDS = 0.5  # to take our record back as we leave, which is only a co
 
 # Dialing
 FIRST_DIALS_SECONDS = 2.0  # for the listed peers to answer, before a run is entered without them
+KNOCK_SECONDS = 3.0  # for a peer that will be refused to show itself, so that the organiser learns of it
 LINKING_POLL_SECONDS = 0.005  # short beside a handshake, because a new peer waits for this
 GREETING_SECONDS = 1.0  # for new links to say whom they know
 HANDSHAKE_SECONDS = 10.0  # a few round trips, and a failed try at the direct route

@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 LANGUAGE_MODEL = ROOT / "docs/examples/language_model.py"
 SEVERAL_GPUS = ROOT / "docs/examples/several_gpus.py"
 NANO_GPT = ROOT / "docs/examples/nano_gpt.py"
+EVALUATOR = ROOT / "docs/examples/evaluate.py"  # which tests/public_runs runs
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -55,7 +56,7 @@ def on_two_threads(example):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "example",
-    sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS, NANO_GPT}),
+    sorted(set(ROOT.glob("docs/examples/*.py")) - {LANGUAGE_MODEL, SEVERAL_GPUS, NANO_GPT, EVALUATOR}),
     ids=lambda path: path.stem,
 )
 def test_each_example_learns_and_ends_on_one_model(swarm, example, monkeypatch):
@@ -162,7 +163,9 @@ def test_each_python_block_runs(block, swarm, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("block", list(blocks("sh")))
-def test_each_shell_block_names_real_commands_and_options(block):
+def test_each_shell_block_names_real_commands_and_options(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("recipe").mkdir()
     for line in block.splitlines():
         program, *words = shlex.split(re.sub(r"^PEERMEAN_\w+=\S+ ", "", line), comments=True)
         if program == "peermean":

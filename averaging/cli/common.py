@@ -8,11 +8,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import click
 
-from averaging.environment import PEERS_VARIABLE
+from averaging.environment import CLIENT_MODE_VARIABLE, LOCAL_PEERS_VARIABLE, MAX_MBIT_VARIABLE, PEERS_VARIABLE
 from averaging.timeouts import POLL_SECONDS
 
 if TYPE_CHECKING:
@@ -66,6 +66,23 @@ client_mode_option = click.option(
 open_option = click.option(
     "--open", "is_open", is_flag=True, help="Use no key, although other machines can reach this one. Anyone can join."
 )
+ranks_option = click.option(
+    "--ranks",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="Processes in each peer, for DDP or FSDP2. They get torchrun's variables, and one GPU each.",
+)
+max_mbit_option = click.option(
+    "--max-mbit", type=float, metavar="B", help="The most megabits a second each way, for each peer."
+)
+
+
+def trainers_variables(peers: int, max_mbit: float | None, *, client_mode: bool) -> dict[str, str]:
+    from averaging.arguments import positive
+
+    variables = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
+    variables |= {} if max_mbit is None else {MAX_MBIT_VARIABLE: str(positive(max_mbit, "--max-mbit"))}
+    return variables | ({CLIENT_MODE_VARIABLE: "1"} if client_mode else {})
 
 
 def secret_of(key_file: Path | None, *, is_open: bool) -> bytes | None:
@@ -181,6 +198,11 @@ class Stop:
         self.signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, *more_signals):
             signal.signal(number, lambda received, _: self.signals.append(received))
+
+    @classmethod
+    def with_hangups(cls) -> Self:
+        """For a command whose children must not outlive its terminal, unless that was asked for with `nohup`."""
+        return cls(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
 
     def __bool__(self) -> bool:
         return bool(self.signals)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -17,19 +16,20 @@ from averaging.cli.common import (
     client_mode_option,
     join_option,
     key_option,
+    max_mbit_option,
     mistakes_explained,
     open_option,
+    ranks_option,
     say,
     say_how_to_join,
     secret_of,
+    trainers_variables,
     visitor,
 )
+from averaging.cli.processes import Processes
 from averaging.cli.screen import Screen
 from averaging.cli.supervisor import Supervisor
 from averaging.environment import (
-    CLIENT_MODE_VARIABLE,
-    LOCAL_PEERS_VARIABLE,
-    MAX_MBIT_VARIABLE,
     NAME_VARIABLE,
     PEERS_VARIABLE,
     RANK_VARIABLE,
@@ -42,12 +42,7 @@ from averaging.environment import (
 @click.option(
     "--peers", type=click.IntRange(1, 512), default=1, show_default=True, metavar="N", help="How many to start."
 )
-@click.option(
-    "--ranks",
-    type=click.IntRange(1, 64),
-    metavar="N",
-    help="Processes in each peer, for DDP or FSDP2. They get torchrun's variables, and one GPU each.",
-)
+@ranks_option
 @join_option(required=False)
 @click.option(
     "--host", metavar="IP", help="Where a new swarm listens. The default, 127.0.0.1, admits only this machine."
@@ -56,7 +51,7 @@ from averaging.environment import (
 @key_option
 @open_option
 @click.option("--name", metavar="NAME", help="What the run calls this machine's peers. An invitation has its own.")
-@click.option("--max-mbit", type=float, metavar="B", help="The most megabits a second each way, for each peer.")
+@max_mbit_option
 @client_mode_option
 @click.option(
     "--restarts",
@@ -106,20 +101,19 @@ def launch(
         raise click.UsageError("--host and --port are for a new swarm, so they do not go with --join.")
     if not (join or host or port) and os.environ.get(PEERS_VARIABLE, "").strip():
         join = (os.environ[PEERS_VARIABLE],)
-    stop = Stop(*(each for each in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(each) is not signal.SIG_IGN))
+    stop = Stop.with_hangups()
 
-    from averaging.arguments import peer_name, positive
+    from averaging.arguments import peer_name
     from peers import Node, addresses, descriptors
     from peers.admission import access, made_keys
 
     descriptors.raise_limit()  # for the trainers, any of which may become a hub
     with mistakes_explained(), contextlib.ExitStack() as stack:
-        shared = {LOCAL_PEERS_VARIABLE: str(peers), "PYTHONUNBUFFERED": "1"}
+        shared = trainers_variables(peers, max_mbit, client_mode=client_mode)
         shared |= {} if name is None else {NAME_VARIABLE: peer_name(name, "--name")}
-        shared |= {} if max_mbit is None else {MAX_MBIT_VARIABLE: str(positive(max_mbit, "--max-mbit"))}
         shared |= {made_keys.OPEN_VARIABLE: "1"} if is_open else {}
-        shared |= {CLIENT_MODE_VARIABLE: "1"} if client_mode else {}
         secret = secret_of(key_file, is_open=is_open)
+        access.refuse_a_link(secret)
         if invitation := access.invitation_in(secret):
             if peers > 1:
                 raise ValueError(
@@ -142,7 +136,7 @@ def launch(
         command = [sys.executable, *["-m"] * module, script, *arguments]
         environments = [{**os.environ, **shared, **own} for own in _places(peers, ranks or 1)]
         screen = Screen(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="peermean-"))))
-        supervisor = Supervisor(command, environments, ranks, restarts, keep_going, screen)
+        supervisor = Supervisor(Processes(command, ranks, screen), environments, restarts, keep_going, screen)
         status = supervisor.run(stop)
     sys.exit(status)
 

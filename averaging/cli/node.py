@@ -1,6 +1,7 @@
 """`peermean node`: a peer that others join."""
 
 import contextlib
+import shlex
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,11 +24,11 @@ from averaging.cli.common import (
     warn_if_private,
 )
 from averaging.limits import KEPT_COPIES, MAX_KEPT_COPIES
-from averaging.timeouts import KEEP_SECONDS, REFRESH_SECONDS
+from averaging.timeouts import KEEP_SECONDS
 
 if TYPE_CHECKING:
     from averaging.watching.dashboard import Dashboard
-    from averaging.watching.summary import RunStatus
+    from averaging.watching.records import RunStatus
 
 
 YEAR = 365 * 86_400
@@ -115,8 +116,11 @@ def node(
 
     import platformdirs
 
+    from averaging.watching.pulse import Pulse
+    from averaging.watching.watcher import pause_after
     from peers import Node, NodeError, addresses, descriptors
     from peers.admission import made_keys
+    from peers.admission.access import organiser_in
     from peers.node import running_host
 
     descriptors.raise_limit()
@@ -160,6 +164,11 @@ def node(
             say("A peer could not dial this node back, so nobody can join through it. Open its port.")
         if page:
             page.timeline.join = visible
+            page.timeline.is_organisers = organiser_in(secret) is not None
+            has_key = bool(secret or running.host.show_key())
+            key_name = (key_file if page.is_private else Path(key_file.name)) if key_file else None
+            page.timeline.command = _launch_command(visible[0], key_name, has_key=has_key, is_open=is_open)
+            pulse = stack.enter_context(Pulse())
             own = [
                 f"{_from_inside(each)}/p2p/{running.peer_id}"
                 for each in running_host(running).network.settings.host_maddrs
@@ -174,9 +183,18 @@ def node(
                 raise NodeError("The libp2p daemon has died. Start the node again.")
             for reason in filter(None, (each.roster.exclusion for each in helpers)):
                 raise NodeError(f"This node is out of the run: {reason}.")
+            runs = next(looks) if page else []
             if page:
-                page.timeline.add(next(looks))
-            stop.sleep(REFRESH_SECONDS)
+                if missed := pulse.take_missed():
+                    page.timeline.note_absence(missed)
+                page.timeline.add(runs)
+            stop.sleep(pause_after(runs))
+
+
+def _launch_command(address: str, key_file: Path | None, *, has_key: bool, is_open: bool) -> str:
+    """A trainer with another key than the node's would start a second run of the same name, out of its sight."""
+    admission = ["--key-file", str(key_file or "run.key")] if has_key else ["--open"] if is_open else []
+    return shlex.join(["peermean", "launch", *admission, "--join", address, "train.py"])
 
 
 def _looks(join: tuple[str, ...], secret: bytes | None) -> Generator["list[RunStatus]", None, None]:

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Self
 
 import platformdirs
+from msgspec.structs import replace
 
 from averaging import arguments
 from averaging.limits import KEPT_COPIES
+from averaging.protocol.wire.report_messages import Report
 from averaging.roles.assistant import Assistant
+from averaging.roles.desk import Desk
 from averaging.roles.gossip import Gossip
 from averaging.roles.homes import Homes
 from averaging.roles.keeper import Keeper
@@ -29,7 +32,7 @@ from averaging.transfer.donor import Donor, Sharing, StateSource
 from averaging.transfer.download import Downloader
 from averaging.transfer.image import Image
 from peers import loop
-from peers.admission.access import AccessKey, key_for
+from peers.admission.access import AccessKey, key_for, organiser_in, secret_from
 from peers.errors import NodeError
 from peers.host import Host
 from peers.mesh.connector import Terms
@@ -60,6 +63,7 @@ class Helper:
         host = running_host(node)
         profile = Profile(Role.ASSISTANT if assists else Role.KEEPER, keeps=keep_dir is not None)
         folders = () if keep_dir is None else (keep_dir.expanduser(),)
+        self._organiser = organiser_in(secret_from(access_key))
         self._terms = Terms(run, profile, key := key_for(run, access_key), folders=folders, is_open=is_open)
         self._vote_file = _vote_file(node, run, keep_dir)
         self._tasks = loop.Tasks()
@@ -89,6 +93,19 @@ class Helper:
                 assistant := Assistant(driver, notary, homes, keeper.shadow if keeper else None),
             ]
             jobs.append(assistant.serve)
+        desk = None
+        if self._organiser:
+            desk = Desk(
+                roster, self._organiser, self._terms.run, self._terms.folders, keeper.credited if keeper else list
+            )
+            services += [desk, desk.registrar, desk.referee]
+            jobs.append(desk.referee.run)
+
+        def report() -> Report:
+            own = replace(telemetry.report(), incidents=desk.referee.incidents() if desk else ())
+            return keeper.describe(own) if keeper else own
+
+        services.append(Reporter(roster, report))
         if keeper:
             gossip, downloader = Gossip(roster, keeper.on_news), Downloader(roster)
             donor = Donor(
@@ -99,13 +116,12 @@ class Helper:
                 donor,
                 downloader,
                 Orders(roster, keeper.on_order),
-                Reporter(roster, lambda: keeper.describe(telemetry.report())),
             ]
             jobs += [functools.partial(keeper.run, downloader, gossip.post), keeper.shadow.run]
             gossip.post(keeper.status)
         else:
             no_state = StateSource(lambda wanted: Image.of(None, []), tuple, notary.testify)
-            services += [Donor(roster, no_state, Sharing(allowed=False)), Reporter(roster, telemetry.report)]
+            services.append(Donor(roster, no_state, Sharing(allowed=False)))
         switchboard = Switchboard(roster, services)
         await switchboard.open()
         for job in jobs:

@@ -59,6 +59,9 @@ class Keeper:
         self._offered = best.position if (best := self._archive.best) else self._offered
         return Status(self._offered, is_loading=not self._offered.id)
 
+    def credited(self) -> list[str]:
+        return list(best.progress.credit) if (best := self._archive.best) else []
+
     def progress(self) -> tuple[int, ...]:
         return donor_progress(self.status, is_keeper=True)
 
@@ -86,7 +89,9 @@ class Keeper:
         if (best := self._archive.best) is None:
             return replace(report, copy=copy)
         copy = replace(copy, step=best.position.steps, age=max(0.0, time.time() - best.saved_at))
-        run = RunReport(best.position, order=best.progress.order, credit=best.progress.credit)
+        run = RunReport(
+            best.position, order=best.progress.order, credit=best.progress.credit, clipped=best.progress.clipped
+        )
         return replace(report, copy=copy, run=run)
 
     async def run(self, downloader: Downloader, post: Callable[[Status], None]) -> None:

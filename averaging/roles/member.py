@@ -119,6 +119,7 @@ class Session:
         self.bandwidth = None if options.bandwidth is None else arguments.amount(options.bandwidth, "bandwidth")
         self.telemetry = Telemetry()
         self.is_closed = False
+        self.crash = ""  # why its script is ending, for observers
         key = key_for(run, options.access_key)
         self.invitation = key.invitation if key else None
         self.name = (self.invitation and self.invitation.certificate.name) or options.name
@@ -381,7 +382,8 @@ class Session:
             donor,
             downloader,
             orders.Orders(roster, owner.on_news),
-            Reporter(roster, self.report),
+            orders.Upgrades(roster, owner.on_news),
+            Reporter(roster, self.report, lambda: self.crash),
         ]
         switchboard = Switchboard(roster, services, driver.neighbourhood, lambda error: self._stop(str(error)))
         starter = RoundStarter(self._queue, driver, self.telemetry)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import msgspec
 
+from averaging.protocol.run.news import Published
 from averaging.protocol.run.orders import NO_ORDER, Order
 from averaging.protocol.run.progress import Progress
+from averaging.recipes.releases import release_in
 from averaging.services import Service
 from peers.admission import gatekeeper
 from peers.admission.gatekeeper import Badge
@@ -23,6 +25,16 @@ class Orders(Service):
     def on_decree(self, decree: Decree) -> None:
         if decree.subject == SUBJECT:
             self._listener(order_in(decree))
+
+
+class Upgrades(Service):
+    def __init__(self, roster: Roster, listener: Callable[[Published], None]) -> None:
+        super().__init__(roster)
+        self._listener = listener
+
+    def on_decree(self, decree: Decree) -> None:
+        if release := release_in({decree.subject: decree}):
+            self._listener(Published(release.number))
 
 
 def decree_for(organiser: Organiser, run: str, order: Order) -> Decree:
@@ -60,5 +72,5 @@ def check_generation(progress: Progress, invitation: Invitation | None) -> None:
 
 
 def _content(order: Order) -> bytes:
-    rollback = [order.generation, order.copy, order.step] if order.generation else []
+    rollback = [order.generation, order.copy, order.step, order.rolled_back_at] if order.generation else []
     return msgspec.msgpack.encode([order.lineage, order.lr_scale, order.state, *rollback])

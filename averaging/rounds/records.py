@@ -38,7 +38,10 @@ def record_of(plan: Plan, result: RoundResult, authority: Authority | None = Non
     )
     guide = guide_of(claims, authority.organisers_among(claims) if authority else None)
     digest, peers = bytes.fromhex(result.digest), _effective_count(result.weights.values())
-    return RoundRecord(claims, samples, digest, plan.is_partial, earned, order, electorate, plan.outranks, guide, peers)
+    clipped = tuple(sorted({claims[peer].name for peer in result.outliers if peer in claims}))
+    return RoundRecord(
+        claims, samples, digest, plan.is_partial, earned, order, electorate, plan.outranks, guide, peers, clipped
+    )
 
 
 def _effective_count(weights: Collection[float]) -> float:

@@ -50,7 +50,7 @@ class RoundResult(dict[PeerID, Any]):
         counted = dict(zip(plan.peers, weights, strict=True)) if weights else stated
         members = (seat for seat in plan.seats if not (seat.offer.is_assistant or seat.peer in tally.void))
         seats = {_peer_id(seat.peer): seat for seat in members}
-        clipped = set(clipped)
+        clipped = self.outliers = frozenset(clipped)
         super().__init__({peer: _gathered(seat) for peer, seat in seats.items()})
         self.excluded = {peer: printable(seat.offer.excluded) for peer, seat in seats.items() if seat.offer.excluded}
         reasons = {

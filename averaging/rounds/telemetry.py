@@ -9,7 +9,8 @@ import msgspec
 
 from averaging.limits import MAX_DEPARTURES, MAX_NOTE_REASON, MAX_NOTES
 from averaging.protocol.wire.messages import AveragingMode, Plan
-from averaging.protocol.wire.report_messages import Gone, Note, Report
+from averaging.protocol.wire.report_messages import Gone, Note, Report, Seated
+from averaging.rounds import roll_call
 from averaging.rounds.result import RoundResult
 from averaging.timeouts import COUNT_SECONDS, RATE_SECONDS, WAITING_SECONDS
 
@@ -23,6 +24,7 @@ class Telemetry:
         self._rounds = self._failures = 0
         self._good: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
         self._bad: collections.deque[tuple[float, Note]] = collections.deque(maxlen=MAX_NOTES // 2)
+        self._members: tuple[Seated, ...] = ()
         self._total = 0.0
         self._pace: float | None = None
         self._trained = 0.0
@@ -57,6 +59,8 @@ class Telemetry:
         note = Note(plan.round_id, 0.0, result.seconds, len(result), shown, "", step, has_bad_loss)
         self._good.append((time.monotonic(), note))
         self._rounds += 1
+        if has_samples:
+            self._members = roll_call.members_of(plan, result, self._members)
 
     def note_failure(self, round_id: bytes | None, reason: str) -> None:
         self._bad.append(
@@ -82,6 +86,7 @@ class Telemetry:
             pace=self._pace,
             waiting=waiting,
             gone=tuple(Gone(peer, now - when, reason) for when, peer, reason in self._gone.copy()),
+            members=self._members,
         )
 
     def _samples_per_second(self, now: float) -> float | None:

@@ -9,7 +9,7 @@ import torch
 
 from averaging import arguments
 from averaging.limits import USUAL_PERIODS
-from averaging.strategies.base import Outcome, Payload
+from averaging.strategies.base import Outcome, Part, Payload
 from averaging.strategies.batch import Batch
 from averaging.strategies.outer import OuterOptimizer
 from averaging.strategies.outer_rules import OuterRule
@@ -110,6 +110,19 @@ class Anchored(Periodic):
         self._overdue = [max(1.0, arguments.amount(each, "its periods")) for each in state.get("overdue", ())]
         self._outer.load_state_dict(state)
         self._rule = self._outer_rule().loaded(state["outer_step"])
+
+    def convert(self, settings: Part, state: Part, unsent: Part | None) -> tuple[Part, Part | None]:
+        own, step = self.settings(), state["outer_step"]
+        if any(settings.get(name) != own.get(name) for name in ("outer_lr", "outer_momentum")):
+            state = state | {"outer_step": self._rule.state_dict()}
+        elif settings["fragments"] != self.fragments and "fragments" in step:
+            state = state | {"outer_step": {"fragments": step["fragments"][:1] * self.fragments}}
+        if settings["fragments"] != self.fragments:
+            state = state | {"fragment": 0, "overdue": []}
+            if unsent:  # its changes are still in the parameters
+                batches = [unsent["batches"][0], *[unsent["batches"][1]] * self.fragments]
+                unsent = {"batches": batches, "sent": {}}
+        return state, unsent
 
     def common_parameters(self) -> dict[str, torch.Tensor]:
         return self._outer.anchors

@@ -11,6 +11,8 @@ from averaging.codecs.base import Codec
 from averaging.settings import Named
 from averaging.strategies.batch import Batch
 
+Part = dict[str, Any]  # of a saved state
+
 
 class StrategyHost(Protocol):
     """A strategy's view of the peer that it runs on."""
@@ -200,6 +202,13 @@ class Strategy(Named, abc.ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over `state`, tensors and all. It is tried on a fresh copy first, so raise if it does not fit."""
+
+    def convert(self, settings: Part, state: Part, unsent: Part | None) -> tuple[Part, Part | None]:
+        """Return a `state_dict` and an `unsent_state` that were saved under other `settings`, to load under these.
+
+        It comes when a run goes on with a changed script. The default refuses the change with ValueError.
+        """
+        raise ValueError(f"{self.name} does not define convert(), so its settings cannot change within a run")
 
     def common_parameters(self) -> Mapping[str, torch.Tensor]:
         """Return the parameters as the last round left them, if it keeps such copies. Backups then hold those."""

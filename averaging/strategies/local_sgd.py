@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from averaging import arguments
-from averaging.strategies.base import Payload
+from averaging.strategies.base import Part, Payload
 from averaging.strategies.batch import Batch
 from averaging.strategies.periodic import Period, Periodic
 
@@ -77,6 +77,9 @@ class LocalSGD(Periodic):
     def take_late_work(self, batch: Batch) -> bool:
         self._samples += batch.samples
         return True
+
+    def convert(self, settings: Part, state: Part, unsent: Part | None) -> tuple[Part, Part | None]:
+        return state, unsent
 
     def unsent_state(self) -> dict[str, Any]:
         return {"samples": self._samples}

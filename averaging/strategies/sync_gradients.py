@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from averaging import arguments
-from averaging.strategies.base import Outcome, Payload, Strategy
+from averaging.strategies.base import Outcome, Part, Payload, Strategy
 from averaging.strategies.batch import Batch
 from averaging.tensors.slots import AVERAGED, slot_for
 from averaging.tensors.snapshot import first_non_finite
@@ -66,6 +66,9 @@ class SyncGradients(Strategy):
         self.load_unsent_state(None)
         if outcome.samples and self.max_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(self.host.parameters().values(), self.max_grad_norm)
+
+    def convert(self, settings: Part, state: Part, unsent: Part | None) -> tuple[Part, Part | None]:
+        return state, unsent
 
     def unsent_state(self) -> dict[str, Any]:
         return {"batch": self._gathered.to_dict(), "gradient_sums": dict(self._sums)}

@@ -16,7 +16,9 @@ from peers import files
 def run_report(view: View, name: str, alone: str) -> RunReport:
     progress = view.shared
     samples = min(MOST_CREDIT, progress.credit.get(name or ANONYMOUS, 0.0))
-    return RunReport(progress.position, name, view.activity, progress.order, samples, progress.credit, alone)
+    return RunReport(
+        progress.position, name, view.activity, progress.order, samples, progress.credit, alone, progress.clipped
+    )
 
 
 async def keep_line(path: Path, session: Session) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,6 @@ import torch.distributed as dist
 
 from averaging import arguments
 from averaging.codecs.choosing import codec_for
-from averaging.environment import MAX_MBIT_VARIABLE, NAME_VARIABLE, PEERS_VARIABLE, wants_client_mode
 from averaging.protocol.run.progress import Rules
 from averaging.ranks import layouts
 from averaging.ranks.channel import connect
@@ -25,6 +23,7 @@ from averaging.ranks.leader import Leader
 from averaging.ranks.spread import SpreadReplica
 from averaging.replica.joint import joined, members_of
 from averaging.replica.replica import Belongings, Replica
+from averaging.roles.entrance import own_node, with_launchers_options
 from averaging.roles.member import SessionOptions
 from averaging.rounds.result import RoundResult
 from averaging.strategies import Batch, Strategy
@@ -32,13 +31,11 @@ from averaging.tensors.sources import as_tuple
 from averaging.torch_glue.hooks import stepping_part
 from averaging.torch_glue.surroundings import Surroundings
 from averaging.training import refusals, resuming
+from averaging.training.handover import Handover
 from averaging.training.trainer import Trainer
 from peers import Node
-from peers.addresses import Addresses, is_loopback, parse_peers
-from peers.admission import access, made_keys
+from peers.addresses import Addresses
 from peers.transport.hivemind_parts import HivemindDHT, PeerID
-
-logger = logging.getLogger(__name__)
 
 OnRound = Callable[[RoundResult], None]
 
@@ -162,7 +159,7 @@ class Entry:
             if codec_for(self.options.compression):
                 raise ValueError(f"{self.strategy.name} compresses by itself, so leave out compression=.")
             self.options = dataclasses.replace(self.options, compression=codec)
-        self.options = dataclasses.replace(_with_launchers_options(self.options), states_sizes=True)
+        self.options = dataclasses.replace(with_launchers_options(self.options), states_sizes=True)
         if self.node is not None and self.initial_peers:
             raise ValueError("Pass initial_peers or node, not both. A node has already joined its swarm.")
         if self.resume is not None and self.trained_steps is not None:
@@ -177,8 +174,9 @@ def enter(
     def make_trainer(replica: Replica, on_round: OnRound) -> tuple[Trainer, resuming.Resume | None]:
         replica.check()
         refusals.check(replica, entry.strategy)
-        saved = None if entry.resume is None else resuming.opened(entry.resume, entry.run)
-        node = cleanup.enter_context(_own_node(entry)) if entry.node is None else entry.node
+        resume = Handover().left or entry.resume
+        saved = None if resume is None else resuming.opened(resume, entry.run)
+        node = cleanup.enter_context(own_node(entry.initial_peers, entry.options)) if entry.node is None else entry.node
         trainer = Trainer(
             replica, entry.strategy, entry.rules, node, entry.run, entry.options, on_round, entry.trained_steps
         )
@@ -228,39 +226,3 @@ def _checked_scheduler(scheduler: Any) -> Any:
             "Wrap a function in torch.optim.lr_scheduler.LambdaLR."
         )
     return scheduler
-
-
-def _with_launchers_options(options: SessionOptions) -> SessionOptions:
-    """The script is the organiser's, so what a volunteer tells `launch` comes first."""
-    name = os.environ.get(NAME_VARIABLE, "").strip() or options.name
-    caps = [] if options.max_mbit is None else [arguments.positive(options.max_mbit, "max_mbit")]
-    if typed := os.environ.get(MAX_MBIT_VARIABLE, "").strip():
-        try:
-            caps.append(arguments.positive(float(typed), MAX_MBIT_VARIABLE))
-        except ValueError:
-            raise ValueError(f"{MAX_MBIT_VARIABLE} must be a number above 0, not {typed!r}") from None
-    if wants_client_mode():
-        options = dataclasses.replace(options, client_mode=True)
-    return dataclasses.replace(
-        options, name=name and arguments.peer_name(name, "name"), max_mbit=min(caps, default=None)
-    )
-
-
-def _own_node(entry: Entry) -> Node:
-    addresses = parse_peers(os.environ.get(PEERS_VARIABLE) if entry.initial_peers is None else entry.initial_peers)
-    secret = access.secret_from(entry.options.access_key)
-    if not addresses and (invitation := access.invitation_in(secret)):
-        addresses = parse_peers(invitation.addresses)
-    is_open = all(map(is_loopback, addresses)) or entry.options.is_open or made_keys.is_opened()
-    serves_the_dht = is_open and not secret and entry.options.max_mbit is None
-    node = Node(
-        addresses,
-        listed=not addresses or serves_the_dht,
-        client_mode=bool(addresses and entry.options.client_mode) or None,
-    )
-    if not addresses:
-        # A warning, because Python shows nothing milder unless logging is set up.
-        address = str(node.get_visible_maddrs()[0])
-        scope = " on this machine" if is_loopback(address) else ""
-        logger.warning("Started a new swarm. Peers%s join it with %s=%s", scope, PEERS_VARIABLE, address)
-    return node

@@ -8,6 +8,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from averaging.codecs.sparse import codec_described_as
 from averaging.data.sampler import DataShares, SavedPlaces
 from averaging.futures import LoopFuture
 from averaging.limits import LEAST_LENT_BYTES
@@ -16,10 +17,11 @@ from averaging.protocol.run.actions import StartDownload
 from averaging.protocol.run.news import DownloadFailure, Fetched
 from averaging.protocol.run.orders import NO_ORDER
 from averaging.protocol.run.positions import Position
-from averaging.protocol.run.progress import Progress
+from averaging.protocol.run.progress import Progress, Rules
 from averaging.replica import optimizer_state, param_groups
 from averaging.roles.orders import check_generation
 from averaging.rounds import recording
+from averaging.settings import description_of
 from averaging.strategies import Batch, Outcome
 from averaging.tensors.slots import write_means
 from averaging.timeouts import DONOR_STALL_SECONDS, LEAST_STALL_SECONDS
@@ -39,7 +41,9 @@ logger = logging.getLogger(__name__)
 class Joining:
     """Its methods run on the training thread."""
 
-    def __init__(self, parts: Parts, log: RoundLog, late_work: LateWork, data: DataShares, run: str) -> None:
+    def __init__(
+        self, parts: Parts, log: RoundLog, late_work: LateWork, data: DataShares, run: str, rules: Rules
+    ) -> None:
         self.installs = 0  # how often the weights have been replaced
         self.is_replaying = False
         self._session, self._historian, self._worker, self._safepoints, self._common = parts
@@ -47,6 +51,7 @@ class Joining:
         self._data = data
         self._run = run
         self._log = log
+        self._is_trusted_script = bool(rules.recipe) or not rules.is_volunteer
         self._download: tuple[int, LoopFuture[State | Replay]] | None = None  # with its number
         self._request: DownloadRequest[State | Replay] | None = None
 
@@ -125,6 +130,21 @@ class Joining:
 
     def install(self, state: State, unsent: Unsent | None) -> None:
         """Load a whole state, or raise ValueError and change nothing. With no `unsent`, this peer's own work stays."""
+        worker, before = self._worker, state.settings
+        is_converted = saved_state.is_converted(worker, state)
+        if is_converted and state.rounds:
+            # Others have applied that round under its own settings, so those change only after it.
+            saved_state.fitted(worker, state)
+            with self._session.lock, saved_state.under(before, worker):
+                self._install(state, unsent)
+        else:
+            self._install(state, unsent)
+        if is_converted:
+            logger.warning(
+                "The state was trained with %s, and goes on with %s.", before, description_of(worker.settings)
+            )
+
+    def _install(self, state: State, unsent: Unsent | None) -> None:
         state = saved_state.fitted(self._worker, state, unsent)
         with as_value_error():
             passes = msgspec.convert(state.passes, SavedPlaces)
@@ -147,7 +167,11 @@ class Joining:
         self._safepoints.touch()
 
     def _state_in(self, contents: Contents) -> State:
-        saved_state.fitted(self._worker, state := State.read(contents))
+        state = State.read(contents)
+        may_convert = (
+            self._is_trusted_script or self._historian.view.has_contributed or state.latest.order.state == "stopped"
+        )
+        saved_state.fitted(self._worker, state, may_convert=may_convert)
         check_generation(state.latest, self._session.invitation)
         return state
 
@@ -171,7 +195,9 @@ class Joining:
 
     def _replay_round(self, logged: LoggedRound) -> None:
         worker = self._worker
-        compression = self._session.compression
+        codec = self._session.compression.codec if self._session.compression else None
+        if logged.codec and logged.codec != (codec and description_of(codec)):  # it is from before an upgrade
+            codec = codec_described_as(logged.codec)
         worker.strategy.load_unsent_state(None)
         worker.restart(Batch())
         worker.begin_idle_step()
@@ -179,7 +205,7 @@ class Joining:
             worker.rewrites.forget()
             tensors, _ = worker.contribute(logged.averaged_groups)
             slots = {slot.name: slot for slot in tensors.slots()}
-            means = recording.means_in(logged.means, slots, compression.codec if compression else None)
+            means = recording.means_in(logged.means, slots, codec)
         except BaseException:
             worker.abort()
             worker.cancel_step()

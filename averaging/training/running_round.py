@@ -15,6 +15,7 @@ from averaging.rounds.attempt import Work
 from averaging.rounds.pending import RoundRequest
 from averaging.rounds.records import record_of
 from averaging.rounds.result import RoundResult
+from averaging.settings import description_of
 from averaging.training.round_log import Entry
 from averaging.training.round_tensors import Means, RoundTensors
 from averaging.transfer.state import LoggedRound
@@ -78,9 +79,10 @@ class RunningRound:
             sorted(result.tally.void),
             record.peers,
             record.is_final,
+            description_of(self._session.compression.codec) if self._session.compression else "",
         )
         nbytes = recording.recorded_bytes(means) + sum(map(len, [*before.credit, *logged.gaps.values()]))
-        names = len(before.credit) + len(logged.gaps)
+        names = len(before.credit) + len(before.clipped) + len(logged.gaps)
         return Entry(before.position, logged, nbytes, names + sum(len(part[0]) for part in means))
 
     def _committed(self) -> tuple[Plan, RoundResult]:

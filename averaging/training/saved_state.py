@@ -1,9 +1,10 @@
 """An attached peer's whole state, as it goes to a joiner or into a checkpoint."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 import platformdirs
 import torch
+from msgspec.structs import replace
 
 from averaging.data.sampler import SavedPlaces
 from averaging.protocol.run.progress import Progress
@@ -64,19 +66,11 @@ def check_sendable(worker: Worker) -> None:
     trees.pack([worker.replica.export().entries(), worker.replica.schedule.entries()], [])
 
 
-def _validate(worker: Worker, state: State) -> None:
-    """Raise ValueError if the state is not one for this peer. The tensors may be on the meta device."""
-    theirs, own = state.settings, _settings_of(worker.settings)
-    if theirs.name == own.name:  # a setting that is newer than the state had its default then
-        theirs = msgspec.structs.replace(theirs, values=_defaults(worker.settings) | theirs.values)
-    with as_value_error():
-        if str(theirs) != str(own):
-            raise ValueError(f"it runs {theirs}, and this peer runs {own}")
-        optimizer_state.validate(worker.replica, state.optimizer)
+def fitted(worker: Worker, state: State, unsent: Unsent | None = None, *, may_convert: bool = True) -> State:
+    """Return it as this peer would load it. Raises ValueError if it is not one for this peer.
 
-
-def fitted(worker: Worker, state: State, unsent: Unsent | None = None) -> State:
-    """Return it as this peer would load it. Raises ValueError if it is not one for this peer."""
+    :param may_convert: whether our strategy's settings replace those of a state that no live run has.
+    """
     with as_value_error():
         state, rename = migrations.with_the_models_names(state, worker.replica)
         state = migrations.with_its_outer_step(state, worker.settings)
@@ -85,8 +79,63 @@ def fitted(worker: Worker, state: State, unsent: Unsent | None = None) -> State:
         if unsent and unsent.compression and rename:
             unsent.compression = unsent.compression.restored(rename(unsent.compression.state_dict()))
         state = worker.script.adapted(state, is_return=_is_return(state, unsent))
-    _validate(worker, state)
+        if is_converted(worker, state):
+            state = _converted(worker, state, unsent, is_allowed=may_convert)
+        optimizer_state.validate(worker.replica, state.optimizer)  # its tensors may be on the meta device
     return state
+
+
+def is_converted(worker: Worker, state: State) -> bool:
+    """Return whether it has other settings than ours. One that is newer than the state had its default then."""
+    theirs = migrations.with_its_outer_step(state, worker.settings).settings
+    values = _defaults(worker.settings) | theirs.values
+    return str(replace(theirs, values=values)) != str(_settings_of(worker.settings))
+
+
+@contextlib.contextmanager
+def under(earlier: StrategySettings, worker: Worker) -> Iterator[None]:
+    """Let the block load a state under those settings, and then convert what it has left to ours."""
+    own, before = worker.settings, worker.strategy
+    worker.settings = copy.copy(own)
+    vars(worker.settings).update(values := _defaults(own) | earlier.values)
+    try:
+        worker.strategy = worker.fresh_strategy()
+        yield
+    except BaseException:
+        worker.strategy = before
+        raise
+    finally:
+        worker.settings = own
+    shared, worker.strategy = worker.strategy.state_dict(), worker.fresh_strategy()
+    worker.strategy.load_state_dict(worker.strategy.convert(values, shared, None)[0])
+    worker.strategy.load_unsent_state(None)
+
+
+def _converted(worker: Worker, state: State, unsent: Unsent | None, *, is_allowed: bool) -> State:
+    theirs, own = state.settings, _settings_of(worker.settings)
+    difference = f"it runs {theirs}, and this peer runs {own}"
+    if (theirs.name, theirs.version) != (own.name, own.version):
+        raise ValueError(
+            f"{difference}. A run keeps its kind of strategy. To go on with another, save the weights with "
+            "`peermean checkpoint`, and pass that file as resume= under a new name for the run"
+        )
+    if not _is_return(state, unsent):
+        raise ValueError(f"{difference}. To change that for the run, publish a new recipe, or stop all its trainers")
+    if not is_allowed:
+        raise ValueError(
+            f"{difference}. Only the organiser can change that: with `peermean publish`, with a trainer that has the "
+            "organiser's key, or by ending the old script with `peermean control --stop`"
+        )
+    values = _defaults(worker.settings) | theirs.values
+    try:
+        shared, kept = worker.fresh_strategy().convert(
+            values, dict(state.strategy), unsent.strategy if unsent else None
+        )
+    except ValueError as error:
+        raise ValueError(f"{difference}. {error}") from error
+    if unsent:
+        unsent.strategy = kept
+    return replace(state, settings=own, strategy=shared)
 
 
 def _is_own(unsent: Unsent | None) -> bool:

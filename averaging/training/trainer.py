@@ -1,26 +1,29 @@
 """One attached peer. It takes the user's calls, and does what its history asks."""
 
 import dataclasses
+import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from torch.utils.data import Sampler
 
 from averaging.data.sampler import DataShares
 from averaging.environment import LINE_VARIABLE
-from averaging.errors import RunStoppedError
+from averaging.errors import RunStoppedError, RunUpgradedError
 from averaging.limits import MAX_NAME
 from averaging.protocol.run import flush, news
+from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import Position
 from averaging.protocol.run.progress import Rules
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
-from averaging.protocol.wire.report_messages import Report
+from averaging.protocol.wire.report_messages import Entered, Report
 from averaging.protocol.wire.state_messages import Testimony
 from averaging.replica.joint import name_of
 from averaging.replica.replica import Replica
@@ -32,6 +35,7 @@ from averaging.strategies import Batch, Strategy
 from averaging.training import display, resuming, saved_state
 from averaging.training.common import Common
 from averaging.training.donation import Donation
+from averaging.training.handover import Handover
 from averaging.training.historian import Historian
 from averaging.training.host import AttachedHost
 from averaging.training.interpreter import Interpreter
@@ -50,6 +54,8 @@ from averaging.training.worker import Worker
 from averaging.transfer.donor import StateSource
 from peers import Node, loop
 from peers.transport.hivemind_parts import HivemindDHT, PeerID
+
+logger = logging.getLogger(__name__)
 
 PACE_SMOOTHING = 0.3
 
@@ -71,6 +77,7 @@ class Trainer:
         self._own_data = OwnData(str(node.peer_id))
         self.replica = replica
         self._run_name = run
+        self._handover = Handover()
         topology = rules.topology.for_model(sum(each.nbytes for each in replica.parameters() if each.requires_grad))
         agreed = ("strategy", description_of(strategy)), ("optimizer", name_of(replica.optimizer))
         session = self.session = Session(node, run, options, topology, agreed=agreed)
@@ -82,8 +89,10 @@ class Trainer:
             is_synchronous=strategy.is_synchronous,
             has_organiser=session.invitation is not None,
             is_volunteer=bool(session.invitation and session.invitation.certificate.name),
-            settings=tuple((name, value[:MAX_NAME]) for name, value in session.round_settings),
+            settings=tuple((name, value[:MAX_NAME]) for name, value in (agreed[0], *session.round_settings)),
             streams=self._own_data.marks,
+            recipe=self._handover.recipe,
+            is_handed_over=self._handover.left is not None,
         )
         first = resuming.first_progress(replica, trained_steps, may_declare=rules.declares_weights)
         history = History(str(node.peer_id), rules, first, time.monotonic())
@@ -107,11 +116,12 @@ class Trainer:
         testify = witness.testify if witness else Testimony
         self._state_source = StateSource(donation.capture, donation.progress, testify, donation.lend)
         rounds = Rounds(parts, donation, witness, late_work, self._own_data)
-        joining = self._joining = Joining(parts, donation.log, late_work, self.data, run)
+        joining = self._joining = Joining(parts, donation.log, late_work, self.data, run, rules)
         self._start = Start(
             parts, joining, late_work, self.data, run, trained_steps, may_declare=rules.declares_weights
         )
         self._interpreter = Interpreter(parts, rounds, joining, rules.timeout, on_round)
+        self._entered: tuple[int, float] | None = None  # the step, and the time
         self._has_obeyed = False  # before this pass of the loop
         self._pace = 0.0  # seconds of training for one step
 
@@ -137,9 +147,11 @@ class Trainer:
         self._start.on_entered(resumed.position)
         self._interpreter.waited = 0.0
         self._interpreter.step_ended = time.monotonic()
+        self._entered = self.steps, time.monotonic()
         self._leaving.on_entered()
 
     def close(self) -> None:
+        self._leaving.note_cause(sys.exception())
         try:
             with self.safepoints.resting():
                 self._leaving.hand_over()
@@ -163,6 +175,8 @@ class Trainer:
         if not (is_local or has_obeyed) and self._interpreter.obey():
             self.flush(None)
             raise RunStoppedError(f"The organiser has stopped the run at step {self.steps}.")
+        if not is_local and self.historian.view.newer_recipe:
+            self._leave_for_new_recipe()
         self._own_data.compare_seeds(self.historian.view.statuses)
         self.session.telemetry.count_samples(batch.samples)
         if not is_local:
@@ -203,18 +217,33 @@ class Trainer:
     def may_go_on(self) -> bool:
         """Wait while the organiser has paused the run, and return False if it is stopped."""
         self._has_obeyed = True
-        return not self._interpreter.obey()
+        is_stopped = self._interpreter.obey()
+        if self.historian.view.newer_recipe:
+            self._leave_for_new_recipe()
+        return not is_stopped
 
     def on_steps_read(self) -> None:
         self._worker.rates.on_steps_read()
 
     def flush(self, timeout: float | None) -> None:
         deadline = NEVER if timeout is None else time.monotonic() + timeout
+        self._run_flush(lambda history: flush.flush(history, deadline, self.strategy.final_rounds()))
+
+    def _leave_for_new_recipe(self) -> NoReturn:
+        if not self.historian.view.status.is_leaving:  # or the script has caught the error, and steps again
+            self._run_flush(lambda history: flush.end_recipe(history, self.strategy.final_rounds()))
+            if self.historian.view.progress.position.rounds:
+                self._handover.leave(self.state_dict)
+            self.historian.ask(History.begin_to_leave)
+        text = f"The run moves to recipe {self.historian.view.newer_recipe} at step {self.steps}."
+        logger.warning("%s", text if self._handover.recipe else f"{text} Start its script to go on.")
+        raise RunUpgradedError(text)
+
+    def _run_flush(self, procedure: Callable[[History], Procedure[None]]) -> None:
         self._worker.take_over()
         self._notice_new_weights()
         self.safepoints.park()
-        needed = self.strategy.final_rounds()
-        self._interpreter.run(lambda history: flush.flush(history, deadline, needed))
+        self._interpreter.run(procedure)
         self._follow_the_fastest()
         self._worker.hand_back()
         self._interpreter.step_ended = time.monotonic()
@@ -301,6 +330,8 @@ class Trainer:
     def _describe(self, report: Report) -> Report:
         view = self.historian.view
         run = display.run_report(view, self.session.name, view.outage or self._interpreter.solitude.reason)
+        age = time.monotonic() - self._entered[1] if self._entered else 0.0
+        run = replace(run, recipe=self._handover.recipe, entry=self._entered and Entered(self._entered[0], age))
         return replace(report, step=view.progress.steps, run=run)
 
     def _lane(self) -> tuple[int, int]:

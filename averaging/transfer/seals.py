@@ -47,7 +47,7 @@ def with_hashes(entries: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def round_digest(logged: LoggedRound) -> bytes:
-    terms = [logged.samples, logged.periods, logged.peers, logged.is_final]
+    terms = [logged.samples, logged.periods, logged.peers, logged.is_final, logged.codec]
     return _digest([msgspec.msgpack.encode(logged.progress.position), terms, logged.means])
 
 

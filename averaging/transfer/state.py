@@ -77,6 +77,7 @@ class LoggedRound(Struct):
     void: list[str] = []  # members that are in no chunk
     peers: Annotated[float, Meta(ge=1, le=MAX_SEATS)] = 1.0
     is_final: bool = False
+    codec: str = ""  # of its means
 
 
 class Tail(Struct):

@@ -16,17 +16,20 @@ import torch
 from averaging.limits import KEPT_CHECKPOINTS
 from averaging.protocol.run.positions import best_of
 from averaging.protocol.run.progress import Progress, progress_in
+from averaging.protocol.wire.state_messages import Manifest
 from averaging.roles.observer import Observer
+from averaging.tensors import trees
 from averaging.transfer import shelf
 from averaging.transfer.archive import label_of
 from averaging.transfer.download import Downloader, DownloadRequest, NoStateError
-from averaging.transfer.image import Contents
-from averaging.transfer.state import LooseState
+from averaging.transfer.image import Contents, Image
+from averaging.transfer.state import LooseState, as_value_error
 from averaging.transfer.stored import StoredImage
 from averaging.transfer.weights import Weights, unplaced
 from peers import files
 
 LOOSE_BYTES = 48 << 20  # in base 64 they fit the header of a safetensors file, which has at most 100 MB
+_SCHEDULE = ("groups", "scheduler", "pace", "script")
 
 
 async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes: int) -> Weights:
@@ -38,8 +41,28 @@ async def fetch(observer: Observer, downloader: Downloader, run: str, max_bytes:
     observer.take_exits()
     reports = [report for report in (await observer.poll()).values() if report]
     reported = [report.step or 0 for report in reports]
-    request = DownloadRequest(_checked, max_bytes, is_common=True, is_witnessed=any(each.run for each in reports))
-    return _weights_in(await downloader.fetch(request), run, max(reported, default=0))
+    request = request_for_weights(max_bytes, is_witnessed=any(each.run for each in reports))
+    return weights_in(await downloader.fetch(request), run, max(reported, default=0))
+
+
+def request_for_weights(max_bytes: float, *, is_witnessed: bool) -> DownloadRequest[Contents]:
+    return DownloadRequest(_checked, max_bytes, is_common=True, allocate=_ModelOnly, is_witnessed=is_witnessed)
+
+
+class _ModelOnly(Image):
+    """It does without the tensors of the optimizer and the strategy, which are most of a state."""
+
+    def __init__(self, manifest: Manifest, max_bytes: float) -> None:
+        super().__init__(manifest, max_bytes)
+        blanks = [torch.empty(shape, dtype=dtype, device="meta") for dtype, shape in self.kinds]
+        metadata, main = self._contents(blanks)
+        wanted = list(main)
+        with as_value_error():
+            trees.pack(
+                [metadata.get(key) for key in (*_SCHEDULE, "loose")] if isinstance(metadata, dict) else [], wanted
+            )
+        ids = set(map(id, wanted))
+        self.missing = {index for index in self.missing if id(blanks[self.pieces[index].tensor]) in ids}
 
 
 def from_keeper(path: Path, run: str | None, step: int | None) -> Weights:
@@ -52,16 +75,16 @@ def from_keeper(path: Path, run: str | None, step: int | None) -> Weights:
         raise ValueError(f"it holds the run {copy.run}")
     if step is not None and copy.position.steps > step:
         raise ValueError(f"it is of step {copy.position.steps}")
-    return _weights_in(state, copy.run, copy.position.steps)
+    return weights_in(state, copy.run, copy.position.steps)
 
 
-def _weights_in(state: Contents, run: str, reported_step: int) -> Weights:
+def weights_in(state: Contents, run: str, reported_step: int) -> Weights:
     metadata = state[0] if isinstance(state[0], dict) else {}
     step = metadata["step"] if type(metadata.get("step")) is int else reported_step
     place = Progress(unplaced(step))
     with contextlib.suppress(ValueError):  # hivemind's classes keep no history
         place = progress_in(metadata)
-    schedule = {key: metadata[key] for key in ("groups", "scheduler", "pace", "script") if key in metadata}
+    schedule = {key: metadata[key] for key in _SCHEDULE if key in metadata}
     with contextlib.suppress(msgspec.ValidationError):
         schedule["loose"] = _smallest_of(msgspec.convert(metadata.get("loose"), LooseState))
     return Weights(run, step, place.position, _named(state), schedule, place.order)

@@ -27,14 +27,26 @@ class Steering:
         self._observer = observer
         self._decrees = observer.roster.decrees
 
-    def revoke(self, name: str) -> str:
-        subject = revocation_of(name)
+    def revoke(self, name: str, *, with_seats: bool = False) -> str:
+        subject, register = revocation_of(name), self._observer.register
+        assert register is not None
         places = [report.run for report in loop.run(self._reports()) if report.run]
-        earlier = self._decrees[subject].serial if subject in self._decrees else 0
-        told = loop.run(self._proclaim(self._organiser.decree(self._run, subject, UNLESS_CITED, after=earlier)))
-        if subject in {revocation_of(each) for place in places for each in [place.name, *place.credit]}:
-            return f"Revoked the invitation of {name}. {told} peer(s) know, and they tell the rest."
+        given = [each.certificate for each in register.entries.values()]
+        given = [each for each in given if revocation_of(each.name) == subject]
+        seated = [seat.name for link in given for seat in register.seats_of(link)]
+        subjects = [subject, *map(revocation_of, seated if with_seats else ())]
+        told = loop.run(self._proclaim(list(map(self._revocation, subjects))))
+        spread = f"{told} peer(s) know, and they tell the rest."
+        if any(each.seats for each in given):
+            fate = "are out too" if with_seats else "stay, unless you add --with-seats"
+            return f"Revoked the link {name}. The {len(seated)} machine(s) that it has admitted {fate}. {spread}"
+        if given or subject in {revocation_of(each) for place in places for each in [place.name, *place.credit]}:
+            return f"Revoked the invitation of {name}. {spread}"
         return f"Revoked any invitation of {name}, but nobody of that name has trained in this run. Check the spelling."
+
+    def _revocation(self, subject: str) -> Decree:
+        earlier = self._decrees[subject].serial if subject in self._decrees else 0
+        return self._organiser.decree(self._run, subject, UNLESS_CITED, after=earlier)
 
     def order(self, lr_scale: float | None, state: RunState | None, rollback: int | None = None) -> str:
         """What is left out stays as it is."""
@@ -54,8 +66,10 @@ class Steering:
         if rollback is not None:
             generation = 1 + max([order.generation, *(each.position.generation for each in places)])
             step, label = _copy_before(rollback, lineage, reports)
-            order = replace(order, generation=generation, copy=label, step=step)
-        told = loop.run(self._proclaim(orders.decree_for(self._organiser, self._run, order), may_be_empty=may_be_empty))
+            order = replace(order, generation=generation, copy=label, step=step, rolled_back_at=round(time.time()))
+        told = loop.run(
+            self._proclaim([orders.decree_for(self._organiser, self._run, order)], may_be_empty=may_be_empty)
+        )
         rate = f", at {order.lr_scale:g} times the schedule's rate" * (order.lr_scale != 1 or lr_scale is not None)
         spread = f"{told} peer(s) know, and they tell" if told else "This machine's next peer will tell"
         if rollback is not None:
@@ -97,9 +111,9 @@ class Steering:
         why = f"a peer of this run is listed, but {observer.obstacle}" if observer.obstacle else "no peer of it answers"
         raise ValueError(f"The run has not been told, because {why}. Check its name, the key, and its keeper.")
 
-    async def _proclaim(self, decree: Decree, *, may_be_empty: bool = False) -> int:
-        """A link keeps its order, so a peer that reports afterwards has the decree."""
-        self._observer.roster.proclaim([decree])
+    async def _proclaim(self, decrees: list[Decree], *, may_be_empty: bool = False) -> int:
+        """A link keeps its order, so a peer that reports afterwards has them."""
+        self._observer.roster.proclaim(decrees)
         return len(await self._reports(may_be_empty=may_be_empty))
 
 

@@ -1,10 +1,8 @@
-"""One run's reports, put together. These records are also the JSON that the command and the dashboard give out."""
+"""One run's reports, put together."""
 
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
-
-import msgspec
 
 from averaging.limits import MAX_CREDITED
 from averaging.protocol.run.credit import ANONYMOUS, MOST_CREDIT
@@ -14,99 +12,28 @@ from averaging.protocol.wire.messages import AveragingMode
 from averaging.protocol.wire.report_messages import Copy, Gone, Note, Report
 from averaging.roles.observer import Exit
 from averaging.timeouts import LATE_COPY_SECONDS
+from averaging.watching import oversight
+from averaging.watching.oversight import Signed, shown
+from averaging.watching.records import (
+    Bottleneck,
+    Contributor,
+    Departed,
+    KeptCopy,
+    Member,
+    PeerStatus,
+    Rollback,
+    Round,
+    RunStatus,
+)
 from peers.text import printable
 from peers.timeouts import SILENCE_SECONDS
 from peers.transport.link import LEFT
 
+SERVER = "server"  # what a node that assists or keeps is called
 MAX_FAILURES = 10
 MUCH_WAITING = 0.25  # of a peer's time
 MUCH_SLOWER = 1.5
 ROLES = {AveragingMode.NODE: "trainer", AveragingMode.CLIENT: "client", AveragingMode.AUX: "auxiliary"}
-
-
-class Round(msgspec.Struct):
-    id: str
-    seconds_ago: float
-    seconds: float
-    members: int
-    loss: float | None
-    failure: str | None
-    step: int | None = None
-    has_bad_loss: bool = False  # a member has reported NaN or infinity
-
-
-class KeptCopy(msgspec.Struct):
-    step: int | None  # None while there is none
-    seconds_ago: float | None
-    problem: str | None
-    keeper: str | None = None
-    is_old: bool = False  # it should have been replaced by now
-    unreadable: str | None = None  # names the files that the keeper has passed over
-    steps: list[int] = []  # of all its copies, which a rollback can go to
-
-
-class Rollback(msgspec.Struct):
-    generation: int  # which counts the rollbacks
-    step: int
-
-
-class PeerStatus(msgspec.Struct):
-    id: str
-    role: str
-    step: int | None = None
-    lag: int | None = None  # steps behind the most advanced peer
-    samples_per_second: float | None = None
-    bytes_per_second: float | None = None
-    last_round: Round | None = None
-    rounds: int = 0
-    failures: int = 0
-    waiting: float | None = None  # the share of its time
-    name: str | None = None
-    state: str | None = None
-    downloaded: float | None = None  # the share of the state that a joiner has
-    alone: str | None = None  # why its last round had no other member, although it knows of some
-    direct_links: int = 0  # to other members
-    relayed_links: int = 0
-    relayed_to: list[str] = []  # the first few of those members
-
-
-class Contributor(msgspec.Struct):
-    name: str
-    samples: float
-
-
-class Departed(msgspec.Struct):
-    id: str
-    name: str | None
-    cause: str | None  # None if it left by its own choice
-    has_finished: bool
-
-
-class Bottleneck(msgspec.Struct):
-    peer: str
-    cause: str
-    remedy: str
-
-
-class RunStatus(msgspec.Struct):
-    name: str
-    peers: list[PeerStatus]
-    step: int | None
-    loss: float | None
-    samples_per_second: float | None
-    rounds: list[Round]  # the latest first
-    failures: list[Round]
-    obstacle: str | None  # why no peer can be seen
-    newest_copy: KeptCopy | None = None  # None if the run has no keeper
-    bottleneck: Bottleneck | None = None  # a peer that holds the others back
-    state: str = "empty"  # or locked, waiting, training, paused, stopped or finished
-    lr_scale: float = 1.0
-    contributors: list[Contributor] = []  # the most samples first, with those who have left
-    departures: list[Departed] = []  # since the last look
-    leader: str | None = None  # the most advanced trainer
-    lineage: str | None = None  # which a new run of the same name does not share
-    keepers: list[KeptCopy] = []
-    rollback: Rollback | None = None  # the last one
 
 
 def summarise(
@@ -115,7 +42,9 @@ def summarise(
     assistants: Collection[str],
     obstacle: str,
     exits: Mapping[str, Exit] | None = None,
+    signed: Signed | None = None,
 ) -> RunStatus:
+    signed = signed or Signed()
     exits = {peer: each for peer, each in (exits or {}).items() if peer not in reports}
     farewells = {peer: last for peer, (_, last) in exits.items() if last and last.parting is not None}
     given = {peer: report for peer, report in {**farewells, **reports}.items() if report}
@@ -124,11 +53,14 @@ def summarise(
     trainers = {peer: each for peer, each in current.items() if each.step is not None}
     leader = max(trainers, key=lambda peer: (_last_step(trainers[peer]), trainers[peer].step), default=None)
     step = max((each.step or 0 for each in trainers.values()), default=None)
-    peers = [_peer(peer, reports[peer], peer in assistants, step) for peer in sorted(reports)]
+    members = oversight.members_in(current.values())
+    seats = {each.id: each for each in members}
+    peers = [_peer(peer, reports[peer], peer in assistants, step, seats.get(peer)) for peer in sorted(reports)]
+    entries = [each.run.entry for each in trainers.values() if each.run and each.run.entry]
     notes = {note.id: note for peer, report in given.items() for note in report.notes if _counts(note, peer, leader)}
     history = sorted(map(_round, notes.values()), key=lambda each: each.seconds_ago)
     rates = [each.samples_per_second for each in peers if each.samples_per_second is not None]
-    order = _order_in_force(current.values())
+    order = _order_in_force(current.values(), signed.order, best)
     keepers = [_kept(peer, each.copy, step, order) for peer, each in sorted(given.items()) if each.copy]
     newest = max(
         keepers, key=lambda copy: (copy.keeper in current, -1 if copy.step is None else copy.step), default=None
@@ -151,7 +83,15 @@ def summarise(
         leader,
         best.lineage.hex() if best and (best.rounds or best.generation) else None,
         keepers,
-        Rollback(order.generation, order.step) if best and best.generation else None,
+        Rollback(order.generation, order.step, order.rolled_back_at or None) if best and best.generation else None,
+        members,
+        oversight.concerns_about([each for each in members if each.id in reports]),
+        oversight.troubles_in(given.values(), of_recipes=False),
+        signed.recipe,
+        oversight.troubles_in(given.values(), of_recipes=True),
+        signed.invitations,
+        oversight.measured_in(given.values(), best),
+        max(((each.step, each.age) for each in entries), key=lambda each: each[1], default=None),
     )
 
 
@@ -171,8 +111,14 @@ def leading_position(reports: Iterable[Report]) -> Position | None:
     return best_of(live or [position for position, _ in placed]) if placed else None
 
 
-def _order_in_force(reports: Iterable[Report]) -> Order:
-    return latest_of(each.run.order for each in reports if each.run)
+def _order_in_force(reports: Collection[Report], decreed: Order, best: Position | None) -> Order:
+    """Trainers take a new order with their next round. One that waits for no round holds at once."""
+    carried = latest_of(each.run.order for each in reports if each.run)
+    is_training = any(each.run and each.run.entry and each.parting is None for each in reports)
+    is_for_this_run = best is None or not best.is_trained or decreed.lineage == best.lineage.hex()
+    if is_training:
+        return latest_of([carried, decreed]) if carried.state != "running" and is_for_this_run else carried
+    return latest_of([carried, decreed]) if is_for_this_run else carried
 
 
 def _is_of(best: Position | None, report: Report) -> bool:
@@ -209,6 +155,8 @@ def _loss(trainers: Collection[Report]) -> float | None:
 def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool) -> str:
     if order.state != "running":
         return order.state
+    if any(each.run and each.run.activity == "upgrading" for each in trainers):
+        return "upgrading"
     if any(each.run and each.run.activity == "finished" for each in trainers):
         return "finished"
     if any(each.parting is None for each in trainers):
@@ -219,11 +167,18 @@ def _state(trainers: Collection[Report], order: Order, *, is_anyone_there: bool)
 def _contributors(reports: Iterable[Report]) -> list[Contributor]:
     """A total only grows, so the highest is the latest."""
     credit: dict[str, float] = {}
+    clipped: dict[str, float] = {}
     for place in filter(None, (each.run for each in reports)):
         for name, samples in [*place.credit.items(), (place.name or ANONYMOUS, place.samples)]:
             credit[name] = max(samples, credit.get(name, 0.0))
-    ranked = sorted(credit.items(), key=lambda item: (-item[1], item[0]))[: MAX_CREDITED + 1]
-    return [Contributor(_shown(name), min(MOST_CREDIT, samples)) for name, samples in ranked if samples]
+        for name, rounds in place.clipped.items():
+            clipped[name] = max(rounds, clipped.get(name, 0.0))
+    ranked = sorted((dict.fromkeys(clipped, 0.0) | credit).items(), key=lambda item: (-item[1], item[0]))
+    return [
+        Contributor(shown(name), min(MOST_CREDIT, samples), round(min(MOST_CREDIT, clipped.get(name, 0))))
+        for name, samples in ranked[: MAX_CREDITED + 1]
+        if samples or name in clipped
+    ]
 
 
 def _departed(peer: str, exit: Exit, witnesses: Iterable[Report]) -> Departed:
@@ -232,17 +187,15 @@ def _departed(peer: str, exit: Exit, witnesses: Iterable[Report]) -> Departed:
     seen = min((each for report in witnesses for each in report.gone if each.peer == peer), key=_age, default=None)
     cause = (seen.reason if seen and seen.age < SILENCE_SECONDS else exit.reason) if parting is None else parting
     cause = "" if cause == LEFT else cause  # its farewell went by a relay that left too
-    name = _shown(place.name) if place else ""
-    return Departed(peer, name or None, printable(cause) or None, place is not None and place.activity == "finished")
+    name = shown(place.name) if place else ""
+    activity, has_crashed = place and place.activity, bool(exit.last_report and exit.last_report.has_crashed)
+    return Departed(
+        peer, name or None, printable(cause) or None, activity == "finished", has_crashed, activity == "upgrading"
+    )
 
 
 def _age(news: Gone | Note) -> float:
     return news.age
-
-
-def _shown(name: str) -> str:
-    """A joiner between two characters is part of some scripts and emoji."""
-    return "\u200d".join("\u200c".join(map(printable, part.split("\u200c"))) for part in name.split("\u200d"))
 
 
 def _bottleneck(trainers: Mapping[str, Report]) -> Bottleneck | None:
@@ -274,9 +227,13 @@ def _bottleneck(trainers: Mapping[str, Report]) -> Bottleneck | None:
     return None
 
 
-def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int | None) -> PeerStatus:
+def _peer(
+    peer: str, report: Report | None, is_assistant: bool, latest_step: int | None, seat: Member | None
+) -> PeerStatus:
+    is_helper = is_assistant or bool(report and report.copy)
     if report is None:
-        return PeerStatus(peer, "silent")
+        name = SERVER if is_helper else seat.name if seat else None
+        return PeerStatus(peer, "silent", name=name, is_helper=is_helper)
     last = _last_note(report)
     return PeerStatus(
         peer,
@@ -289,13 +246,17 @@ def _peer(peer: str, report: Report | None, is_assistant: bool, latest_step: int
         report.rounds,
         report.failures,
         report.waiting,
-        (report.run and _shown(report.run.name)) or None,
+        SERVER if is_helper else (report.run and shown(report.run.name)) or None,
         report.run.activity if report.run else None,
         report.downloaded,
         (report.run and printable(report.run.alone)) or None,
         report.links.direct,
         report.links.relayed,
         list(map(printable, report.links.relayed_to)),
+        (report.run and report.run.recipe) or None,
+        seat.delivered if seat else None,
+        seat.loss if seat else None,
+        is_helper,
     )
 
 

@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from averaging import arguments
 from averaging.background import in_thread
-from averaging.limits import MAX_WATCHED_RUNS
-from averaging.roles.observer import Observer
-from averaging.timeouts import DISCOVERY_SECONDS
-from averaging.watching.summary import RunStatus, summarise
+from averaging.limits import MAX_WATCHED_RUNS, REPORTS_A_SECOND
+from averaging.protocol.wire.report_messages import Report
+from averaging.roles.observer import Exit, Observer
+from averaging.timeouts import DISCOVERY_SECONDS, REFRESH_SECONDS
+from averaging.watching.oversight import signed_for
+from averaging.watching.records import RunStatus
+from averaging.watching.summary import summarise
 from peers import loop
 from peers.admission import access
 from peers.discovery import directory
@@ -32,6 +36,7 @@ class Watcher:
         self._run = None if run is None else arguments.run_name(run, "The run's name")
         self._observers: dict[str, Observer] = {}
         self._key_for = functools.lru_cache(MAX_RUNS)(functools.partial(access.RunKey, self._secret or b""))
+        self._keyless: set[str] = set()  # the runs that are watched without the key
         self._discovered_at = float("-inf")
 
     def look(self) -> list[RunStatus]:
@@ -55,8 +60,8 @@ class Watcher:
         exits = {name: observer.take_exits() for name, observer in observers.items()}
         polls = await asyncio.gather(*(each.poll() for each in observers.values()))
         runs = [
-            summarise(name, reports, observer.roster.peers(Role.ASSISTANT), observer.obstacle, exits[name])
-            for (name, observer), reports in zip(observers.items(), polls, strict=True)
+            summary_of(name, each, reports, exits[name])
+            for (name, each), reports in zip(observers.items(), polls, strict=True)
         ]
         return [run for run in runs if run.peers or run.departures or run.obstacle or self._run]
 
@@ -68,14 +73,36 @@ class Watcher:
         busy = [name for name, observer in self._observers.items() if observer.watched or observer.exits]
         names = list(dict.fromkeys([*busy, *names]))[:MAX_WATCHED_RUNS]
         for name in list(self._observers):
-            if name not in names or (self._secret and name not in busy):
+            is_hiding_ours = name in self._keyless and await self._has_keyed_peers(name)
+            if name not in names or (self._secret and name not in busy) or is_hiding_ours:
                 await self._observers.pop(name).switchboard.close()
         await asyncio.gather(*(self._enter(name) for name in names if name not in self._observers))
 
     async def _enter(self, run: str) -> None:
-        host = running_host(self._node)
-        key = await in_thread(functools.partial(self._key_for, run), "key") if self._secret else None
+        host, key = running_host(self._node), await self._key_of(run)
         observer = self._observers[run] = await Observer.opened(host, run, key)
-        if observer.obstacle == access.key_mismatch(we_have_one=True):
+        self._keyless.discard(run)
+        if observer.obstacle == access.key_mismatch(we_have_one=True) and not await self._has_keyed_peers(run):
             await observer.switchboard.close()
             self._observers[run] = await Observer.opened(host, run, None)
+            self._keyless.add(run)
+
+    async def _key_of(self, run: str) -> access.RunKey | None:
+        return await in_thread(functools.partial(self._key_for, run), "key") if self._secret else None
+
+    async def _has_keyed_peers(self, run: str) -> bool:
+        """Anyone can start a run of the same name with no key."""
+        page = directory.Directory(running_host(self._node).records, "", run, await self._key_of(run))
+        return any(each.addresses and each.is_recent for each in await page.look_up(with_strangers=False))
+
+
+def summary_of(
+    name: str, observer: Observer, reports: Mapping[str, Report | None], exits: Mapping[str, Exit]
+) -> RunStatus:
+    assistants = observer.roster.peers(Role.ASSISTANT)
+    return summarise(name, reports, assistants, observer.obstacle, exits, signed_for(observer))
+
+
+def pause_after(runs: Sequence[RunStatus]) -> float:
+    """Return the seconds until the next look."""
+    return max(REFRESH_SECONDS, sum(len(run.peers) for run in runs) / REPORTS_A_SECOND)

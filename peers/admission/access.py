@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from peers.admission import pasted
-from peers.admission.invitations import INVITATION_PREFIX, ORGANISER_PREFIX, Invitation, Organiser
+from peers.admission.invitations import INVITATION_PREFIX, LINK_PREFIX, ORGANISER_PREFIX, Invitation, Organiser
 
 KEY_VARIABLE = "PEERMEAN_ACCESS_KEY"
 KEY_FILE_VARIABLE = "PEERMEAN_ACCESS_KEY_FILE"
@@ -95,8 +95,18 @@ class RunKey:
 
 
 def key_for(run: str, given: AccessKey) -> RunKey | None:
+    """Return the key of a peer that takes part, or that fetches the run's state."""
     secret = secret_from(given)
+    refuse_a_link(secret)
     return None if secret is None else RunKey(secret, run)
+
+
+def refuse_a_link(secret: bytes | None) -> None:
+    if secret and secret.startswith(LINK_PREFIX.encode()):
+        raise ValueError(
+            "This is a link, which is not a seat in the run yet. `peermean join` takes one, and names the file of "
+            "that machine's own invitation."
+        )
 
 
 def organiser_in(secret: bytes | None) -> Organiser | None:
@@ -104,13 +114,13 @@ def organiser_in(secret: bytes | None) -> Organiser | None:
 
 
 def invitation_in(secret: bytes | None) -> Invitation | None:
-    if secret and secret.startswith(INVITATION_PREFIX.encode()):
-        return Invitation.at_start_of(secret.decode().removeprefix(INVITATION_PREFIX))
+    if secret and secret.startswith((INVITATION_PREFIX.encode(), LINK_PREFIX.encode())):
+        return Invitation.at_start_of(secret.decode().partition("_")[2])
     return None
 
 
 def _names_a_file(text: str) -> bool:
-    return os.path.isfile(text) or (text.strip().endswith((".key", ".invite")) and not pasted.has_prefix(text))
+    return os.path.isfile(text) or (text.strip().endswith((".key", ".invite", ".link")) and not pasted.has_prefix(text))
 
 
 def _read(path: Path) -> bytes:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
-import platformdirs
 
 from peers import files
-from peers.admission.invitations import Decree, Invitation
+from peers.admission.invitations import Certificate, Decree, Invitation, is_revoked, revocation_of
 from peers.errors import LinkError
 from peers.limits import MAX_DECREES
 
@@ -25,14 +24,25 @@ class Decrees:
     def __init__(self, invitation: Invitation, more_folders: Sequence[Path] = ()) -> None:
         self.latest: dict[str, Decree] = {}
         self._invitation = invitation
-        name = hashlib.sha256(invitation.organiser + invitation.certificate.run).hexdigest()[:16]
-        roots = [platformdirs.user_state_path("peermean"), *more_folders]
-        self._folders = [root / "decrees" / name for root in roots]
+        self._folders = files.state_folders(Path("decrees", invitation.folder_name), more_folders)
+        self.read()
+
+    def read(self, subject: str | None = None) -> None:
+        """Learn what other processes have stored, on one subject or on all."""
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                for path in folder.glob(f"*{SUFFIX}"):
+                for path in [_file_of(subject, folder)] if subject else folder.glob(f"*{SUFFIX}"):
                     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):  # a peer brings it again
                         self._learn(msgspec.msgpack.decode(path.read_bytes(), type=Decree))
+
+    def revocation_of(self, certificate: Certificate) -> Decree | None:
+        revocation = self.latest.get(revocation_of(certificate.name))
+        return revocation if revocation and is_revoked(certificate, revocation) else None
+
+    def objection_to(self, certificate: Certificate) -> str:
+        """Return why it is no longer good, or an empty string."""
+        is_ended = self.revocation_of(certificate) is not None
+        return f"the organiser has revoked {certificate.title}" if is_ended else certificate.expiry()
 
     def learn(self, decrees: Iterable[Decree]) -> list[Decree]:
         """Return those that are news. Raises LinkError for a forged one."""
@@ -57,5 +67,9 @@ class Decrees:
 def _store(folder: Path, decrees: Iterable[Decree]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for decree in decrees:
-        with files.replacing(folder / f"{hashlib.sha256(decree.subject.encode()).hexdigest()[:16]}{SUFFIX}") as draft:
+        with files.replacing(_file_of(decree.subject, folder)) as draft:
             draft.write_bytes(msgspec.msgpack.encode(decree))
+
+
+def _file_of(subject: str, folder: Path) -> Path:
+    return folder / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}{SUFFIX}"

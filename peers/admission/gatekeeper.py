@@ -18,17 +18,16 @@ from peers.admission.invitations import (
     Invitation,
     Nanoseconds,
     Signature,
-    is_revoked,
     is_signed,
-    revocation_of,
 )
 from peers.errors import LinkError
-from peers.limits import MAX_LINKS
+from peers.limits import MAX_APPLICANTS, MAX_LINKS
 from peers.roles import Role
 from peers.text import printable
 from peers.timeouts import DUPLICATE_SECONDS, REJECTION_SECONDS
 
 IN_USE = "its invitation is in use by another peer, and one invitation gives one seat"
+UNSIGNED = "it has no invitation that the organiser has signed for this run"
 
 
 class Badge(msgspec.Struct, frozen=True, array_like=True):
@@ -69,12 +68,21 @@ class Gatekeeper:
     def is_organisers(self, peer: str) -> bool:
         return peer in self._badges and not self._badges[peer].certificate.name
 
+    def certificate_of(self, peer: str) -> Certificate | None:
+        return self._badges[peer].certificate if peer in self._badges else None
+
+    def is_applicant(self, peer: str) -> bool:
+        """Return whether it has shown only a link."""
+        return peer in self._badges and self._badges[peer].certificate.seats > 0
+
     # Others
 
     def judge(self, peer: str, badge: Badge | None, role: Role) -> Rejection | None:
         if self.invitation and not (badge and is_genuine(self.invitation, peer, badge)):
-            return Rejection("it has no invitation that the organiser has signed for this run")
+            return Rejection(UNSIGNED)
         badge = badge if self.invitation else None
+        if badge and badge.certificate.seats and role is not Role.OBSERVER:
+            return Rejection("it has only a link, and has not taken a seat with `peermean join`")
         holder = self._seats().get(badge.certificate.holder) if badge and role is not Role.OBSERVER else None
         if badge and holder and holder < _claim(peer, badge):
             return Rejection(IN_USE)
@@ -106,7 +114,8 @@ class Gatekeeper:
         twins = [peer for peer in self._seated if seats[self._badges[peer].certificate.holder][1] != peer]
         objections = {peer: self._objection(peer, self._badges.get(peer)) for peer in linked}
         reasons = {peer: each.reason for peer, each in objections.items() if each}
-        return {peer: IN_USE for peer in twins if peer in linked} | reasons
+        crowd = dict.fromkeys([*filter(self.is_applicant, linked)][:-MAX_APPLICANTS], "too many others have come since")
+        return crowd | {peer: IN_USE for peer in twins if peer in linked} | reasons
 
     # This peer
 
@@ -143,12 +152,8 @@ class Gatekeeper:
     def _objection_to(self, badge: Badge | None) -> Rejection | None:
         if not (badge and self.decrees):
             return None
-        certificate = badge.certificate
-        name = printable(certificate.name)
-        revocation = self.decrees.latest.get(revocation_of(certificate.name))
-        if revocation and is_revoked(certificate, revocation):
-            return Rejection(f"the organiser has revoked the invitation of {name}", revocation)
-        return Rejection(expiry) if (expiry := certificate.expiry()) else None
+        reason = self.decrees.objection_to(badge.certificate)
+        return Rejection(reason, self.decrees.revocation_of(badge.certificate)) if reason else None
 
     def _voice_of(self, peer: str, badge: Badge | None) -> str | bytes:
         return badge.certificate.holder if badge and self.invitation else peer

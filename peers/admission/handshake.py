@@ -12,7 +12,7 @@ import msgspec
 
 from peers import addresses
 from peers.admission.access import WRONG_KEY, RunKey, key_mismatch
-from peers.admission.gatekeeper import Badge, Gatekeeper, Rejection
+from peers.admission.gatekeeper import UNSIGNED, Badge, Gatekeeper, Rejection
 from peers.errors import LinkError
 from peers.limits import MAX_GREETING
 from peers.roles import PROTOCOL_VERSION, Profile, Role
@@ -86,6 +86,14 @@ class BusyError(RefusedError):
         self.busy = busy
 
 
+class TurnedAwayError(RefusedError):
+    """We have refused a peer that dialed us. `name` is from its invitation."""
+
+    def __init__(self, reason: str, name: str = "") -> None:
+        super().__init__(reason)
+        self.name = name
+
+
 class RejectedError(RefusedError):
     def __init__(self, rejection: Rejection, badge: Badge | None, profile: Profile) -> None:
         super().__init__(f"it turned this peer away: {printable(rejection.reason)}")
@@ -152,7 +160,7 @@ async def accept(
             proof = own.key.proof(own.me, stream.peer, nonce, hello.nonce)
         if refusal or hello.version != PROTOCOL_VERSION:
             await _say_last(stream, Greeting(PROTOCOL_VERSION, refusal))
-            raise RefusedError(refusal) if hello.version == PROTOCOL_VERSION else VersionError(hello.version)
+            raise TurnedAwayError(refusal) if hello.version == PROTOCOL_VERSION else VersionError(hello.version)
         if busy:
             await _say_last(stream, Greeting(PROTOCOL_VERSION, busy=busy))
             raise BusyError(busy)
@@ -160,7 +168,8 @@ async def accept(
             await _say_last(
                 stream, Greeting(PROTOCOL_VERSION, profile=own.profile, badge=own.badge, rejection=rejection)
             )
-            raise RefusedError(rejection.reason)
+            is_named = shown.badge and rejection.reason != UNSIGNED
+            raise TurnedAwayError(rejection.reason, shown.badge.certificate.name if shown.badge and is_named else "")
         chosen: Connection = stream
         with direct.offer() if direct else contextlib.nullcontext((None, None)) as (offer, taken):
             try:

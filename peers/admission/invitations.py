@@ -1,4 +1,4 @@
-"""An organiser's key, and what it signs with Ed25519: invitations to one run, and decrees."""
+"""An organiser's key, and what it signs with Ed25519: invitations and links to one run, and decrees."""
 
 import base64
 import contextlib
@@ -18,11 +18,12 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from peers import clock
-from peers.limits import MAX_DECREE_CONTENT, MAX_PERSON_NAME
+from peers.limits import MAX_DECREE_CONTENT, MAX_LINKS, MAX_PERSON_NAME
 from peers.text import printable
 
 ORGANISER_PREFIX = "pmo1_"  # the formats' versions
 INVITATION_PREFIX = "pmi1_"
+LINK_PREFIX = "pmj1_"
 CHECK_BYTES = 4  # that end an invitation, to tell a damaged copy
 UNLESS_CITED = b"all"  # the content of a revocation
 
@@ -32,7 +33,7 @@ Nanoseconds = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 
 class Certificate(Struct, frozen=True, array_like=True, tag="peermean certificate"):
-    """Whoever has the private key of `holder` may take one seat in the run."""
+    """Whoever has the private key of `holder` may take one seat in the run. A link's lets them ask for one."""
 
     run: Key  # a hash of its name
     name: Annotated[str, Meta(max_length=MAX_PERSON_NAME)]  # empty for the organiser's own machines
@@ -40,13 +41,19 @@ class Certificate(Struct, frozen=True, array_like=True, tag="peermean certificat
     issued: Nanoseconds
     expires: float
     signature: Signature = b""
+    seats: Annotated[int, Meta(ge=0, le=MAX_LINKS)] = 0  # that a link gives out
+
+    @property
+    def title(self) -> str:
+        name = printable(self.name)
+        return f"the link {name}" if self.seats else f"the invitation of {name}"
 
     def expiry(self) -> str:
         """Return when it expired, in words, or an empty string if it has not."""
         if self.expires >= clock.now():
             return ""
         when = datetime.datetime.fromtimestamp(self.expires, datetime.UTC)
-        return f"the invitation of {printable(self.name)} expired on {when:%Y-%m-%d at %H:%M} UTC"
+        return f"{self.title} expired on {when:%Y-%m-%d at %H:%M} UTC"
 
 
 class Decree(Struct, frozen=True, array_like=True, tag="peermean decree"):
@@ -80,7 +87,18 @@ class Invitation(Struct, frozen=True, array_like=True):
     @property
     def text(self) -> str:
         packed = msgspec.msgpack.encode(self)
-        return INVITATION_PREFIX + base64.b32encode(packed + _check(packed)).decode().rstrip("=").lower()
+        prefix = LINK_PREFIX if self.certificate.seats else INVITATION_PREFIX
+        return prefix + base64.b32encode(packed + _check(packed)).decode().rstrip("=").lower()
+
+    @property
+    def fingerprint(self) -> str:
+        """A short name for the organiser's public key, which people can compare."""
+        return hashlib.sha256(self.organiser).digest()[:10].hex("-", 2)
+
+    @property
+    def folder_name(self) -> str:
+        """For what is stored of this organiser's run."""
+        return hashlib.sha256(self.organiser + self.certificate.run).hexdigest()[:16]
 
     def sign(self, statement: bytes) -> bytes:
         return Ed25519PrivateKey.from_private_bytes(self.private_key).sign(statement)
@@ -107,20 +125,17 @@ class Organiser:
         addresses: Sequence[str] = (),
         seconds: float = math.inf,
         revocation: Decree | None = None,
+        seats: int = 0,
     ) -> Invitation:
         """`revocation` is the latest of that name, which the invitation must cite to be valid."""
-        holder = Ed25519PrivateKey.from_private_bytes(secrets.token_bytes(32))
-        public = holder.public_key().public_bytes_raw()
+        private_key = secrets.token_bytes(32)
         issued = revocation.serial + 1 if revocation else time.time_ns()
-        certificate = Certificate(_hash_of(run), name, public, issued, time.time() + seconds)
-        return Invitation(
-            run,
-            tuple(addresses),
-            self._key.public_key().public_bytes_raw(),
-            replace(certificate, signature=self._key.sign(_statement(certificate))),
-            holder.private_bytes_raw(),
-            self._derived(f"run/{run}"),
-        )
+        terms = Certificate(_hash_of(run), name, public_key_of(private_key), issued, time.time() + seconds, seats=seats)
+        own_key = self._key.public_key().public_bytes_raw()
+        return Invitation(run, tuple(addresses), own_key, self.certify(terms), private_key, self._derived(f"run/{run}"))
+
+    def certify(self, terms: Certificate) -> Certificate:
+        return replace(terms, signature=self._key.sign(_statement(terms)))
 
     def decree(self, run: str, subject: str, content: bytes = b"", after: int = 0) -> Decree:
         """`after` is a serial that it must replace, whatever this machine's clock says."""
@@ -145,6 +160,10 @@ def is_revoked(certificate: Certificate, revocation: Decree) -> bool:
     return certificate.issued <= revocation.serial
 
 
+def public_key_of(private_key: bytes) -> bytes:
+    return Ed25519PrivateKey.from_private_bytes(private_key).public_key().public_bytes_raw()
+
+
 def is_signed(public_key: bytes, signature: bytes, statement: bytes) -> bool:
     with contextlib.suppress(InvalidSignature, ValueError):
         Ed25519PublicKey.from_public_bytes(public_key).verify(signature, statement)
@@ -153,7 +172,9 @@ def is_signed(public_key: bytes, signature: bytes, statement: bytes) -> bool:
 
 
 def _statement(signed: Certificate | Decree) -> bytes:
-    return msgspec.msgpack.encode(replace(signed, signature=b""))
+    fields = msgspec.to_builtins(replace(signed, signature=b""), builtin_types=[bytes])
+    is_personal = isinstance(signed, Certificate) and not signed.seats  # its stored form ends with the signature
+    return msgspec.msgpack.encode(fields[:-1] if is_personal else fields)
 
 
 def _hash_of(run: str) -> bytes:

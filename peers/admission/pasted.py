@@ -9,7 +9,7 @@ from peers.admission.invitations import Invitation
 KEY_DIGITS = 64
 
 _WRAP = r"[ \t=\\]*[\r\n][\s>|]*"  # a line break, with what mail and shells put around it
-_PREFIX = re.compile(rf"p(?:{_WRAP})?m(?:{_WRAP})?([koi])(?:{_WRAP})?1(?:{_WRAP})?\\?_")  # Markdown escapes the last
+_PREFIX = re.compile(rf"p(?:{_WRAP})?m(?:{_WRAP})?([koij])(?:{_WRAP})?1(?:{_WRAP})?\\?_")  # Markdown escapes the last
 _KEY = re.compile(rf"(?:[\s>|=\\]*[0-9a-f]){{{KEY_DIGITS}}}(?![0-9a-z])")
 _WITHOUT_ITS_PREFIX = re.compile(r"(?<![0-9a-z])(?:pm[ko]1|.?[pmko1]{1,4}_)[0-9a-f]{64}(?![0-9a-z])|[a-z2-7]{256}")
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
@@ -55,7 +55,7 @@ def _plain(text: str) -> str:
 
 def _whole(kind: str, rest: str) -> str:
     """Return what follows a prefix of this kind, with that prefix, or an empty string if it is damaged."""
-    if kind == "i":
+    if kind in "ij":
         invitation = Invitation.at_start_of(re.sub("[^a-z2-7]", "", rest))
         return invitation.text if invitation else ""
     key = _KEY.match(rest)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from peers import addresses
 from peers.admission import handshake
 from peers.admission.access import RunKey
@@ -25,12 +27,14 @@ from peers.limits import CROWDED_LINKS, MAX_ADDRESSES, MAX_HANDSHAKES, MAX_HANDS
 from peers.loop import Tasks
 from peers.mesh import room
 from peers.mesh.problems import Problems
+from peers.mesh.turned_away import TurnedAway
 from peers.roles import Profile, Role
 from peers.timeouts import (
     DUPLICATE_SECONDS,
     FIRST_DIALS_SECONDS,
     FULL_SECONDS,
     HANDSHAKE_SECONDS,
+    KNOCK_SECONDS,
     LINKING_POLL_SECONDS,
     LONELY_LOOKUP_SECONDS,
     LOOKUP_SECONDS,
@@ -84,6 +88,7 @@ class Connector:
         self.exclusion = ""  # why this peer is out of the run
         self.hints = Hints()
         self.problems = Problems()
+        self.turned_away = TurnedAway()
         self.addresses: tuple[str, ...] = ()  # our own
         self.is_prominent = True  # newcomers need to find this peer
         self._owner = owner
@@ -135,7 +140,20 @@ class Connector:
         if self.addresses and not (self._directory.has_entry or self._owner.links):  # the page is full of the dead
             await self._publish(is_needed=True)
             await self.refresh()
+        if not self._owner.links and (self._profile.role is Role.MEMBER or self._profile.is_caller):
+            await self._knock()
         self._tasks.spawn(self._keep_looking())
+
+    async def _knock(self) -> None:
+        """This peer can tell that its server would refuse it. It asks once anyway, so that the organiser knows."""
+        for address in self._network.settings.initial_peers:
+            peer = str(addresses.peer_id_in(address))
+            if peer in self.problems.locked or (self.exclusion and peer in self.hints):
+                with contextlib.suppress(LinkError, TimeoutError):
+                    async with asyncio.timeout(KNOCK_SECONDS):
+                        stream = await self._network.dial(peer, [address.partition("/p2p/")[0]], self._protocol)
+                        await (await handshake.dial(stream, self._credentials(), None)).connection.close()
+                return
 
     async def close(self) -> None:
         self._is_closed = True
@@ -264,6 +282,8 @@ class Connector:
     def _check_admission(self) -> None:
         links = self._owner.links
         for peer, reason in self.gatekeeper.evictions(links).items():
+            certificate = self.gatekeeper.certificate_of(peer)
+            self.turned_away.note(certificate.name if certificate else "", reason)
             links[peer].drop(reason)
         if not self.exclusion and (reason := self.gatekeeper.exclusion(self._company()) or self._fullness()):
             self.exclusion = reason
@@ -279,7 +299,7 @@ class Connector:
         return sum(link.profile.role is not Role.OBSERVER for link in self._owner.links.values())
 
     def _credentials(self) -> handshake.Credentials:
-        profile = Profile(self._profile.role, self.listens, self._profile.keeps, self._punches)
+        profile = replace(self._profile, listens=self.listens, punches=self._punches)
         return handshake.Credentials(
             self.me, profile, self._key, self.gatekeeper, len(self._owner.links) >= CROWDED_LINKS
         )
@@ -353,6 +373,7 @@ class Connector:
             await self._adopt(stream, own.profile, meeting)
         except (LinkError, TimeoutError) as error:
             self._note_rejection(peer, error)
+            self.turned_away.on_failed_handshake(error)
             is_outsider = self._key is not None and peer not in self.hints  # whose version must not stop our steps
             if (not (busy or isinstance(error, BusyError)) or isinstance(error, handshake.VersionError)) and not (
                 is_outsider or peer in self._owner.links

@@ -11,7 +11,7 @@ import msgspec
 
 from peers import addresses
 from peers.admission.gatekeeper import Badge
-from peers.admission.invitations import Decree
+from peers.admission.invitations import Certificate, Decree
 from peers.discovery.reach import Reach
 from peers.discovery.records import Records
 from peers.errors import LinkError, NodeError
@@ -86,6 +86,7 @@ class Roster:
         self._past_traffic = 0, 0
         self.me = self._connector.me
         self.problems = self._connector.problems
+        self.turned_away = self._connector.turned_away
         self._forwarder = relay.Forwarder(self.links, terms.profile.role)
         self.broker = Broker(self.links, network, self._forwarder, self._may_broker)
         self.pairs = Pairs(network, terms.cap, self._on_paired_message, self._on_pair_down)
@@ -231,6 +232,17 @@ class Roster:
     def is_organisers(self, peer: str) -> bool:
         return self._gatekeeper.is_organisers(peer)
 
+    def certificate_of(self, peer: str) -> Certificate | None:
+        """Only a linked peer has shown one."""
+        return self._gatekeeper.certificate_of(peer)
+
+    def is_applicant(self, peer: str) -> bool:
+        """Return whether it has shown only a link, and so may ask for a seat, the recipe and reports."""
+        return self._gatekeeper.is_applicant(peer)
+
+    def objection_to(self, certificate: Certificate) -> str:
+        return self._gatekeeper.decrees.objection_to(certificate) if self._gatekeeper.decrees else ""
+
     def expel(self, peer: str, reason: str) -> None:
         """Turn it away from now on. Its link closes in a moment, after what we have already sent it."""
         self._gatekeeper.bar(peer, reason)
@@ -261,7 +273,8 @@ class Roster:
         self._greetings[link.peer] = asyncio.Future()
         self._tasks.spawn(self._serve(link))
         self._pass_on([link], list(self.decrees.values()))
-        self._forwarder.on_linked(link)  # first, so that a newcomer that has our greeting knows of all our guests
+        if not (link.profile.is_caller or self.is_applicant(link.peer)):
+            self._forwarder.on_linked(link)  # first, so that a newcomer that has our greeting knows of all our guests
         self._introductions.greet(link, self.me, self._connector.addresses)
         self.broker.on_linked(link)
         logger.debug("Linked to %s over %s", link.peer, link.route)

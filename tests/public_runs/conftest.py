@@ -2,9 +2,11 @@ from unittest import mock
 
 import pytest
 
+from averaging.roles.caller import calling
 from averaging.roles.helper import Helper
 from averaging.torch_glue import surroundings
 from averaging.watching.watcher import Watcher
+from peers.admission.access import RunKey
 from peers.admission.invitations import Organiser
 from tests.averaging.cli.tools import invoke
 from tests.averaging.strategies.trainee import Trainee
@@ -54,6 +56,9 @@ class PublicRun(Run):
     def command(self, name, *arguments, key=None):
         address = self.swarm.initial_peers[0]
         return invoke(name, "--key-file", key or self.key, "--run", self.prefix, "--join", address, *arguments)
+
+    def caller(self, invitation):
+        return calling(self.swarm.add_node(client_mode=True), self.prefix, RunKey(invitation.encode(), self.prefix))
 
     def watcher(self):
         return Watcher(self.swarm.add_node(client_mode=True), self.prefix, self.key)

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -13,7 +14,7 @@ import torch
 
 from scripts.benchmarks import internet as network
 from tests.helpers import COMMAND, PATIENCE, all_same, copies_in, eventually
-from tests.test_docs import ROOT, first_example
+from tests.test_docs import EVALUATOR, ROOT, first_example
 
 pytestmark = [
     pytest.mark.skipif(not network.is_possible(), reason="needs root, iproute2 and nftables"),
@@ -25,27 +26,44 @@ def lines_on(page):
     return "".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)).splitlines()
 
 
+def printed(words):
+    """Return the organiser's command that has these words."""
+    (line,) = {each for each in lines_on("docs/public-swarm.md") if words in each}
+    return line
+
+
+LAUNCH, STATUS = "peermean launch --key-file my.invite train.py", "peermean status --key-file my.invite"
+STREAMS = ("stdin", "stdout", "stderr")
+FETCH = """
+import http.client
+(connection := http.client.HTTPConnection("127.0.0.1:8080")).request("GET", "/status.json")
+print(connection.getresponse().read().decode())
+"""
+SCRIPT = first_example("docs/public-swarm.md")
+
+
 class Machine:
     """A host with a folder of its own, and a shell to type in."""
 
     def __init__(self, internet, host, folder):
         self.folder, self._internet, self._host = folder, internet, host
         folder.mkdir()
-        (folder / "train.py").write_text(first_example("docs/public-swarm.md"))
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith("PEERMEAN")}
         self._environment |= {"PATH": f"{COMMAND.parent}:{os.environ['PATH']}", "XDG_STATE_HOME": str(folder / "state")}
+        self._environment |= {"XDG_DATA_HOME": str(folder / "data"), "OMP_NUM_THREADS": "1"}
 
     def start(self, line):
-        command, pipe = self._host.command("sh", "-c", f"exec {line}"), subprocess.PIPE
-        process = subprocess.Popen(command, cwd=self.folder, env=self._environment, stdout=pipe, stderr=pipe, text=True)
-        self._internet.callback(process.communicate), self._internet.callback(process.terminate)
+        command, pipes = self._host.command("sh", "-c", f"exec {line}"), dict.fromkeys(STREAMS, subprocess.PIPE)
+        process = subprocess.Popen(command, cwd=self.folder, env=self._environment, text=True, **pipes)
+        self._internet.callback(process.wait), self._internet.callback(process.terminate)
         return process
 
     def type(self, line):
         return finish(self.start(line))
 
     def model(self):
-        return torch.load(self.folder / "model.pt").values()
+        (path,) = self.folder.rglob("model.pt")
+        return torch.load(path).values()
 
 
 def finish(process):
@@ -60,52 +78,83 @@ def machine(tmp_path):
         yield internet, lambda name, host: Machine(internet, host, tmp_path / name)
 
 
-def test_three_volunteers_and_the_keeper_end_on_the_same_bits(machine):
+def test_from_nothing_to_a_link_an_upgrade_an_evaluator_and_a_rollback(machine):
     internet, make = machine
-    keygen, node, invite, scale, pause, resume, stop, revoke = lines_on("docs/public-swarm.md")
-    doctor, launch, status = lines_on("docs/volunteering.md")
+    (join,) = lines_on("docs/volunteering.md")
     server = make("server", internet.server())
-    homes = [make(f"home{number}", internet.home()) for number in range(3)]
-    server.type(keygen)
-    address = server.start(node).stdout.readline().strip()
+    homes = {name: make(name, internet.home()) for name in ("Ada", "Bob")}
+    (script := server.folder / "recipe" / "train.py").parent.mkdir()
+    script.write_text(SCRIPT)
+    shutil.copy(EVALUATOR, server.folder)
+    server.type(printed("keygen"))
+    address = server.start(printed("peermean node")).stdout.readline().strip()
 
-    def organise(line):
-        return server.type(line.replace("ADDRESS", address))
+    def organise(words):
+        return server.type(printed(words).replace("ADDRESS", address))
 
-    def shown():
-        (run,) = json.loads(homes[0].start(f"{status} --json").communicate()[0] or '{"runs": [{}]}')["runs"]
-        return run
+    def story(condition=bool):
+        def look():
+            time.sleep(0.5)
+            told = json.loads(server.type(f"{sys.executable} -S -c '{FETCH}'"))["runs"]
+            return told and condition(told[0]["status"]) and told[0]
 
-    for home in homes:
-        assert "cannot be reached" not in organise(invite)
-        shutil.move(server.folder / "ada.invite", home.folder / "my.invite")
-    assert "This machine can take part" in homes[0].type(doctor)
-    volunteers = [home.start(launch) for home in homes]
+        return eventually(look, 3 * PATIENCE)
 
-    def members():
-        return [each["members"] for each in shown().get("rounds", [])][:10]
+    def both_train(recipe):
+        def is_so(run):
+            recipes = {peer["name"]: peer["recipe"] for peer in run["peers"] if peer["rounds"]}
+            return recipes == {"Ada": recipe, "Bob": recipe, "server": None} and len(run["members"]) == 2
 
-    eventually(lambda: members() == [3] * 10, 3 * PATIENCE)
-    organise(scale), organise(pause)
-    paused = eventually(lambda: (run := shown())["state"] == "paused" and run)
-    assert {each["members"] for each in paused["rounds"]} == {3} and paused["lr_scale"] == 0.5
-    assert homes[1].type(status).count("paused") == 4, "the run, and each of the three"
-    organise(resume), organise(stop)
+        return story(is_so)["status"]
 
-    # A peer that joined while a round was owed took one step more before it.
-    last = max(int(re.search(r"stopped the run at step (\d+)", finish(each))[1]) for each in volunteers)
-    kept = max(copies_in(server.folder / "backups"), key=lambda copy: copy.position.samples)
-    assert kept.position.steps == last >= paused["step"]
-    assert all_same([kept.load()[1], *(home.model() for home in homes)])
-    torch.testing.assert_close(kept.load()[1][0], torch.ones(1, 8), atol=0.1, rtol=0)
-    assert "Revoked the invitation of Ada" in organise(revoke)
+    assert "Published recipe 1" in organise("publish")
+    link, fingerprint = re.search(r"(pmj1_\w+).*fingerprint, ([\w-]+)", organise("--seats"), re.DOTALL).groups()
+    volunteers = [home.start(join.replace("LINK", link).replace("Ada", name)) for name, home in homes.items()]
+    for each in volunteers:
+        each.stdin.write("y\n"), each.stdin.flush()
+    evaluator = server.start(printed("evaluate.py").replace("ADDRESS", address))
+    before = both_train(1)
+
+    script.write_text(SCRIPT.replace("every=10)", 'every=25), compression="int8"').replace("lr=0.05", "lr=0.01"))
+    assert "Published recipe 2" in organise("publish")
+    after = both_train(2)
+    assert after["lineage"] == before["lineage"] and after["step"] > before["step"]
+    assert re.search(r"On recipe 2: \w+, \w+.*has given 2 of 200", organise("peermean status"), re.DOTALL)
+
+    organise("--lr-scale"), organise("--pause")
+    assert story(lambda run: run["state"] == "paused")["status"]["lr_scale"] == 0.5
+    organise("--resume")
+    back = int(re.search(r"back at step (\d+)", organise("--rollback"))[1])
+    story(lambda run: run["rollback"] and run["step"] > back + 50 and len(run["members"]) == 2)
+    organise("--stop")
+
+    outputs = list(map(finish, volunteers))
+    assert all(fingerprint in each and "python train.py" in each and "Thank you" in each for each in outputs)
+    last = max(int(re.search(r"stopped the run at step (\d+)", each)[1]) for each in outputs)
+    kept = max(copies_in(server.folder / "backups"), key=lambda copy: copy.position.rank)
+    assert (kept.position.steps, kept.position.generation) == (last, 1)
+    assert all_same([kept.load()[1], *(home.model() for home in homes.values())])
+    weight, bias = kept.load()[1]
+    torch.testing.assert_close(weight, torch.ones(1, 8), atol=0.1, rtol=0)
+
+    inputs = torch.randn(4096, 8, generator=torch.Generator().manual_seed(1234))
+    true_loss = (torch.nn.functional.linear(inputs, weight, bias) - inputs.sum(1, keepdim=True)).square().mean()
+    step, loss = re.findall(r"step (\d+): held-out loss (\S+)", finish(evaluator))[-1]
+    assert (int(step), float(loss)) == (last, pytest.approx(true_loss.item(), rel=1e-4))
+    told = story(lambda run: run["state"] == "stopped" and run["measured"] and run["measured"][-1]["step"] == last)
+    events = " ".join(each["text"] for each in told["events"])
+    assert "the run was upgraded" in events and f"back to step {back:,}" in events and "was lost" not in events
+    assert len(told["measured"]["held_out_loss"]["points"]) > 1
+    assert "Revoked the invitation of Ada" in organise("revoke")
 
 
 def test_on_a_cloud_server_the_address_is_flagged_and_the_organiser_s_own_trainer_takes_part(machine):
     internet, make = machine
-    keygen, node, invite, *_, stop, _ = lines_on("docs/public-swarm.md")
+    keygen, node, invite, stop = map(printed, ["keygen", "peermean node", "ada.invite", "--stop"])
     host, public = internet.cloud()
     server, home = make("server", host), make("home", internet.home())
+    for each in (server, home):
+        (each.folder / "train.py").write_text(SCRIPT)
     server.type(keygen)
     running = server.start(node)
     private = running.stdout.readline().strip()
@@ -115,7 +164,7 @@ def test_on_a_cloud_server_the_address_is_flagged_and_the_organiser_s_own_traine
     server.type(invite.replace("ADDRESS", private.replace(host.address, public)))
     shutil.move(server.folder / "ada.invite", home.folder / "my.invite")
     own = f"--key-file organiser.key --join {private}"
-    trainers = [server.start(f"peermean launch {own} train.py"), home.start(lines_on("docs/volunteering.md")[1])]
+    trainers = [server.start(f"peermean launch {own} train.py"), home.start(LAUNCH)]
 
     def members():
         (run,) = json.loads(server.start(f"peermean status {own} --run my-run --json").communicate()[0])["runs"]
@@ -131,8 +180,8 @@ def test_on_a_cloud_server_the_address_is_flagged_and_the_organiser_s_own_traine
 @pytest.mark.timeout(1200)
 def test_a_soak_with_every_option_at_its_default(machine):
     internet, make = machine
-    keygen, node, invite, scale, *_, stop, _ = lines_on("docs/public-swarm.md")
-    _, launch, status = lines_on("docs/volunteering.md")
+    keygen, node, invite, scale, stop = map(printed, ["keygen", "peermean node", "ada.invite", "--lr-scale", "--stop"])
+    launch, status = LAUNCH, STATUS
     server, hosts = make("server", internet.server()), [internet.home() for _ in range(3)]
     homes = [make(f"home{number}", host) for number, host in enumerate(hosts)]
     server.type(keygen)
@@ -142,9 +191,7 @@ def test_a_soak_with_every_option_at_its_default(machine):
         server.type(invite.replace("ADDRESS", address).replace("Ada", f"v{number}"))
         shutil.move(server.folder / "ada.invite", home.folder / "my.invite")
         script = home.folder / "train.py"  # a step of a real model takes time
-        script.write_text(
-            "import time\n" + re.sub(r"( +)optimizer.step\(\)", r"\g<0>; time.sleep(0.2)", script.read_text())
-        )
+        script.write_text("import time\n" + re.sub(r"( +)optimizer.step\(\)", r"\g<0>; time.sleep(0.2)", SCRIPT))
     volunteers = [home.start(launch) for home in homes]
 
     def shown():

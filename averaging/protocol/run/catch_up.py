@@ -162,6 +162,8 @@ class CatchUp:
         is_known = any(status.position == self._own for status in self._others.offers().values())
         is_late = known.rules.topology.least == 1 and any(status.has_stepped for status in donors.values())
         self._told = [peer for peer, status in donors.items() if status.position.rounds or is_late or not is_known]
+        if known.rules.is_handed_over and not self._others.ahead_of(self._own):
+            self._told = []  # everyone restarts at once, and each has its own optimizer's state
         is_needed = not known.rules.may_start_run or any(donors[peer].position.is_trained for peer in self._told)
         is_needed &= bool(self._told)
         if not (yield from self.run()) and (self.donors() or (is_needed and not is_chosen)):

@@ -9,7 +9,7 @@ from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.history import History
 from averaging.protocol.run.positions import Position, Status
 from averaging.protocol.wire.fields import NEVER
-from averaging.timeouts import KEEPER_START_SECONDS, LAST_COPY_SECONDS, WAITING_REPORT_SECONDS
+from averaging.timeouts import KEEPER_START_SECONDS, LAST_COPY_SECONDS, UPGRADE_SECONDS, WAITING_REPORT_SECONDS
 
 MAX_NAMED = 4
 
@@ -55,6 +55,19 @@ def _final_rounds(history: History, deadline: float, needed: int) -> Procedure[N
         if finals >= needed and len({claim.remainder for claim in record.claims.values()}) == 1:
             return
     raise AveragingError("flush() could not get all live peers into one round. The log says why.")
+
+
+def end_recipe(history: History, needed: int) -> Procedure[None]:
+    """Flush before an upgrade. A peer that the run may have gone on without holds no round, and just leaves."""
+    if history.upgrade.is_overtaken or history.outage.bars_rounds:
+        return
+    deadline = history.known.now + UPGRADE_SECONDS
+    try:
+        yield from history.settle(deadline)
+        if not history.catch_up.donors():
+            yield from flush(history, deadline, needed)
+    except AveragingError as error:
+        yield actions.Warn(f"This peer leaves the old recipe without a last round: {error}")
 
 
 def hand_over(history: History) -> Procedure[None]:

@@ -35,6 +35,7 @@ from averaging.protocol.run.pace import Pace
 from averaging.protocol.run.positions import Claim, Position, RoundRecord, Status, best_of
 from averaging.protocol.run.progress import Progress, Rules
 from averaging.protocol.run.situation import Situation
+from averaging.protocol.run.upgrade import Upgrade
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Vote
 from averaging.protocol.wire.report_messages import Activity
@@ -43,6 +44,8 @@ from averaging.timeouts import (
     FLUSH_STRAGGLER_WAITS,
     STATUS_SECONDS,
 )
+
+HOW_TO_CHANGE = "To change that for the run, publish a new recipe, or stop all its trainers first."
 
 
 @dataclass
@@ -71,6 +74,8 @@ class View:
     statuses: Mapping[str, Status]  # of those that have spoken
     is_seal_wanted: bool
     outage: str  # why it can hold no round
+    newer_recipe: int  # that it must leave the run for, or 0
+    has_contributed: bool  # a round has taken this process's samples
 
 
 class History:
@@ -79,7 +84,9 @@ class History:
         self.outage = Outage(self.known)
         self.pace = Pace(self.known)
         self.catch_up = CatchUp(self.known)
+        self.upgrade = Upgrade(self.known)
         self._is_leaving = False
+        self._has_contributed = False
         self.insists_on_all = False  # a round must seat every peer that flushes or asks for one
         self.has_flushed = False
         self._heard_order = NO_ORDER  # the organiser's latest, which may be for another history
@@ -111,12 +118,16 @@ class History:
             dict(others.latest),
             others.want_seal,
             self.outage.problem if self.outage.is_on else "",
+            self.upgrade.published if self.upgrade.is_due else 0,
+            self._has_contributed,
         )
 
     def _activity(self) -> Activity:
         state = self.known.progress.order.state
         if self.catch_up.is_loading:
             return "joining"
+        if self.upgrade.is_due:
+            return "upgrading"
         if state != "running":
             return state
         if self.outage.is_on and not self.has_flushed:
@@ -148,6 +159,8 @@ class History:
             is_leaving=self._is_leaving,
             was_seated=self._seniority > 0 or self.known.rules.is_synchronous,
             streams=self.known.rules.streams,
+            recipe=self.upgrade.recipe,
+            proves_recipe=self._has_contributed and self.known.rules.recipe > 0,
         )
 
     @property
@@ -248,7 +261,13 @@ class History:
     # News
 
     def handle(self, event: news.News) -> None:
+        for each in self.upgrade.sifted(event):
+            self._handle(each)
+
+    def _handle(self, event: news.News) -> None:
         match event:
+            case news.Published(recipe):
+                self.upgrade.on_published(recipe)
             case news.MemberUp() | news.MemberDown() | news.StatusHeard():
                 self.known.others.on_news(event, self.known.now)
                 self._had_keeper |= bool(self.known.others.keepers)
@@ -290,6 +309,7 @@ class History:
         if len(record.claims) > len(self.known.others.lost):
             self.known.others.lost.clear()
         self.known.has_been_seated |= len(record.claims) > 1
+        self._has_contributed |= bool((own := record.claims.get(self.known.contact.me)) and own.samples)
         self._seniority += 1
         self._lent_at = None
         self.pace.on_moved(record, was_late=was_late)
@@ -316,10 +336,9 @@ class History:
             yield actions.Wait(deadline)
         if self.known.rules.needs_one_group and len(self.known.others.members) >= self.known.rules.topology.most:
             raise TooManyPeersError(self.known.rules.strategy, self.known.rules.topology.most)
-        if (unlike := self.known.others.unlike(self.known.rules.settings)) and len(unlike) == len(
-            self.known.others.latest
-        ):
-            raise SchemaMismatchError(f"This peer cannot join the run: {next(iter(unlike.values()))}.")
+        yield from self.upgrade.enter()
+        if difference := self.known.others.unlike_all(self.known.rules.settings):
+            raise SchemaMismatchError(f"This peer cannot join the run: {difference}. {HOW_TO_CHANGE}")
         yield from self.catch_up.enter()
         self.pace.restart_clock()
 
@@ -329,7 +348,7 @@ class History:
         All peers halt after the same round, so the order that ends the halt needs no round to reach them at one step.
         """
         has_said = False
-        while self.is_halted:
+        while self.is_halted and not self.upgrade.is_due:
             if (order := self._new_order) and order.serial > self.known.progress.order.serial:
                 self.known.progress = replace(self.known.progress, order=order)
             elif self.known.progress.order.state == "stopped":
@@ -443,7 +462,7 @@ class History:
                 dataclasses.replace(self._topology, least=self._round.min_size),
                 self.pace.straggler_wait,
                 self.known.rules.timeout if deadline == NEVER else max(0.0, deadline - self.known.now),
-                frozenset(self.known.others.unfit),
+                frozenset([*self.known.others.unfit, *self.upgrade.strangers]),
                 self.is_alone,
                 checks_weights=(is_check_due and self.known.rules.is_synchronous) or compares_all,
                 checks_remainder=compares_all,
@@ -533,7 +552,7 @@ class History:
         """Return `min_peers`, except that a flush does not wait for peers that have left or finished."""
         topology = self._topology
         insisted = min(topology.largest, 1 + len(self.known.others.wanting_a_round())) if self.insists_on_all else 1
-        if not (self.known.is_flushing and self.catch_up.has_met_others):
+        if not (self.upgrade.is_due or (self.known.is_flushing and self.catch_up.has_met_others)):
             return max(insisted, topology.least)
         finished = sum(status.has_flushed for status in self.known.others.latest.values())
         return max(insisted, min(topology.least, 1 + len(self.known.others.present) - finished))

@@ -50,6 +50,11 @@ class StatusHeard:
 
 
 @dataclass(frozen=True)
+class Published:
+    recipe: int  # its number
+
+
+@dataclass(frozen=True)
 class BatchTrained:
     period: float  # seconds of training from one chance of a round to the next
 
@@ -110,5 +115,14 @@ class StateInstalled:
 
 Gossip = MemberUp | MemberDown | StatusHeard | Linked | Unlinked | Gone
 News = (
-    Gossip | Order | BatchTrained | Stepped | RoundEnded | RoundApplied | DonorBelieved | DownloadEnded | StateInstalled
+    Gossip
+    | Order
+    | Published
+    | BatchTrained
+    | Stepped
+    | RoundEnded
+    | RoundApplied
+    | DonorBelieved
+    | DownloadEnded
+    | StateInstalled
 )

@@ -23,6 +23,7 @@ class Order(Struct, frozen=True, array_like=True):
     generation: Count = 0  # that the last rollback began
     copy: Hex = ""  # the label of the position that it went back to
     step: Count = 0  # of that position
+    rolled_back_at: Count = 0  # seconds since 1970, by the organiser's clock
 
 
 NO_ORDER = Order()

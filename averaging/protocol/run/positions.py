@@ -133,6 +133,8 @@ class Status(Struct, frozen=True, array_like=True):
     is_leaving: bool = False
     was_seated: bool = False  # in the round that led to its position, so it has that round's common state
     streams: Annotated[tuple[Digest, ...], Meta(max_length=4)] = ()  # marks of its process, and then of its seeds
+    recipe: Count = 1  # that it runs, or stands in for
+    proves_recipe: bool = False  # `peermean join` has started it, and a round has taken its samples
 
 
 def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int, int]:
@@ -187,6 +189,7 @@ class RoundRecord:
     outranks: int = 0  # the rounds that it has given up, if it makes a break
     guide: str = ""  # the member whose rates and other settings all take
     peers: float = 1.0  # how many equal members would give so steady a mean
+    clipped: tuple[str, ...] = ()  # the names of those whose values were cut down
 
     @property
     def arithmetics(self) -> set[str]:

@@ -32,6 +32,8 @@ class Rules:
     steps_at_own_pace: bool = False  # so each peer counts the steps of the fastest
     settings: tuple[tuple[str, str], ...] = ()  # by name. Peers with other ones share no round.
     streams: tuple[bytes, ...] = ()  # marks of this process, and then of its seeds
+    recipe: int = 0  # the number of the one that `peermean join` has started, if any
+    is_handed_over: bool = False  # its state is the one that the last recipe has left
 
 
 class Progress(Struct, frozen=True):
@@ -48,6 +50,7 @@ class Progress(Struct, frozen=True):
     credit: Credit = {}
     order: Order = NO_ORDER  # in force
     electorate: Electorate = NOBODY_YET
+    clipped: Credit = {}  # the rounds in which each name's values were cut down
 
     def after(self, record: RoundRecord) -> "Progress":
         moved = replace(
@@ -56,6 +59,7 @@ class Progress(Struct, frozen=True):
             owes_round=False,
             groups=max(self.groups, record.groups),
             credit=credited(self.credit, record.earned),
+            clipped=credited(self.clipped, ((name, 1.0) for name in record.clipped)),
             order=latest_of([self.order, record.order]),
             electorate=record.electorate,
         )

@@ -83,6 +83,12 @@ class Statuses:
             if own != theirs
         }
 
+    def unlike_all(self, settings: tuple[tuple[str, str], ...]) -> str:
+        """Return what differs if every member that trains has other settings, and otherwise an empty string."""
+        unlike = self.unlike(settings)
+        entered = [peer for peer, status in self.latest.items() if not status.is_loading]
+        return unlike[entered[0]] if entered and all(peer in unlike for peer in entered) else ""
+
     def distrust(self, peers: Collection[str]) -> list[str]:
         """Return those that were trusted until now."""
         fresh = [peer for peer in peers if peer in self.offers()]

@@ -6,6 +6,7 @@ import msgspec
 
 from averaging.protocol.wire.assist_messages import AskSpec, RoundSpec
 from averaging.protocol.wire.audit_messages import AuditMessage, Evidence
+from averaging.protocol.wire.desk_messages import DeskAnswer, DeskRequest, Registered
 from averaging.protocol.wire.messages import (
     CommitMessage,
     Contribution,
@@ -17,7 +18,7 @@ from averaging.protocol.wire.messages import (
     PackedPlan,
     Taken,
 )
-from averaging.protocol.wire.report_messages import AskReport, Report
+from averaging.protocol.wire.report_messages import AskReport, Reading, Report
 from averaging.protocol.wire.state_messages import AskSeal, Piece, ToDonor, ToJoiner
 
 AnyMessage = (
@@ -37,6 +38,10 @@ AnyMessage = (
     | Hubs
     | AuditMessage
     | AskSeal
+    | Reading
+    | DeskRequest
+    | DeskAnswer
+    | Registered
 )
 
 _LENGTH = struct.Struct("!I")

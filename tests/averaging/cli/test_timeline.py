@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ DAY = 86_400
 
 class Board(Timeline):
     def __init__(self, watcher=None):
-        super().__init__(lambda: self.now) if watcher is None else super().__init__()
+        super().__init__(lambda: time.time() if watcher else self.now)
         self.now, self._watcher = 0.0, watcher
 
     @property
@@ -56,10 +57,10 @@ def test_kills_and_freezes_between_rounds_leave_their_causes_even_behind_a_relay
         board = Board(watcher)
         eventually(lambda: {peer["name"] for peer in board.story["status"]["peers"]} >= set(names))
         swarm.kill(nodes[2]), swarm.freeze(nodes[1]), swarm.freeze(nodes[3])
-        board.tells(f"Cy ({nodes[2].peer_id}) was lost: its connection closed")
-        board.tells(f"Bob ({nodes[1].peer_id}) does not answer")
-        assert board.tells(f"Bob ({nodes[1].peer_id}) was lost: it")[0]["is_trouble"]
-        assert "relay" not in board.tells(f"Di ({nodes[3].peer_id}) was lost: it")[0]["text"]
+        board.tells("Cy was lost: its connection closed")
+        board.tells("Bob does not answer")
+        assert board.tells("Bob was lost: it")[0]["is_trouble"]
+        assert "relay" not in board.tells("Di was lost: it")[0]["text"]
 
         ada.train(range(2, 8))
         true = board.story

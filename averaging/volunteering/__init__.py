@@ -1,0 +1,1 @@
+"""What `peermean join` keeps and decides on a volunteer's machine."""
