@@ -12,6 +12,7 @@ LINE_VARIABLE = "PEERMEAN_LINE_FILE"  # where a trainer keeps one line about its
 CLIENT_MODE_VARIABLE = "PEERMEAN_CLIENT_MODE"
 RECIPE_VARIABLE = "PEERMEAN_RECIPE"  # its number
 HANDOVER_VARIABLE = "PEERMEAN_HANDOVER_FILE"  # where a trainer leaves its state for the next recipe
+STEPPED_SUFFIX = ".stepped"  # of a file beside that one, which it makes at its first step
 
 
 def wants_client_mode() -> bool:

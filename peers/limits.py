@@ -32,6 +32,7 @@ MAX_PERSON_NAME = 64  # characters
 MAX_DECREES = 8192  # subjects in one run, which all travel when a link opens
 MAX_DECREE_CONTENT = 128  # bytes
 MAX_REGISTERED = 32_768  # invitations, links and seats of one run, which all fit one message
+MAX_RENEWALS = 16  # links that a seat remembers, so that moving to a new one frees no seat of an old one
 MAX_APPLICANTS = 256  # that are linked with only a link to show, which may be public. The oldest gives way.
 MAX_TURNED_AWAY = 32  # that are remembered by name, and as many again that showed none
 MAX_BARRED = 4096  # peers that were caught lying

@@ -18,6 +18,7 @@ from averaging.protocol.round.shares import BYTES_A_MEGABIT
 from averaging.recipes import archive, releases
 from averaging.recipes.archive import Recipe
 from averaging.recipes.releases import Release
+from averaging.roles import orders
 from averaging.roles.caller import AwayError, Caller, RefusedError, calling
 from averaging.timeouts import (
     INTERRUPT_SECONDS,
@@ -37,11 +38,11 @@ from averaging.watching.checks import Examination, Verdict
 from peers import NodeError
 from peers.admission import access
 from peers.admission.decrees import Decrees
-from peers.admission.invitations import Invitation, revocation_of
+from peers.admission.invitations import Invitation, public_key_of, revocation_of
 from peers.text import printable
 from peers.transport.cap import Cap
 
-DEFAULT_NAME = "volunteer"
+FAULTS_TO_DOUBT_HANDOVER = 3
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Volunteer:
                 elif (fetched := self._fetch()) is None:
                     self._say_once("The organiser has published no recipe yet. This machine waits for one.")
                     self._stop.sleep(LOOK_AGAIN_SECONDS)
+                elif self._stop:
+                    return
                 elif not self._is_admitted:
                     self._enter(*fetched)
                 elif self._work(*fetched):
@@ -120,7 +123,10 @@ class Volunteer:
         cap = Cap(self._choices.max_mbit * BYTES_A_MEGABIT) if self._choices.max_mbit else None
         key = access.RunKey(shown.text.encode(), shown.run)
         try:
-            with visitor(shown.addresses) as node, calling(node, shown.run, key, cap) as caller:
+            with (
+                visitor(shown.addresses) as node,
+                calling(node, shown.run, key, cap, lambda: bool(self._stop)) as caller,
+            ):
                 self._decrees.learn(list(caller.roster.decrees.values()))
                 yield caller
         except NodeError as error:
@@ -132,7 +138,7 @@ class Volunteer:
             if (release := caller.release) is None:
                 return None
             if (packed := self._place.store.read(release.digest)) is None:
-                packed = caller.fetch(release, lambda: bool(self._stop))
+                packed = caller.fetch(release)
                 self._place.store.keep_only([])
                 self._place.store.add(packed)
             if self._is_admitted:
@@ -140,7 +146,8 @@ class Volunteer:
         return release, archive.unpack(packed)
 
     def _enter(self, release: Release, recipe: Recipe) -> None:
-        self._place.lay_out(recipe)
+        with contextlib.suppress(OSError):  # its start will say why
+            self._place.lay_out(recipe)
         consent.describe(self._given, release, recipe, self._place)
         if not self._place.has_consent:
             if not self._choices.has_agreed:
@@ -150,7 +157,9 @@ class Volunteer:
         if self._seat is None or self._can_renew:
             try:
                 with self._visit(self._given) as caller:
-                    self._seat = caller.take_seat(self._place.private_key(), self._choices.name or DEFAULT_NAME)
+                    key = self._place.private_key()
+                    name = self._choices.name or f"volunteer-{public_key_of(key).hex()[:6]}"
+                    self._seat = caller.take_seat(key, name)
             except RefusedError:
                 if self._seat is None or self._seat.certificate.expiry():
                     raise
@@ -172,42 +181,58 @@ class Volunteer:
 
     def _work(self, release: Release, recipe: Recipe) -> bool:
         """Run the recipe once, and return whether the run is over."""
-        began = time.monotonic()
+        self._place.stepped_file.unlink(missing_ok=True)
         end = self._train(release, recipe)
-        lasted = time.monotonic() - began
-        if end.is_finished and not self._newer_than(release):  # a trainer that leaves for an upgrade ends alike
-            with contextlib.suppress(AwayError), self._visit():
-                pass
         self._check_seat()
+        if end.is_finished and not (self._stop or self._newer_than(release)):
+            end = self._checked_finish(release)
         if self._stop or self._newer_than(release) or not (end.fault or end.is_finished):
             self._faults.forget()
-            return False
-        if end.is_finished:
-            self._place.handover_file.unlink(missing_ok=True)
+        elif end.is_finished:
+            if self._place.seconds_trained is not None:
+                self._place.handover_file.unlink(missing_ok=True)
             self._say(f"The run has ended. Thank you. What its script has written is in {self._place.work}")
             return True
+        else:
+            self._on_fault(release, end.fault)
+        return False
+
+    def _checked_finish(self, release: Release) -> _End:
+        """A trainer that leaves for an upgrade ends alike, and so does a new script that swallows its error."""
+        with contextlib.suppress(AwayError), self._visit() as caller:
+            is_stopped = orders.order_in(caller.roster.decrees.get(orders.SUBJECT)).state == "stopped"
+            if self._place.seconds_trained is None and not is_stopped and caller.tell_of_try(release.number):
+                return _End("ended without taking a step")
+        return _End(is_finished=True)
+
+    def _on_fault(self, release: Release, fault: str) -> None:
         with self._visit() as caller:  # a fault while the server is away does not count
-            is_on_trial = caller.tell_of_try(release.number, end.fault)
+            is_on_trial = caller.tell_of_try(release.number, fault)
             caller.catch_up()
         if self._newer_than(release):
-            self._say(f"Recipe {release.number} {end.fault}")
-            self._faults.forget()
-            return False
-        self._faults.on_fault(lasted)
+            self._say(f"Recipe {release.number} {fault}")
+            return self._faults.forget()
+        self._faults.on_fault(self._place.seconds_trained or 0.0)
         if self._faults.is_hopeless and not is_on_trial:
+            count = self._faults.in_a_row
             raise ValueError(
-                f"This machine gives up after {self._faults.in_a_row} faults in a row. The recipe {end.fault}"
-                f"{_remedy_for(end.fault)}"
+                f"This machine gives up after {count} faults in a row. The recipe {fault}{_remedy_for(fault)}"
             )
-        self._pause(f"Recipe {release.number} {end.fault.rstrip('.')}.")
-        return False
+        handover = self._place.handover_file
+        if self._faults.in_a_row >= FAULTS_TO_DOUBT_HANDOVER and not is_on_trial and handover.exists():
+            aside = handover.replace(handover.with_stem("handover-set-aside"))
+            self._say(f"The state that an earlier recipe has left may be the cause, so it is moved to {aside}")
+        self._pause(f"Recipe {release.number} {fault.rstrip('.')}.")
 
     def _train(self, release: Release, recipe: Recipe) -> _End:
         place, choices = self._place, self._choices
         assert self._seat is not None
         restored = f", which is recipe {release.restores} again" * bool(release.restores)
         self._say(f"Starting recipe {release.number}{restored}.")
-        place.lay_out(recipe)
+        try:
+            place.lay_out(recipe)
+        except OSError as error:
+            return _End(f"cannot be written to {error.filename2 or error.filename}: {error.strerror}")
         environment = Environment(place.environments, recipe)
         variables = {name: value for name, value in os.environ.items() if name != access.KEY_VARIABLE}
         variables |= {"VIRTUAL_ENV": str(environment.folder)}
@@ -250,7 +275,7 @@ class Volunteer:
 
     def _test_for_an_end(self, release: Release) -> Callable[[], bool]:
         """Return a test for whether a process must be interrupted. A trainer leaves an old recipe by itself."""
-        began = looked = visited = was_current = time.monotonic()
+        looked = visited = was_current = time.monotonic()
 
         def is_over() -> bool:
             nonlocal looked, visited, was_current
@@ -258,13 +283,13 @@ class Volunteer:
                 return False
             looked, has_attached = now, self._screen.file_of(0).exists()
             if not has_attached and now > visited + SILENT_SCRIPT_SECONDS:
-                with contextlib.suppress(AwayError), self._visit():
-                    pass
+                with contextlib.suppress(AwayError), self._visit() as caller:
+                    caller.tell_of_try(release.number)  # so that the server knows that this machine is still at it
                 visited = time.monotonic()
             self._check_seat()
             if not self._newer_than(release):
                 was_current = now
-                if has_attached and now > began + TRIAL_SECONDS:
+                if (self._place.seconds_trained or 0.0) > TRIAL_SECONDS:
                     self._place.handover_file.unlink(missing_ok=True)
             patience = UPGRADE_SECONDS + LAST_COPY_SECONDS if has_attached else 0.0
             return now > was_current + patience or not self._choices.hours.include(datetime.datetime.now())

@@ -2,42 +2,46 @@
 
 import collections
 import math
+from collections.abc import Collection
 
 from averaging.limits import FAULTS_TO_FAIL
 from averaging.timeouts import TRIAL_SECONDS
 
 
 class Trial:
-    """A machine is known by its invitation's key."""
+    """A machine is known by its invitation's key.
 
-    def __init__(self) -> None:
-        self.training: set[bytes] = set()  # now, and a round has taken their samples
-        self._starters: set[bytes] = set()
+    :param expected: the machines that ran the recipe before, and that may take minutes to get to this one.
+    """
+
+    def __init__(self, expected: Collection[bytes] = ()) -> None:
+        self._machines = set(expected)
         self._faults: collections.Counter[bytes] = collections.Counter()
-        self._worked_at = math.inf
-        self._failed_at = math.inf
-
-    @property
-    def has_worked(self) -> bool:
-        return self._worked_at < math.inf
+        self._heard_at: dict[bytes, float] = {}
+        self._worked_at: dict[bytes, float] = {}  # when a round first took its samples
 
     def on_tried(self, machine: bytes, now: float, *, has_failed: bool) -> None:
-        self._starters.add(machine)
+        self._machines.add(machine)
         self._faults[machine] += has_failed
-        if self._faults[machine] >= FAULTS_TO_FAIL:
-            self._failed_at = min(self._failed_at, now)
+        if self._faults[machine] < FAULTS_TO_FAIL:
+            self._heard_at[machine] = now
 
-    def on_training(self, machine: bytes, now: float) -> None:
-        self._starters.add(machine)
-        self.training.add(machine)
-        self._worked_at = min(self._worked_at, now)
+    def on_worked(self, machine: bytes, now: float) -> None:
+        self._machines.add(machine)
+        self._worked_at.setdefault(machine, now)
 
-    def has_failed(self, now: float) -> bool:
-        """One machine that is too small does not count against a recipe that another trains with."""
-        failed = {each for each, count in self._faults.items() if count >= FAULTS_TO_FAIL}
-        if not failed or self.training - failed:
+    def has_failed(self, now: float, present: Collection[bytes]) -> bool:
+        """A machine that is too small does not count against a recipe while another is `present` in the run."""
+        failed = self._failed
+        if not failed or set(present) - failed:
             return False
-        return 2 * len(failed) > len(self._starters) or (not self.has_worked and now > self._failed_at + TRIAL_SECONDS)
+        is_abandoned = not self._worked_at.keys() - failed and now > max(self._heard_at.values()) + TRIAL_SECONDS
+        return 2 * len(failed) > len(self._machines) or is_abandoned
 
     def has_passed(self, now: float) -> bool:
-        return now > self._worked_at + TRIAL_SECONDS
+        first = min((self._worked_at[each] for each in self._worked_at.keys() - self._failed), default=math.inf)
+        return now > first + TRIAL_SECONDS
+
+    @property
+    def _failed(self) -> set[bytes]:
+        return {each for each, count in self._faults.items() if count >= FAULTS_TO_FAIL}

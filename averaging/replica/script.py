@@ -49,6 +49,10 @@ class Script:
         own = {"groups": param_groups.options_of(replica.optimizer), **replica.schedule.entries()}
         self._own = self.entries = None if steps_taken(replica.optimizer) or replica.schedule.epochs else own
 
+    @property
+    def knows_its_settings(self) -> bool:
+        return self._own is not None
+
     def adapted(self, state: State, *, is_return: bool) -> State:
         """Return it with our schedulers in the place of others. With `is_return`, no live run has it."""
         if not (self._own and (is_return or self._insists) and self._replica.schedule.can_replay):

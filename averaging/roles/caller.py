@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
+import time
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -14,7 +14,7 @@ from averaging.recipes import releases
 from averaging.recipes.archive import digest_of
 from averaging.recipes.releases import Release
 from averaging.services import Service, Switchboard
-from averaging.timeouts import DESK_SECONDS
+from averaging.timeouts import DESK_SECONDS, WAKE_SECONDS
 from peers import loop
 from peers.admission.access import RunKey
 from peers.admission.invitations import Certificate, Invitation, Organiser, public_key_of
@@ -42,9 +42,10 @@ class Caller(Service):
 
     hears = messages.DeskAnswer
 
-    def __init__(self, roster: Roster, invitation: Invitation) -> None:
+    def __init__(self, roster: Roster, invitation: Invitation, is_unwanted: Callable[[], bool]) -> None:
         super().__init__(roster)
         self._invitation = invitation
+        self._is_unwanted = is_unwanted
         self._awaited: dict[str, asyncio.Future[messages.DeskAnswer | None]] = {}
 
     @property
@@ -74,11 +75,11 @@ class Caller(Service):
                 return replace(self._invitation, certificate=certificate, private_key=private_key)
         raise RefusedError("the server's answer is not signed by the organiser")
 
-    def fetch(self, release: Release, is_unwanted: Callable[[], bool] = bool) -> bytes:
+    def fetch(self, release: Release) -> bytes:
         """Return the very bytes that the organiser has signed."""
         problem = ""
         for desk in self.desks():
-            offsets = itertools.takewhile(lambda _: not is_unwanted(), range(0, release.size, RECIPE_PIECE_BYTES))
+            offsets = range(0, release.size, RECIPE_PIECE_BYTES)
             try:
                 packed = b"".join(self._ask(desk, messages.AskRecipe(release.digest, each)).data for each in offsets)
             except ValueError as error:
@@ -122,11 +123,13 @@ class Caller(Service):
         return answer
 
     async def _answer_to(self, desk: str, request: messages.DeskRequest) -> messages.DeskAnswer | None:
-        if desk not in self.roster.links:
+        if desk not in self.roster.links or self._is_unwanted():
             return None
         answer = self._awaited[desk] = asyncio.Future()
         self.send(desk, request, bulk_tag=self)
-        await asyncio.wait([answer], timeout=DESK_SECONDS)
+        deadline = time.monotonic() + DESK_SECONDS
+        while not (answer.done() or self._is_unwanted()) and time.monotonic() < deadline:
+            await asyncio.wait([answer], timeout=WAKE_SECONDS)
         return answer.result() if answer.done() else None
 
     def on_message(self, peer: str, message: messages.DeskAnswer, data: memoryview) -> None:
@@ -139,13 +142,15 @@ class Caller(Service):
 
 
 @contextlib.contextmanager
-def calling(node: Node, run: str, key: RunKey, cap: Cap | None = None) -> Iterator[Caller]:
+def calling(
+    node: Node, run: str, key: RunKey, cap: Cap | None = None, is_unwanted: Callable[[], bool] = bool
+) -> Iterator[Caller]:
     """Yield one that has heard the organiser's latest decrees."""
 
     async def enter() -> tuple[Caller, Switchboard]:
         assert key.invitation is not None
         roster = running_host(node).roster(Terms(run, Profile(Role.OBSERVER, listens=False, is_caller=True), key, cap))
-        caller = Caller(roster, key.invitation)
+        caller = Caller(roster, key.invitation, is_unwanted)
         await (switchboard := Switchboard(roster, [caller])).open()
         if not (roster.links or roster.exclusion or roster.refusal()):
             await roster.refresh()  # a blocked port for tensors takes a while to give up on

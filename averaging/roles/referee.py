@@ -40,7 +40,7 @@ class Referee(Service):
         self._store = store
         self._release: Release | None = None
         self._trial = Trial()
-        self._machines: dict[str, bytes] = {}  # of the peers that train
+        self._machines: dict[str, bytes] = {}  # of the peers that have entered the run with a recipe
         self._faults: collections.OrderedDict[tuple[str, int], tuple[str, float]] = collections.OrderedDict()
         self._worked: list[Release] = []  # the latest last. Once one has passed its trial, it is the only one.
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -68,7 +68,7 @@ class Referee(Service):
 
     def on_decree(self, decree: Decree) -> None:
         if release := releases.release_in({decree.subject: decree}):
-            self._release, self._trial, self._machines = release, Trial(), {}
+            self._release, self._trial = release, Trial(self._machines.values())
 
     def on_tried(self, certificate: Certificate, message: Tried) -> None:
         if certificate.seats or not (self._release and self._release.number == message.recipe):
@@ -83,21 +83,22 @@ class Referee(Service):
 
     def on_message(self, peer: str, message: Notice, data: memoryview) -> None:
         status, release = message.status, self._release
-        if peer in self._machines or not (release and status.proves_recipe and status.recipe == release.number):
+        certificate = self.roster.certificate_of(peer)
+        if not (release and certificate and status.is_from_recipe) or status.is_loading:
             return
-        if certificate := self.roster.certificate_of(peer):
-            self._machines[peer] = certificate.holder
-            self._trial.on_training(certificate.holder, time.monotonic())
+        self._machines[peer] = certificate.holder
+        if status.has_contributed and status.recipe == release.number:
+            self._trial.on_worked(certificate.holder, time.monotonic())
             self._note_worked([*[each for each in self._worked if each.digest != release.digest][-1:], release])
 
     def on_peer_down(self, peer: str, reason: str, departure: Departure) -> None:
-        self._trial.training.discard(self._machines.pop(peer, b""))
+        self._machines.pop(peer, None)
 
     def _judge(self) -> None:
         now = time.monotonic()
         if (release := self._release) is None:
             return
-        if (fallback := self.fallback) and self._trial.has_failed(now):
+        if (fallback := self.fallback) and self._trial.has_failed(now, self._machines.values()):
             causes = [why for (_, recipe), (why, _) in self._faults.items() if recipe == release.number] or [""]
             logger.warning("Recipe %d has failed, and is backed out: %s", release.number, printable(causes[-1]))
             self._note_worked([fallback])

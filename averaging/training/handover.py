@@ -1,5 +1,6 @@
 """Carries a trainer's state from one recipe to the next, through a file that `peermean join` names."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from averaging.environment import HANDOVER_VARIABLE, RECIPE_VARIABLE
+from averaging.environment import HANDOVER_VARIABLE, RECIPE_VARIABLE, STEPPED_SUFFIX
 from peers import files
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,19 @@ class Handover:
             raise ValueError(f"{RECIPE_VARIABLE} is for `peermean join` to set, and {typed!r} is no recipe's number")
         self.recipe = int(typed)
         self._path = Path(name) if (name := os.environ.get(HANDOVER_VARIABLE)) else None
+        self._has_stepped = False
 
     @property
     def left(self) -> Path | None:
         """What the last recipe has left, if anything."""
         return self._path if self._path and self._path.exists() else None
+
+    def note_step(self) -> None:
+        """Let `join` know that the recipe has got as far as training."""
+        if self._path and not self._has_stepped:
+            self._has_stepped = True
+            with contextlib.suppress(OSError):
+                self._path.with_suffix(STEPPED_SUFFIX).touch()
 
     def leave(self, state_dict: Callable[[], dict[str, Any]]) -> None:
         if self._path is None:

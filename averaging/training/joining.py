@@ -169,7 +169,9 @@ class Joining:
     def _state_in(self, contents: Contents) -> State:
         state = State.read(contents)
         may_convert = (
-            self._is_trusted_script or self._historian.view.has_contributed or state.latest.order.state == "stopped"
+            self._is_trusted_script
+            or self._historian.view.status.has_contributed
+            or state.latest.order.state == "stopped"
         )
         saved_state.fitted(self._worker, state, may_convert=may_convert)
         check_generation(state.latest, self._session.invitation)

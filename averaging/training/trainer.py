@@ -19,7 +19,7 @@ from averaging.limits import MAX_NAME
 from averaging.protocol.run import flush, news
 from averaging.protocol.run.actions import Procedure
 from averaging.protocol.run.history import History
-from averaging.protocol.run.positions import Position
+from averaging.protocol.run.positions import Position, best_of
 from averaging.protocol.run.progress import Rules
 from averaging.protocol.wire.fields import NEVER
 from averaging.protocol.wire.messages import Taken
@@ -121,6 +121,7 @@ class Trainer:
             parts, joining, late_work, self.data, run, trained_steps, may_declare=rules.declares_weights
         )
         self._interpreter = Interpreter(parts, rounds, joining, rules.timeout, on_round)
+        self._handed_over: Position | None = None  # where the last recipe has left this peer
         self._entered: tuple[int, float] | None = None  # the step, and the time
         self._has_obeyed = False  # before this pass of the loop
         self._pace = 0.0  # seconds of training for one step
@@ -130,6 +131,9 @@ class Trainer:
         saved_state.check_sendable(self._worker)
         was_in_round = resume is not None and self._start.load(resume)
         resumed = self.historian.view.progress
+        self._handed_over = resumed.position if self._handover.left else None
+        if self._handed_over and not self._worker.script.knows_its_settings:
+            logger.warning("This script has restored its optimizer before attach, so it cannot change the run's rate.")
         self.session.open(Owner(self._state_source, self._describe, self._on_news, self._lend_vote))
         if line := os.environ.get(LINE_VARIABLE):
             self._line = loop.submit(display.keep_line(Path(line), self.session))
@@ -204,6 +208,7 @@ class Trainer:
     def after_step(self, *, is_local: bool) -> None:
         self._worker.rates.undo()
         self.replica.note_step()
+        self._handover.note_step()
         self._interpreter.end_step(self._worker.end_step(is_local=is_local))
         if not is_local:
             if not self.strategy.is_synchronous:
@@ -270,7 +275,8 @@ class Trainer:
         )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if self._start.load(saved):
+        was_in_round = self._start.load(saved)
+        if not self._return_to_handover() and was_in_round:
             self._restart_round()
 
     def catch_up(self) -> bool:
@@ -351,7 +357,22 @@ class Trainer:
 
     def _notice_new_weights(self) -> bool:
         """Return whether weights that the script has loaded have given way to the run's."""
-        return self._start.notice_new_weights() and self._interpreter.run(lambda history: history.catch_up.run())
+        if not self._start.notice_new_weights():
+            return False
+        has_returned = self._return_to_handover()
+        return self._interpreter.run(lambda history: history.catch_up.run()) or has_returned
+
+    def _return_to_handover(self) -> bool:
+        """A script may load its own last checkpoint, and in an upgrade nobody else may have the rounds since."""
+        view, handed_over, path = self.historian.view, self._handed_over, self._handover.left
+        own = view.progress.position
+        if not (handed_over and path) or view.status.has_contributed or best_of([handed_over, own]) == own:
+            return False
+        logger.warning(
+            "What the script has loaded is older than the state that the last recipe has left, which goes on."
+        )
+        self._start.load(resuming.opened(path, self._run_name))
+        return True
 
     def _follow_the_fastest(self) -> None:
         with self.session.lock:  # or a joiner could copy the count without the schedule

@@ -50,6 +50,7 @@ class Environment:
 def _name_for(recipe: Recipe) -> str:
     """A fix to the script keeps the environment, unless the requirements point at the recipe's own files."""
     text = recipe.files[REQUIREMENTS].content if REQUIREMENTS in recipe.files else b""
-    is_local = re.search(rb"(?m)^\s*(-[a-z-]|\.)|/|\.(whl|zip|gz)\b", text.replace(b"\0", b""))
+    plain = re.sub(rb"\S*(https?|ssh)://\S*|#.*", b"", text.replace(b"\0", b""))
+    is_local = re.search(rb"(?m)^\s*(-[rcef]|--(req|con|edit|find)|\.)|/|\.(whl|zip|gz)\b", plain)
     basis = [sys.prefix, sys.version, recipe.files if is_local else text]
     return hashlib.sha256(msgspec.msgpack.encode(basis)).hexdigest()[:16]

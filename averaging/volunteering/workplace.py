@@ -6,10 +6,12 @@ import json
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from averaging.environment import STEPPED_SUFFIX
 from averaging.recipes.archive import Recipe
 from averaging.recipes.store import Store
 from peers import files
@@ -27,6 +29,7 @@ class Workplace:
         self.environments = self.folder / "environments"
         self.seat_file = self.folder / "my.invite"
         self.handover_file = self.folder / "handover.pt"
+        self.stepped_file = self.handover_file.with_suffix(STEPPED_SUFFIX)
         self.store = Store(self.folder / "recipes")
         self._consent_file = self.folder / "consent"
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -41,6 +44,11 @@ class Workplace:
 
     def close(self) -> None:
         self._lock.close()
+
+    @property
+    def seconds_trained(self) -> float | None:
+        """Since the script's first step, if it has taken one."""
+        return time.time() - self.stepped_file.stat().st_mtime if self.stepped_file.exists() else None
 
     @property
     def has_consent(self) -> bool:

@@ -63,7 +63,7 @@ def follow(
     """Keep `model` at the run's common weights. Iterate over the result to get the step after each update.
 
     It takes no seat, and no round waits for it. A loop that is slower than the run skips to the newest weights. The
-    loop ends with the last weights of a run that has finished or is stopped.
+    loop ends with the last weights of a run whose trainers finish or are stopped, once those have left.
 
     :param every: the least seconds between two updates, each of which is a download.
     :param timeout: the most seconds to wait for an update. By default it waits without limit.
@@ -102,7 +102,7 @@ class Follower:
         self._max_bytes = options.max_state_bytes or max(LEAST_STATE_LIMIT, STATE_ALLOWANCE * self._nbytes)
         self._loaded: tuple[int, Position] | None = None
         self._rests_until = 0.0
-        self._has_ended = self._is_closed = False
+        self._is_at_rest = self._has_ended = self._is_closed = False
         key = access.key_for(run, options.access_key)
         cap = Cap(options.max_mbit * BYTES_A_MEGABIT) if options.max_mbit else None
         with contextlib.ExitStack() as cleanup:
@@ -124,7 +124,7 @@ class Follower:
             self._check_admission()
             position, pause = loop.run(self._look())
             problem = self._observer.obstacle or "no peer or keeper has newer weights"
-            if position and self._is_news(position) and (self._has_ended or time.monotonic() >= self._rests_until):
+            if position and self._is_news(position) and (self._is_at_rest or time.monotonic() >= self._rests_until):
                 try:
                     if (step := self._update()) is not None:
                         return step
@@ -173,9 +173,12 @@ class Follower:
         exits = self._observer.take_exits()
         reports = await self._observer.poll()
         run = summary_of(self._run, self._observer, reports, exits)
-        is_level = all(peer.state in (None, "finished") for peer in run.peers)
-        is_over = is_level and (run.state in ("finished", "stopped") or self._has_ended)
-        self._has_ended = is_over
+        # A flush in the middle of a run looks like its end, until the trainers leave.
+        states = {peer.state for peer in run.peers} - {None}
+        self._is_at_rest = states <= {"finished", "stopped"} and (
+            run.state in ("finished", "stopped") or self._is_at_rest
+        )
+        self._has_ended = self._is_at_rest and not states
         present = [each for peer, each in reports.items() if each and peer not in self._observer.exits]
         position = leading_position(each for each in present if each.run and each.run.activity != "joining")
         return position, FOLLOW_SECONDS * pause_after([run])

@@ -1,5 +1,6 @@
 """The answers to an organiser's questions: who was let in or turned away, who trains what, and who harms the run."""
 
+import collections
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -40,14 +41,12 @@ def signed_for(observer: Observer) -> Signed:
 
 def _invitations(register: Register, roster: Roster) -> list[Invited]:
     register.refresh()
-    seats: dict[bytes, int] = {}
-    for entry in register.entries.values():
-        seats[entry.link] = seats.get(entry.link, 0) + 1
+    seats = collections.Counter(link for entry in register.entries.values() for link in entry.links)
     listed = []
     for entry in sorted(
         register.entries.values(), key=lambda each: (not each.certificate.seats, each.certificate.issued)
     ):
-        own, link = entry.certificate, register.entries.get(entry.link)
+        own, link = entry.certificate, register.entries.get(entry.links[-1]) if entry.links else None
         objection = roster.objection_to(own)
         listed.append(
             Invited(

@@ -10,8 +10,8 @@ from typing import Annotated
 import msgspec
 
 from peers import files
-from peers.admission.invitations import Certificate, Invitation
-from peers.limits import MAX_REGISTERED
+from peers.admission.invitations import Certificate, Invitation, Key
+from peers.limits import MAX_REGISTERED, MAX_RENEWALS
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ SUFFIX = ".invited1"  # with the format's version
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
     certificate: Certificate
-    link: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # the holder's key of the one that gave this seat
+    links: Annotated[tuple[Key, ...], msgspec.Meta(max_length=MAX_RENEWALS)] = ()  # that gave or renewed this seat
 
 
 class Register:
@@ -43,7 +43,7 @@ class Register:
                         found.append(msgspec.msgpack.decode((folder / name).read_bytes(), type=Entry))
                         self._read.add(name)
         news = [each for each in found if self._is_news(each)]
-        for each in sorted(news, key=lambda each: each.certificate.expires):
+        for each in sorted(news, key=lambda each: (each.certificate.expires, len(each.links))):
             self.entries[each.certificate.holder] = each
         return news
 
@@ -51,7 +51,7 @@ class Register:
         """Return whether it is news. Raises OSError if it cannot be stored, and then it does not count."""
         if not self._is_news(entry):
             return False
-        name = f"{entry.certificate.signature[:16].hex()}{SUFFIX}"
+        name = f"{entry.certificate.signature[:16].hex()}-{len(entry.links)}{SUFFIX}"
         for folder in reversed(self._folders):
             files.write(folder / name, msgspec.msgpack.encode(entry))
         self._read.add(name)
@@ -69,12 +69,12 @@ class Register:
         return news
 
     def seats_of(self, link: Certificate) -> list[Certificate]:
-        return [each.certificate for each in self.entries.values() if each.link == link.holder]
+        return [each.certificate for each in self.entries.values() if link.holder in each.links]
 
     def _is_news(self, entry: Entry) -> bool:
         certificate = entry.certificate
         if known := self.entries.get(certificate.holder):
-            is_wanted = (certificate.expires, len(entry.link)) > (known.certificate.expires, len(known.link))
+            is_wanted = (certificate.expires, len(entry.links)) > (known.certificate.expires, len(known.links))
         else:
             is_wanted = len(self.entries) < MAX_REGISTERED
         return is_wanted and bool(certificate.name) and self._invitation.vouches_for(certificate)

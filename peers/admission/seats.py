@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from peers.admission.invitations import Certificate, Organiser
 from peers.admission.register import Entry, Register
-from peers.limits import MAX_PERSON_NAME
+from peers.limits import MAX_PERSON_NAME, MAX_RENEWALS
 
 
 def seat_for(
@@ -27,7 +27,7 @@ def seat_for(
     known = register.entries.get(holder)
     terms = Certificate(link.run, wanted_name, holder, time.time_ns(), link.expires)
     terms = replace(known.certificate, expires=link.expires) if known else terms
-    if known and not known.link:
+    if known and not known.links:
         raise ValueError("that key belongs to an invitation")
     if objection := objection_to(terms):
         raise ValueError(objection if known else f"{objection}, so nobody can take that name")
@@ -40,4 +40,4 @@ def seat_for(
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         named = (replace(terms, name=wanted_name[: MAX_PERSON_NAME - len(each)] + each) for each in suffixes)
         terms = next(each for each in named if each.name.casefold() not in taken and not objection_to(each))
-    return Entry(organiser.certify(terms), link.holder)
+    return Entry(organiser.certify(terms), (*(known.links if known else ()), link.holder)[-MAX_RENEWALS:])

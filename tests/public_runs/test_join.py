@@ -175,6 +175,9 @@ def test_a_model_that_does_not_fit_is_backed_out_and_a_revoked_machine_stops_at_
     volunteer.shows(r"(?s)cannot be loaded.*Starting recipe 3, which is recipe 1 again")
     assert volunteer.shows(r"from step (\d+)")[1] == step
     assert re.search(r"Recipe 2 failed.*On recipe 3: Ada.*cannot be loaded", run.command("status"), re.DOTALL)
+    volunteer.shows(r"training, step [\d,]+, 1 peer")
+    run.publish(PRETENDS)
+    volunteer.shows(r"(?s)ended without taking a step.*Starting recipe 5, which is recipe 1 again.*from step")
     run.command("revoke", "Ada")
     assert "Trying again" not in volunteer.shows(r"(?s).*cannot take part: the organiser has revoked")[0]
     assert volunteer.process.wait(PATIENCE) == 1

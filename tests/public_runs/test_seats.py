@@ -85,6 +85,14 @@ def test_a_seat_expires_with_its_link_and_a_newer_link_renews_it(public):
     assert renewed.certificate.name == "Ada" and not renewed.certificate.expiry()
 
 
+def test_renewing_by_another_link_frees_no_seat(public):
+    first, second = link_for(public, 1, "--days", 1), link_for(public, 1)
+    seat(public, second, "Ada", seat(public, first, "Ada").private_key)
+    for link in (first, second):
+        with pytest.raises(RefusedError, match="all 1 seat"):
+            seat(public, link, "Bob")
+
+
 def test_two_servers_count_the_same_seats(public):
     link = link_for(public, 1)
     with Helper(

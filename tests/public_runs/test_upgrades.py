@@ -222,13 +222,31 @@ def test_a_recipe_that_fails_everywhere_is_backed_out_also_after_the_server_has_
     assert "Recipe 2 failed, and was backed out" in shown and "for Bob, recipe 2 a fault" in shown
 
 
-def test_one_small_machine_does_not_back_out_what_another_trains_with():
-    trial = Trial()
+def test_one_small_machine_does_not_back_out_what_others_are_getting_to_or_train_with():
+    trial = Trial([b"slow"])
     for _ in range(5):
-        trial.on_tried(b"small", 0, has_failed=True), trial.on_tried(b"slow", 0, has_failed=False)
-    assert not trial.has_failed(TRIAL_SECONDS - 1) and trial.has_failed(TRIAL_SECONDS + 1)
-    trial.on_training(b"slow", 10), trial.training.clear()
-    assert not trial.has_failed(10 * TRIAL_SECONDS) and trial.has_passed(TRIAL_SECONDS + 11)
+        trial.on_tried(b"small", 0, has_failed=True)
+    trial.on_tried(b"slow", 500, has_failed=False)
+    assert not trial.has_failed(499 + TRIAL_SECONDS, []) and trial.has_failed(501 + TRIAL_SECONDS, [])
+    assert not trial.has_failed(10 * TRIAL_SECONDS, [b"slow"]), "it is in the run, which may be paused"
+    trial.on_worked(b"slow", 600)
+    assert not trial.has_failed(10 * TRIAL_SECONDS, []) and trial.has_passed(TRIAL_SECONDS + 601)
+
+
+@pytest.mark.parametrize("how", ["state_dict", "weights"])
+def test_a_script_that_loads_its_own_older_checkpoint_loses_no_round(public, tmp_path, how):
+    with recipes_in(public, tmp_path) as recipes:
+        old = recipes.start(1, "Ada", SyncGradients())
+        old.train(range(2))
+        saved, weights = through_a_file((old.handle.state_dict(), old.model.state_dict()))
+        old.train(range(2, 4)), recipes.publish(old), leave(old)
+        new, reference = recipes.start(2, "Ada", SyncGradients()), Trainee()
+        if how == "weights":
+            new.model.load_state_dict(weights), new.train([99])  # whose gradients are of weights that do not go on
+        else:
+            new.handle.load_state_dict(saved)
+        finish([new], [4]), reference.train(range(5))
+    assert_one_model([new], reference)
 
 
 @pytest.mark.parametrize("source", ["keeper", "folder", "state_dict"])

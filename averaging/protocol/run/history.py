@@ -75,7 +75,6 @@ class View:
     is_seal_wanted: bool
     outage: str  # why it can hold no round
     newer_recipe: int  # that it must leave the run for, or 0
-    has_contributed: bool  # a round has taken this process's samples
 
 
 class History:
@@ -119,7 +118,6 @@ class History:
             others.want_seal,
             self.outage.problem if self.outage.is_on else "",
             self.upgrade.published if self.upgrade.is_due else 0,
-            self._has_contributed,
         )
 
     def _activity(self) -> Activity:
@@ -160,7 +158,8 @@ class History:
             was_seated=self._seniority > 0 or self.known.rules.is_synchronous,
             streams=self.known.rules.streams,
             recipe=self.upgrade.recipe,
-            proves_recipe=self._has_contributed and self.known.rules.recipe > 0,
+            is_from_recipe=self.known.rules.recipe > 0,
+            has_contributed=self._has_contributed,
         )
 
     @property

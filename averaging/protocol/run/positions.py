@@ -134,7 +134,8 @@ class Status(Struct, frozen=True, array_like=True):
     was_seated: bool = False  # in the round that led to its position, so it has that round's common state
     streams: Annotated[tuple[Digest, ...], Meta(max_length=4)] = ()  # marks of its process, and then of its seeds
     recipe: Count = 1  # that it runs, or stands in for
-    proves_recipe: bool = False  # `peermean join` has started it, and a round has taken its samples
+    is_from_recipe: bool = False  # `peermean join` has started it
+    has_contributed: bool = False  # a round has taken its samples
 
 
 def donor_progress(status: Status, *, is_keeper: bool = False) -> tuple[int, int, int]:

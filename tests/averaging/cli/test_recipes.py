@@ -15,6 +15,7 @@ from averaging.recipes.archive import File, Recipe
 from averaging.recipes.packing import pack_folder
 from averaging.roles.caller import AwayError
 from averaging.timeouts import TRIAL_SECONDS
+from averaging.volunteering.environments import Environment
 from averaging.volunteering.faults import Faults
 from averaging.volunteering.hours import Hours
 from averaging.volunteering.workplace import Workplace
@@ -135,6 +136,21 @@ def test_only_the_bytes_that_were_signed_last_are_taken_and_publishing_again_men
         assert "Only a run's organiser" in public.command("publish", folder, key=tmp_path / "ada.invite").stderr
         public.server.shutdown()
         assert "--assist or --keep" in public.command("publish", folder).stderr
+
+
+@pytest.mark.parametrize(
+    ("requirements", "is_kept"),
+    [
+        ("--extra-index-url https://example.org/whl\nnumpy  # and/or\nx @ git+https://example.org/x.git", True),
+        ("./package", False),
+        ("-r more.txt", False),
+    ],
+)
+def test_a_fix_to_the_script_keeps_the_environment_unless_that_is_built_from_the_recipe(
+    tmp_path, requirements, is_kept
+):
+    files = ({"requirements.txt": File(requirements.encode()), "a.py": File(each)} for each in (b"1", b"2"))
+    assert len({Environment(tmp_path, Recipe(1, "a.py", each)).folder for each in files}) == 2 - is_kept
 
 
 def test_a_link_is_read_as_it_is_pasted():
