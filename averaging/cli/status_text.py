@@ -118,7 +118,15 @@ def _table(run: RunStatus, most: int | None) -> Table:
     shown = sorted(run.peers, key=urgency)[:most]
     figures = ("step", "lag", "loss", "samples/s", "Mbit/s", "direct", "last round")
     columns = (Column(name, justify="right") for name in figures)
-    table = Table(Column("peer", overflow="fold"), "role", *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    table = Table(
+        Column("peer", no_wrap=True, max_width=20),
+        "role",
+        *columns,
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+        show_edge=False,
+    )
     if (more := len(run.peers) - len(shown)) > 0:
         table.caption = f"--all shows {more} more"
     for peer in shown:

@@ -1,8 +1,10 @@
 """What has happened between two looks at a run, in words."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from averaging.timeouts import RETELL_SECONDS
 from averaging.watching.records import Departed, PeerStatus, RunStatus, Trouble
@@ -110,3 +112,11 @@ def _change_of(before: PeerStatus | None, after: PeerStatus) -> str:
 
 def label_of(peer: PeerStatus | Departed) -> str:
     return peer.name or f"A peer with no name ({peer.id})"
+
+
+def with_names(events: Iterable[Event], peers: Iterable[PeerStatus]) -> list[Event]:
+    """The causes that peers give know each other only by id."""
+    names = {peer.id: peer.name for peer in peers if peer.name}
+    return [
+        replace(each, text=re.sub(r"\w{40,}", lambda word: names.get(word[0], word[0]), each.text)) for each in events
+    ]

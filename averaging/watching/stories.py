@@ -77,7 +77,7 @@ def extend(story: RunTimeline, run: RunStatus, now: float, is_organisers: bool) 
     news += [*events.of_peers(before, status, now, story.unsure), *events.of_the_run(before, status, now)]
     news += events.of_troubles(status, now, story.troubles)
     story.troubles = dict(sorted(story.troubles.items(), key=lambda item: item[1])[-MAX_EVENTS:])
-    failures = [each for each in reversed(run.failures) if each.id not in story.failures]
+    failures = [each for each in reversed(run.failures) if each.id not in story.failures and not story.unsure]
     news += [Event(now - each.seconds_ago, f"A round failed: {each.failure}", True) for each in failures]
     news += _follow_departures(story, now)
     if status.step != before.step or status.state != "training" or before.state != "training" or story.unsure:
@@ -87,7 +87,7 @@ def extend(story: RunTimeline, run: RunStatus, now: float, is_organisers: bool) 
     warnings = _warnings(story, now)
     news += [Event(now, text, True) for text in warnings if text not in story.warnings]
     story.warnings = [*warnings, *(f"{name} crashed: {cause}" for name, (_, cause) in story.crashes.items())]
-    story.events = _latest([*story.events, *news])
+    story.events = _latest([*story.events, *events.with_names(news, [*before.peers, *status.peers])])
     story.rounds = _merged(story.rounds, run.rounds, now, MAX_ROUNDS)
     story.failures = _merged(story.failures, run.failures, now, MAX_FAILURES)
 

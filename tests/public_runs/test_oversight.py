@@ -119,7 +119,9 @@ def test_a_crash_is_a_warning_with_its_cause_and_ctrl_c_is_not(public):
         for each, error in zip(team, [ZeroDivisionError("no batches"), KeyboardInterrupt()], strict=False):
             with pytest.raises(type(error)), each.handle:
                 raise error
+        team[2].handle._trainer.session.telemetry.note_failure(None, f"it lost {team[0].handle.peer_id}")
         watch(board, 3)
+        assert "A round failed: it lost Ada" in texts(board)
         assert board.story["warnings"] == ["Ada crashed: ZeroDivisionError: no batches"] and "Bob left" in texts(board)
         assert not [each for each in texts(board) if "12D3" in each or "server" in each]
 
