@@ -113,6 +113,8 @@ def under(earlier: StrategySettings, worker: Worker) -> Iterator[None]:
 
 def _converted(worker: Worker, state: State, unsent: Unsent | None, *, is_allowed: bool) -> State:
     theirs, own = state.settings, _settings_of(worker.settings)
+    values = _defaults(worker.settings) | theirs.values
+    theirs = replace(theirs, values=values) if theirs.name == own.name else theirs
     difference = f"it runs {theirs}, and this peer runs {own}"
     if (theirs.name, theirs.version) != (own.name, own.version):
         raise ValueError(
@@ -126,7 +128,6 @@ def _converted(worker: Worker, state: State, unsent: Unsent | None, *, is_allowe
             f"{difference}. Only the organiser can change that: with `peermean publish`, with a trainer that has the "
             "organiser's key, or by ending the old script with `peermean control --stop`"
         )
-    values = _defaults(worker.settings) | theirs.values
     try:
         shared, kept = worker.fresh_strategy().convert(
             values, dict(state.strategy), unsent.strategy if unsent else None

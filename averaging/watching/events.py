@@ -17,10 +17,10 @@ _STATES = {
 }
 
 
-class Event(msgspec.Struct):
+class Event(msgspec.Struct, omit_defaults=True):
     time: float
     text: str
-    is_trouble: bool = False
+    is_trouble: bool
     is_milestone: bool = False  # of the whole run, so the comings and goings do not crowd it out
 
 
@@ -56,11 +56,11 @@ def gathered(changes: Iterable[tuple[str, str, bool]], now: float) -> list[Event
 def of_the_run(before: RunStatus, after: RunStatus, now: float) -> Iterator[Event]:
     at = "" if after.step is None else f" at step {after.step:,}"
     if after.state != before.state and after.state in _STATES:
-        yield Event(now, _STATES[after.state] + at, is_milestone=True)
+        yield Event(now, _STATES[after.state] + at, False, True)
     elif before.state in ("paused", "stopped") and after.state not in (before.state, "empty", "locked"):
-        yield Event(now, f"The organiser let the run go on{at}", is_milestone=True)
+        yield Event(now, f"The organiser let the run go on{at}", False, True)
     if after.lr_scale != before.lr_scale and after.lineage:
-        yield Event(now, f"The learning rate is now {after.lr_scale:g} times the schedule's", is_milestone=True)
+        yield Event(now, f"The learning rate is now {after.lr_scale:g} times the schedule's", False, True)
     if (recipe := after.recipe) and recipe != before.recipe:
         when = min(now, recipe.time)
         if recipe.restores:
@@ -68,7 +68,7 @@ def of_the_run(before: RunStatus, after: RunStatus, now: float) -> Iterator[Even
             yield Event(when, text + at, True, True)
         else:
             upgrade = f", and the run was upgraded{at}" * (recipe.number > 1 and before.recipe is not None)
-            yield Event(when, f"The organiser published recipe {recipe.number}{upgrade}", is_milestone=True)
+            yield Event(when, f"The organiser published recipe {recipe.number}{upgrade}", False, True)
 
 
 def of_troubles(run: RunStatus, now: float, told: dict[str, float]) -> list[Event]:

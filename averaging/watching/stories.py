@@ -168,7 +168,7 @@ def _start_afresh(story: RunTimeline, run: RunStatus, news: list[Event], now: fl
     story.stride = 1
     story.skipped = 0
     story.rounds, story.measured, story.volunteers_curves = {}, {}, set()
-    news.append(Event(now, "A new run began under this name", is_milestone=True))
+    news.append(Event(now, "A new run began under this name", False, True))
     return replace(nobody_in(run.name), peers=story.status.peers, recipe=story.status.recipe)
 
 

@@ -1,5 +1,6 @@
 """What the dashboard remembers of each run, in memory and in one file of bounded size."""
 
+import itertools
 import logging
 import threading
 import time
@@ -42,6 +43,7 @@ class Timeline:
         self._path: Path | None = None
         self._saved_at = float("-inf")
         self._has_complained = False
+        self._absences: list[float | None] = []  # the seconds of each, if known, until the next look
 
     @property
     def latest(self) -> list[RunStatus]:
@@ -64,18 +66,19 @@ class Timeline:
         with self._lock:
             self._path = path
             self._stories = {each.status.name: replace(each, moved_at=self._clock()) for each in saved.runs}
-        self.note_absence(max(0.0, self._clock() - saved.time) if saved.time else None)
+        self._absences = [max(0.0, self._clock() - saved.time) if saved.time else None]
 
-    def note_absence(self, seconds: float | None) -> None:
-        """The node has been frozen or down, so what it finds next says nothing of its peers."""
-        with self._lock:
-            for each in self._stories.values():
-                stories.note_absence(each, seconds, self._clock())
+    def note_absence(self, seconds: float) -> None:
+        """The node has been frozen, so what it finds next says nothing of its peers."""
+        self._absences.append(seconds)
 
     def add(self, runs: list[RunStatus]) -> None:
         """A run that everyone has left keeps its curves, until newer runs need the room."""
         now = self._clock()
         with self._lock:
+            for seconds, story in itertools.product(self._absences, self._stories.values()):
+                stories.note_absence(story, seconds, now)
+            self._absences = []
             present = {run.name: run for run in runs}
             for run in runs:
                 self._stories.setdefault(run.name, RunTimeline(status=stories.nobody_in(run.name), moved_at=now))

@@ -131,4 +131,4 @@ def test_the_dashboard_s_history_opens_whole(server):
     timeline.keep_in(server / "history")
     (shown,) = json.loads(timeline.as_json())["runs"]
     assert saved["events"] and shown["events"] == saved["events"]
-    assert shown["status"]["contributors"] == [{"name": "Ada", "samples": 4 * recipes.SAVED_AT}]
+    assert shown["status"]["contributors"] == [{"name": "Ada", "samples": 4 * recipes.SAVED_AT, "clipped_rounds": 0}]

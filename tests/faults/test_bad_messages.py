@@ -39,7 +39,8 @@ def values_of(kind):
         case inspect.UnionType():
             return st.one_of(*map(values_of, kind.types))
         case inspect.BytesType():
-            return st.sampled_from(IDS) if kind.min_length else st.sampled_from([b"", b"same", b"\x80"])
+            long_enough = [each.ljust(kind.min_length or 0, b"x") for each in IDS]
+            return st.sampled_from(long_enough) if kind.min_length else st.sampled_from([b"", b"same", b"\x80"])
         case inspect.StrType():
             return st.sampled_from(["", "0a"] if "a-f" in (kind.pattern or "") else NAMES)
         case inspect.LiteralType():

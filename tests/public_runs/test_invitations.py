@@ -41,7 +41,7 @@ def test_an_invitation_supplies_the_address_and_the_name(public, tmp_path, monke
         finish([own, ada], range(3))
         (run,) = json.loads(invoke("status", "--key-file", path, "--json").stdout)["runs"]
     assert_one_model([own, ada])
-    assert run["contributors"] == [{"name": "Ada Lovelace", "samples": 12}, {"name": "Host", "samples": 12}]
+    assert [(each["name"], each["samples"]) for each in run["contributors"]] == [("Ada Lovelace", 12), ("Host", 12)]
 
 
 def test_a_revoked_peer_is_told_and_stays_out_after_restarts_until_it_is_invited_again(public, tmp_path, monkeypatch):

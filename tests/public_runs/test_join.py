@@ -147,7 +147,8 @@ def test_it_pauses_ever_longer_waits_for_its_server_and_gives_up_on_a_fault_that
 def test_outside_its_hours_the_script_leaves_cleanly_and_it_comes_back_within_them(run):
     mark, rests = run.folder / "pid", []
     run.publish(
-        f"{PRETENDS}if not os.path.exists({str(mark)!r}):\n"
+        f"{PRETENDS}import signal; signal.signal(signal.SIGINT, signal.default_int_handler)  # pytest may ignore it\n"
+        f"if not os.path.exists({str(mark)!r}):\n"
         f"    try: open({str(mark)!r}, 'w').write(str(os.getpid())); time.sleep(999)\n"
         "    except KeyboardInterrupt: print('leaving cleanly')"
     )

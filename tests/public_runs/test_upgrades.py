@@ -256,7 +256,7 @@ def test_without_a_recipe_a_new_period_keeps_the_optimizer_and_the_credit(swarm,
         first = public.join("", DiLoCo(2), access_key=public.key, name="Ada")
         finish([first], range(4))
         resume = {"folder": tmp_path / "kept", "state_dict": through_a_file(first.handle.state_dict())}.get(source)
-        with pytest.raises(SchemaMismatchError, match=r"every=3.*every=2.*stop all its trainers"):
+        with pytest.raises(SchemaMismatchError, match=r"every=2.*every=3.*stop all its trainers"):
             public.join("", DiLoCo(3), access_key=public.key, resume=resume)
         first.handle.shutdown()
         second = public.join("", DiLoCo(3), trainee=Trainee(seed=1), access_key=public.key, name="Ada", resume=resume)

@@ -76,7 +76,7 @@ class Statuses:
     def unlike(self, settings: tuple[tuple[str, str], ...]) -> dict[str, str]:
         """Return the members that no round of ours can seat, each with the setting that differs."""
         return {
-            peer: f"its {name} is {own}, and that of {peer} is {theirs}"
+            peer: _difference(name, own, peer, theirs)
             for peer, status in self.latest.items()
             if status.settings != settings
             for (name, own), (_, theirs) in zip(settings, status.settings, strict=False)
@@ -176,3 +176,9 @@ class Statuses:
         if training:
             return JOINING
         return f"it has lost contact with the other peers: {len(self.lost)} went without a goodbye" if self.lost else ""
+
+
+def _difference(name: str, own: str, peer: str, theirs: str) -> str:
+    if name == "strategy":
+        return f"{peer} has another strategy: it runs {theirs}, and this peer runs {own}"
+    return f"its {name} is {own}, and that of {peer} is {theirs}"
