@@ -27,6 +27,7 @@ TRUSTED_ROUNDS = 256  # for which that counts
 FIRST_PAUSE = 32  # rounds without homes, after one that they have made longer. It doubles.
 PROBE_EVERY = 16  # rounds, because a server that is given less never shows that it could do more
 PROBE = 1.5
+MOST_OVERHEAD = 1.5  # a server whose link is full both ways gets two thirds of it
 
 
 class Homes(Service):
@@ -35,17 +36,20 @@ class Homes(Service):
         self._driver = driver
         self._payload_bytes = self._rounds = 0
         self._carried = math.inf  # the trainers of the last round, if it needed no homes
-        self._seconds_without = math.inf  # that the running round would have taken
+        self._seconds_without = math.inf  # that the running round would have taken, by its bytes alone
+        self._overhead = MOST_OVERHEAD  # of the last round without homes, as a multiple of that
         self._paused_until, self._pause = 0, FIRST_PAUSE
         self._shares: dict[str, int] = {}  # the round of each member's last one
         self._usual = USUAL_HOME, 0  # with the round from which it is known
         self._departures: collections.deque[float] = collections.deque(maxlen=MAX_LINKED_PEERS)
 
     def on_round(self, plan: Plan, payload_bytes: int, seconds: float) -> None:
-        if plan.home_reducers and seconds > self._seconds_without:
+        if plan.home_reducers and seconds > self._overhead * self._seconds_without:
             self._paused_until, self._pause = self._rounds + self._pause, min(TRUSTED_ROUNDS, 2 * self._pause)
         elif plan.home_reducers:
             self._pause = FIRST_PAUSE
+        elif 0 < self._seconds_without < math.inf:
+            self._overhead = max(1.0, min(MOST_OVERHEAD, seconds / self._seconds_without))
         reducers = (seat.peer for seat in plan.seats if seat.share and seat.peer in self.roster.links)
         self._shares |= dict.fromkeys(reducers, self._rounds)
         self._payload_bytes = payload_bytes

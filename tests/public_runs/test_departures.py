@@ -1,6 +1,7 @@
 """A member that dies, freezes or leaves during a round costs the others no second upload."""
 
 import contextlib
+import math
 import threading
 
 import pytest
@@ -81,6 +82,7 @@ def test_that_holds_for_sparse_changes(public):
 def test_that_holds_through_audited_hubs(among_servers, monkeypatch, strategy):
     monkeypatch.setattr(topology, "LEAST_HUBS", 3)
     monkeypatch.setattr(topology, "MAX_HUBS", 3)
+    monkeypatch.setattr(topology, "FASTER", math.inf)  # a change of hubs may cost an attempt
     team = warmed_up(among_servers, 6, STRATEGIES[strategy])
     leaver = next(each for each in team if not driver_of(each.handle).neighbours.is_hub)
     others = [each for each in team if each is not leaver]

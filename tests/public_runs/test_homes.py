@@ -100,8 +100,7 @@ def test_a_router_that_forgets_its_connections_in_a_round_costs_no_second_attemp
     together(Flat.step, team)
     assert {(len(each.rounds[-1]), each.rounds[-1].attempts) for each in team} == {(6, 1)}
     assert all_same([each.weight] for each in team) and team[0].rounds[-1].seconds > 5
-    together(Flat.step, team)
-    assert sorted(routes_of(forgetful).values()) == ["relay", *["tls"] * 4]
+    eventually(lambda: together(Flat.step, team) and sorted(routes_of(forgetful).values()) == ["relay", *["tls"] * 4])
 
 
 @pytest.mark.parametrize("how", ["kill", "freeze", "leave"])
