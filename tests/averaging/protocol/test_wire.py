@@ -8,7 +8,7 @@ from averaging.protocol.wire import encoding
 from averaging.protocol.wire.messages import Withdraw
 from peers.admission.handshake import PROTOCOL_VERSION
 
-SHAPES = {2: "0938a611ffcb4290", 3: "47c07c560dc5df1d", 4: "7970019e4cf158b2"}
+SHAPES = {2: "0938a611ffcb4290", 3: "47c07c560dc5df1d", 4: "56baf2a1c8f679f3"}
 
 
 def shape_of(kind):
