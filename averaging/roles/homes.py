@@ -24,7 +24,8 @@ USUAL_HOME = 2.5e6  # bytes a second up, until some homes have reduced
 HEADROOM = 1.2  # beyond what a home has shown, because the other reducers set its pace
 PAYLOAD_SHARE = 0.8  # of a measured peak, that a whole round keeps up. Pacing for more fills queues until they drop.
 TRUSTED_ROUNDS = 256  # for which that counts
-FIRST_PAUSE = 32  # rounds without homes, after one that they have made longer. It doubles.
+FIRST_PAUSE = 32  # rounds without homes, once they have cost more than their leeway. It doubles.
+LEEWAY = 2.0  # rounds' worth of time that homes may lose, and the most that they can save up
 PROBE_EVERY = 16  # rounds, because a server that is given less never shows that it could do more
 PROBE = 1.5
 MOST_OVERHEAD = 1.5  # a server whose link is full both ways gets two thirds of it
@@ -37,17 +38,16 @@ class Homes(Service):
         self._payload_bytes = self._rounds = 0
         self._carried = math.inf  # the trainers of the last round, if it needed no homes
         self._seconds_without = math.inf  # that the running round would have taken, by its bytes alone
-        self._overhead = MOST_OVERHEAD  # of the last round without homes, as a multiple of that
+        self._overhead = 1.0  # of the last round without homes, as a multiple of that
+        self._saved = 0.0  # by the homes, in rounds without them
         self._paused_until, self._pause = 0, FIRST_PAUSE
         self._shares: dict[str, int] = {}  # the round of each member's last one
         self._usual = USUAL_HOME, 0  # with the round from which it is known
         self._departures: collections.deque[float] = collections.deque(maxlen=MAX_LINKED_PEERS)
 
     def on_round(self, plan: Plan, payload_bytes: int, seconds: float) -> None:
-        if plan.home_reducers and seconds > self._overhead * self._seconds_without:
-            self._paused_until, self._pause = self._rounds + self._pause, min(TRUSTED_ROUNDS, 2 * self._pause)
-        elif plan.home_reducers:
-            self._pause = FIRST_PAUSE
+        if plan.home_reducers:
+            self._judge_homes(seconds / (self._overhead * self._seconds_without))
         elif 0 < self._seconds_without < math.inf:
             self._overhead = max(1.0, min(MOST_OVERHEAD, seconds / self._seconds_without))
         reducers = (seat.peer for seat in plan.seats if seat.share and seat.peer in self.roster.links)
@@ -55,6 +55,15 @@ class Homes(Service):
         self._payload_bytes = payload_bytes
         self._carried = math.inf if plan.home_reducers else plan.trainers
         self._rounds += 1
+
+    def _judge_homes(self, rounds_taken: float) -> None:
+        """Homes are judged over many rounds, because one with a spot check is long even where they help."""
+        self._saved = min(LEEWAY, self._saved + 1 - rounds_taken)
+        if self._saved < -LEEWAY:
+            self._paused_until, self._pause = self._rounds + self._pause, min(TRUSTED_ROUNDS, 2 * self._pause)
+            self._saved = 0.0
+        elif self._saved == LEEWAY:
+            self._pause = FIRST_PAUSE
 
     def on_link_down(self, link: Link, reason: str) -> None:
         self._shares.pop(link.peer, None)

@@ -74,8 +74,17 @@ def test_homes_that_turn_out_slower_than_the_server_give_their_shares_back(publi
     team = [Flat(public, rank, plain_diloco(), SIZE, min_peers=6) for rank in range(6)]
     for each in team:
         public.swarm.shape(each.node, mbit=MBIT, up_mbit=MBIT / 10)
-    sent = [step(public, team) for _ in range(4)]
-    assert sent[1] < 3 and sent[2:] == pytest.approx([6, 6], abs=0.1)
+    sent = [step(public, team) for _ in range(8)]
+    assert sent[1] < 3 and sent[-2:] == pytest.approx([6, 6], abs=0.1)
+
+
+def test_a_spot_check_does_not_cost_the_homes_their_shares(public, monkeypatch):
+    team = team_of(public, server_mbit=1.5 * MBIT)
+    step(public, team)
+    with monkeypatch.context() as checking:
+        checking.setattr("averaging.protocol.round.audit.SPOT_CHECKS", 1)
+        step(public, team)
+    assert team[0].rounds[-1].seconds > 1.25 * team[0].rounds[-2].seconds and step(public, team) < 3
 
 
 def test_in_a_larger_run_only_a_few_homes_link_to_all(public, monkeypatch, no_searching):
