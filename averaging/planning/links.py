@@ -7,7 +7,7 @@ from averaging.limits import MAX_HUBS
 from averaging.protocol.round import topology
 from averaging.protocol.round.home_shares import best_split, with_restarts
 from averaging.protocol.wire.messages import AveragingMode, Offer
-from averaging.roles.homes import PAYLOAD_SHARE, WORTH
+from averaging.roles.homes import MOST_OVERHEAD, PAYLOAD_SHARE, WORTH
 from averaging.timeouts import LEAST_SAVED_SECONDS
 from peers.limits import MAX_PAIRS
 
@@ -45,8 +45,8 @@ def exchange(links: Links, payload: float, model_bytes: int) -> Exchange:
         reducers = min(peers, topology.count_for(model_bytes))
         return Exchange(payload * (1 + (peers - 2) / reducers) / rate / LINK_SHARE, limit, 2 * (peers - 1) / peers)
     through_server = payload * peers / links.server
-    limit = "the server's link" if through_server > payload / rate else limit
-    alone = Exchange(max(through_server, payload / rate) / ROUTED_SHARE, limit, 1.0, peers)
+    slowest = max((through_server * MOST_OVERHEAD, "the server's link"), (payload / rate / ROUTED_SHARE, limit))
+    alone = Exchange(*slowest, 1.0, peers)
     if not 2 < peers <= MAX_PAIRS or through_server <= payload / rate:
         return alone
     shared = _with_homes(links, links.server, payload)

@@ -41,10 +41,12 @@ FITTED = [
     Case("SyncGradients", 2_000_000, 4, 20, 100, 200),
     Case("DiLoCo", 10_000_000, 3, 10, 50, 100),
     Case("LocalSGD", 600_000, 5, 20, 100, 20),
-]
-UNSEEN = [
     Case("SyncGradients", 800_000, 5, 10, 40, 15, strict=5),
     Case("SyncGradients", 1_200_000, 6, 15, 60, 25, strict=1),
+]
+UNSEEN = [
+    Case("SyncGradients", 1_000_000, 4, 25, 50, 30, strict=4),
+    Case("SyncGradients", 900_000, 5, 18, 80, 16, strict=1),
     Case("LocalSGD", 1_000_000, 3, 12, 30, 150),
     Case("DiLoCo", 8_000_000, 4, 30, 5, 60),
     Case("DiLoCo", 4_000_000, 6, 12, 30, 12),

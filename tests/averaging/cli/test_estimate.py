@@ -47,17 +47,18 @@ def test_each_limit_is_named(options, cause):
 
 
 @pytest.mark.parametrize(
-    ("links", "payloads", "mbit", "limit"),
+    ("links", "payloads", "mbit", "share", "limit"),
     [
-        ((10, 100, 1000), 1, 10, "uplinks"),
-        ((100, 10, 1000), 1, 10, "downlinks"),
-        ((100, 100, 50), 8, 50, "server's link"),
+        ((10, 100, 1000), 1, 10, 0.84, "uplinks"),
+        ((100, 10, 1000), 1, 10, 0.84, "downlinks"),
+        ((100, 100, 50), 8, 50, 2 / 3, "server's link"),
     ],
 )
-def test_behind_strict_routers_the_slowest_link_sets_the_round(links, payloads, mbit, limit):
+def test_behind_strict_routers_the_slowest_link_sets_the_round(links, payloads, mbit, share, limit):
     rates = (each for pair in zip(("--up", "--down", "--server-mbit"), links, strict=True) for each in pair)
     sync, *_ = figures("--parameters", "50M", "--step-seconds", 1, "--peers", 8, "--relayed", 1, *rates)["strategies"]
-    assert 1 < sync["round_seconds"] / (payloads * 200 * 8 / mbit) < 1.25 and limit in sync["limit"]
+    assert sync["round_seconds"] == pytest.approx(payloads * 200 * 8 / mbit / share, rel=0.05)
+    assert limit in sync["limit"]
 
 
 def test_fast_links_get_synchronous_training():
