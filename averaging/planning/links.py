@@ -1,5 +1,6 @@
 """How long a round's bytes take, and who carries them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ from averaging.limits import MAX_HUBS
 from averaging.protocol.round import topology
 from averaging.protocol.round.home_shares import best_split, with_restarts
 from averaging.protocol.wire.messages import AveragingMode, Offer
-from averaging.roles.homes import MOST_OVERHEAD, PAYLOAD_SHARE, WORTH
+from averaging.roles.homes import PAYLOAD_SHARE, WORTH
 from averaging.timeouts import LEAST_SAVED_SECONDS
 from peers.limits import MAX_PAIRS
 
 LINK_SHARE = 0.92  # of its speed, that a round gets
 ROUTED_SHARE = 0.84  # the same from a home, with its delay and the audit
+SERVER_SHARE = 0.7  # the same for a server whose link is full both ways
+HOME_AUDIT_SECONDS = 0.6  # the round trips that it takes to check the homes' shards
 EVENING = 4 * 3600.0  # seconds that a volunteer stays
 
 
@@ -25,6 +28,11 @@ class Links:
     down: float
     server: float | None  # with one, the volunteers are behind routers. Otherwise their ports are open.
     relayed: float  # the part of the pairs of homes that cannot punch
+
+    @property
+    def strict(self) -> int:
+        """Return the homes that cannot punch. Pairs fail because of one end's router, and not at random."""
+        return round(self.peers * (1 - math.sqrt(1 - self.relayed)))
 
     @property
     def slower(self) -> tuple[float, str]:
@@ -45,23 +53,25 @@ def exchange(links: Links, payload: float, model_bytes: int) -> Exchange:
         reducers = min(peers, topology.count_for(model_bytes))
         return Exchange(payload * (1 + (peers - 2) / reducers) / rate / LINK_SHARE, limit, 2 * (peers - 1) / peers)
     through_server = payload * peers / links.server
-    slowest = max((through_server * MOST_OVERHEAD, "the server's link"), (payload / rate / ROUTED_SHARE, limit))
+    slowest = max((through_server / SERVER_SHARE, "the server's link"), (payload / rate / ROUTED_SHARE, limit))
     alone = Exchange(*slowest, 1.0, peers)
     if not 2 < peers <= MAX_PAIRS or through_server <= payload / rate:
         return alone
     shared = _with_homes(links, links.server, payload)
-    expected = with_restarts(shared.seconds * PAYLOAD_SHARE, peers / EVENING)  # as the server reckons
+    expected = with_restarts(
+        (shared.seconds - HOME_AUDIT_SECONDS) * PAYLOAD_SHARE, peers / EVENING
+    )  # as the server reckons
     return shared if expected < min(WORTH * through_server, through_server - LEAST_SAVED_SECONDS) else alone
 
 
 def _with_homes(links: Links, server: float, payload: float) -> Exchange:
     peers, (rate, limit) = links.peers, links.slower
-    tunnels = round(links.relayed * (peers - 1))
+    tunnels = links.strict
     offers = [Offer(AveragingMode.AUX, 0.0), *[Offer(AveragingMode.CLIENT, 1.0, uplink=rate)] * peers]
-    split = best_split(offers, dict.fromkeys(range(1, min(peers, MAX_HUBS) + 1), tunnels), server)
+    split = best_split(offers, dict.fromkeys(range(1, min(peers - tunnels, MAX_HUBS) + 1), tunnels), server)
     at_homes = 1 - split.shares[0]
     return Exchange(
-        payload * split.seconds / PAYLOAD_SHARE,
+        payload * split.seconds / PAYLOAD_SHARE + HOME_AUDIT_SECONDS,
         f"{limit}, and the server's link" if split.shares[0] else "the server's link",
         1 + (peers - 2) * at_homes / peers,
         peers * split.shares[0] + 2 * tunnels * at_homes,

@@ -1,10 +1,12 @@
 """`peermean estimate` beside real volunteers behind routers, with the manual's server. It needs root."""
 
+import itertools
 import logging
 import os
 import resource
 import statistics
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
@@ -18,7 +20,7 @@ from scripts.benchmarks.home import run_one
 from scripts.benchmarks.scale import RUN, Server, interface_bytes
 
 STEP_SECONDS = 0.25
-WARM_UP, ROUNDS, MOST_ROUNDS = 2, 3, 100
+WARM_UP, ROUNDS, MOST_ROUNDS = 2, 5, 100
 
 
 class Case(NamedTuple):
@@ -43,13 +45,16 @@ FITTED = [
     Case("LocalSGD", 600_000, 5, 20, 100, 20),
     Case("SyncGradients", 800_000, 5, 10, 40, 15, strict=5),
     Case("SyncGradients", 1_200_000, 6, 15, 60, 25, strict=1),
-]
-UNSEEN = [
     Case("SyncGradients", 1_000_000, 4, 25, 50, 30, strict=4),
     Case("SyncGradients", 900_000, 5, 18, 80, 16, strict=1),
+    Case("DiLoCo", 4_000_000, 6, 12, 30, 12),
+]
+UNSEEN = [
+    Case("SyncGradients", 700_000, 6, 20, 60, 24, strict=6),
+    Case("SyncGradients", 1_000_000, 6, 25, 100, 20, strict=1),
+    Case("DiLoCo", 6_000_000, 5, 10, 40, 10),
     Case("LocalSGD", 1_000_000, 3, 12, 30, 150),
     Case("DiLoCo", 8_000_000, 4, 30, 5, 60),
-    Case("DiLoCo", 4_000_000, 6, 12, 30, 12),
     Case("SparseLoCo", 6_000_000, 3, 12, 2, 50),
 ]
 
@@ -102,21 +107,22 @@ def compared(case: Case) -> str:
         for _ in range(WARM_UP + ROUNDS):
             reports.append([each.next_report(600) for each in homes])
             served.append(server.bytes_sent())
-    first, last = reports[WARM_UP - 1], reports[-1]
+    sent = [statistics.mean(each[3] for each in row) for row in reports]
     periods = 86_400 / guess.period_seconds
     figures = {
-        "round": (guess.round_seconds, statistics.mean(each[1] for row in reports[WARM_UP:] for each in row)),
-        "MB sent": (
-            guess.bytes_a_day / periods / 1e6,
-            statistics.mean(end[3] - start[3] for start, end in zip(first, last, strict=True)) / ROUNDS / 1e6,
-        ),
-        "by the server": (guess.server_bytes_a_day / periods / 1e6, (served[-1] - served[WARM_UP - 1]) / ROUNDS / 1e6),
-        "MB of memory": (guess.ram_bytes / 1e6, max(each[4] for each in last) / 1e6),
+        "round": (guess.round_seconds, statistics.median(each[1] for row in reports[WARM_UP:] for each in row)),
+        "MB sent": (guess.bytes_a_day / periods / 1e6, _usual_rise(sent) / 1e6),
+        "by the server": (guess.server_bytes_a_day / periods / 1e6, _usual_rise(served) / 1e6),
+        "MB of memory": (guess.ram_bytes / 1e6, max(each[4] for each in reports[-1]) / 1e6),
     }
     listed = (
         f"{name} {told:.3g} against {seen:.3g} ({told / seen - 1:+.0%})" for name, (told, seen) in figures.items()
     )
     return f"{case}: {', '.join(listed)}"
+
+
+def _usual_rise(totals: Sequence[float]) -> float:
+    return statistics.median(after - before for before, after in itertools.pairwise(totals[WARM_UP - 1 :]))
 
 
 def _print_all(cases: list[Case]) -> None:

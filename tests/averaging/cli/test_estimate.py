@@ -51,7 +51,7 @@ def test_each_limit_is_named(options, cause):
     [
         ((10, 100, 1000), 1, 10, 0.84, "uplinks"),
         ((100, 10, 1000), 1, 10, 0.84, "downlinks"),
-        ((100, 100, 50), 8, 50, 2 / 3, "server's link"),
+        ((100, 100, 50), 8, 50, 0.7, "server's link"),
     ],
 )
 def test_behind_strict_routers_the_slowest_link_sets_the_round(links, payloads, mbit, share, limit):
@@ -59,6 +59,13 @@ def test_behind_strict_routers_the_slowest_link_sets_the_round(links, payloads, 
     sync, *_ = figures("--parameters", "50M", "--step-seconds", 1, "--peers", 8, "--relayed", 1, *rates)["strategies"]
     assert sync["round_seconds"] == pytest.approx(payloads * 200 * 8 / mbit / share, rel=0.05)
     assert limit in sync["limit"]
+
+
+def test_with_one_strict_router_the_other_homes_take_the_shares():
+    links = "--up", 18, "--down", 80, "--server-mbit", 16, "--peers", 5, "--relayed", 0.4
+    sync, *_ = figures("--parameters", "50M", "--step-seconds", 1, *links)["strategies"]
+    payloads = sync["server_bytes_a_day"] / 86_400 * sync["period_seconds"] / 200e6
+    assert payloads == pytest.approx(2, rel=0.1), "the strict home's contribution, and the mean for it"
 
 
 def test_fast_links_get_synchronous_training():
