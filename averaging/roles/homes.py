@@ -28,7 +28,7 @@ FIRST_PAUSE = 32  # rounds without homes, once they have cost more than their le
 LEEWAY = 2.0  # rounds' worth of time that homes may lose, and the most that they can save up
 PROBE_EVERY = 16  # rounds, because a server that is given less never shows that it could do more
 PROBE = 1.5
-MOST_OVERHEAD = 1.5  # a server whose link is full both ways gets two thirds of it
+USUAL_OVERHEAD, MOST_OVERHEAD = 1.25, 1.5  # a server whose link is full both ways does not get all of it
 
 
 class Homes(Service):
@@ -38,7 +38,7 @@ class Homes(Service):
         self._payload_bytes = self._rounds = 0
         self._carried = math.inf  # the trainers of the last round, if it needed no homes
         self._seconds_without = math.inf  # that the running round would have taken, by its bytes alone
-        self._overhead = 1.0  # of the last round without homes, as a multiple of that
+        self._overhead = USUAL_OVERHEAD  # of the last round without homes, as a multiple of that
         self._saved = 0.0  # by the homes, in rounds without them
         self._paused_until, self._pause = 0, FIRST_PAUSE
         self._shares: dict[str, int] = {}  # the round of each member's last one

@@ -74,7 +74,7 @@ def test_homes_that_turn_out_slower_than_the_server_give_their_shares_back(publi
     team = [Flat(public, rank, plain_diloco(), SIZE, min_peers=6) for rank in range(6)]
     for each in team:
         public.swarm.shape(each.node, mbit=MBIT, up_mbit=MBIT / 10)
-    sent = [step(public, team) for _ in range(8)]
+    sent = [step(public, team) for _ in range(16)]
     assert sent[1] < 3 and sent[-2:] == pytest.approx([6, 6], abs=0.1)
 
 
