@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 
 import pytest
 import torch
@@ -84,6 +85,8 @@ def test_that_holds_through_audited_hubs(among_servers, monkeypatch, strategy):
     monkeypatch.setattr(topology, "MAX_HUBS", 3)
     monkeypatch.setattr(topology, "FASTER", math.inf)  # a change of hubs may cost an attempt
     team = warmed_up(among_servers, 6, STRATEGIES[strategy])
+    time.sleep(2)  # for the hubs that the last round named to take their places, so that the next names them again
+    together(Flat.step, team)
     leaver = next(each for each in team if not driver_of(each.handle).neighbours.is_hub)
     others = [each for each in team if each is not leaver]
     assert_each_value_is_a_mean(round_without(among_servers, leaver, others), leaver, others)
