@@ -96,7 +96,7 @@ def test_what_was_applied_and_all_residuals_add_up_to_what_was_contributed(run, 
         torch.testing.assert_close(sum(each.residual for each in movers) - movers[0].weight.data, contributed)
         assert all_same([each.weight] for each in movers)
     assert 0 < (movers[0].weight != 0).double().mean() <= 5 * 0.06
-    assert movers[0].handle.last_round.bytes_sent < movers[0].weight.nbytes / 50
+    assert movers[0].handle.last_round.bytes_sent < movers[0].weight.nbytes / 40  # a spot check adds to it
 
 
 def test_an_assistant_reduces_it(run, shared_swarm):
