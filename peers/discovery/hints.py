@@ -17,7 +17,7 @@ from peers.timeouts import (
 
 TRIES_FOR_A_STRANGER = 4
 TRIES_FOR_AN_OLD_PEER = 120
-TRIES_FOR_A_SERVER = 1_000_000  # which lasts for a month
+TRIES_FOR_A_SERVER = 2_000_000  # which lasts for a month
 LONG_AGO = float("-inf")
 
 PeerName = Annotated[str, msgspec.Meta(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
