@@ -8,8 +8,7 @@ from averaging.limits import MAX_HUBS
 from averaging.protocol.round import topology
 from averaging.protocol.round.home_shares import best_split, with_restarts
 from averaging.protocol.wire.messages import AveragingMode, Offer
-from averaging.roles.homes import PAYLOAD_SHARE, WORTH
-from averaging.timeouts import LEAST_SAVED_SECONDS
+from averaging.roles.homes import PAYLOAD_SHARE, are_worthwhile
 from peers.limits import MAX_PAIRS
 
 LINK_SHARE = 0.92  # of its speed, that a round gets
@@ -58,10 +57,10 @@ def exchange(links: Links, payload: float, model_bytes: int) -> Exchange:
     if not 2 < peers <= MAX_PAIRS or through_server <= payload / rate:
         return alone
     shared = _with_homes(links, links.server, payload)
-    expected = with_restarts(
-        (shared.seconds - HOME_AUDIT_SECONDS) * PAYLOAD_SHARE, peers / EVENING
-    )  # as the server reckons
-    return shared if expected < min(WORTH * through_server, through_server - LEAST_SAVED_SECONDS) else alone
+    expected = with_restarts(shared.seconds * PAYLOAD_SHARE, peers / EVENING)  # as the server reckons
+    if not are_worthwhile(expected, through_server):
+        return alone
+    return shared._replace(seconds=shared.seconds + HOME_AUDIT_SECONDS)
 
 
 def _with_homes(links: Links, server: float, payload: float) -> Exchange:
@@ -71,7 +70,7 @@ def _with_homes(links: Links, server: float, payload: float) -> Exchange:
     split = best_split(offers, dict.fromkeys(range(1, min(peers - tunnels, MAX_HUBS) + 1), tunnels), server)
     at_homes = 1 - split.shares[0]
     return Exchange(
-        payload * split.seconds / PAYLOAD_SHARE + HOME_AUDIT_SECONDS,
+        payload * split.seconds / PAYLOAD_SHARE,
         f"{limit}, and the server's link" if split.shares[0] else "the server's link",
         1 + (peers - 2) * at_homes / peers,
         peers * split.shares[0] + 2 * tunnels * at_homes,

@@ -31,6 +31,11 @@ PROBE = 1.5
 USUAL_OVERHEAD, MOST_OVERHEAD = 1.25, 1.5  # a server whose link is full both ways does not get all of it
 
 
+def are_worthwhile(seconds_with: float, seconds_without: float) -> bool:
+    """Return whether homes shorten a round by enough to get shares."""
+    return seconds_with < min(WORTH * seconds_without, seconds_without - LEAST_SAVED_SECONDS)
+
+
 class Homes(Service):
     def __init__(self, driver: Driver) -> None:
         super().__init__(driver.roster)
@@ -146,4 +151,4 @@ class Homes(Service):
         if self._driver.settings.audits or not all(each.allows_gaps for each in offers if not each.is_assistant):
             recent = sum(each > time.monotonic() - DEPARTURES_SECONDS for each in self._departures)
             after = with_restarts(after, recent / DEPARTURES_SECONDS)
-        return split if after < min(WORTH * before, before - LEAST_SAVED_SECONDS) else None
+        return split if are_worthwhile(after, before) else None
